@@ -1,0 +1,96 @@
+"""What the scripts here share: their flags, their two sampling settings, and timing arms in turn."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from minicpm_edge import Engine
+from minicpm_edge.cli.console import LoadDisplay, progress_bar
+from minicpm_edge.files import write_atomically
+from minicpm_edge.measure.arms import Arm, Task, Timing, in_turn
+from minicpm_edge.measure.machine import describe_machine
+from minicpm_edge.measure.statistics import estimate
+from minicpm_edge.measure.tables import Table
+from minicpm_edge.measure.workloads import Prompt, built_in, read_prompts
+from minicpm_edge.options import Sampling
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+Timings = dict[str, list[Timing]]
+SAMPLINGS = {"greedy": Sampling(), "sampled": Sampling(temperature=1.0, top_p=0.95)}
+
+
+def pair_flags(command: Command) -> Command:
+    for flag in (
+        click.option("--max-tokens", type=click.IntRange(2), default=128, show_default=True),
+        click.option("--every", type=click.IntRange(1), default=1, help="Take every Nth prompt."),
+        click.option("--prompts", type=click.Path(path_type=Path), help="Plain lines or JSON Lines."),
+        click.option("--precision", type=click.Choice(["native", "float32"])),
+        click.option("--draft", default="auto", show_default=True),
+        click.option("--model", default="4bit", show_default=True),
+    ):
+        command = flag(command)
+    return command
+
+
+out_flag = click.option("--out", type=click.Path(path_type=Path), help="Also save the figures as JSON.")
+
+
+def load_engine(model: str, draft: str, precision: Any) -> Engine:
+    with closing(LoadDisplay()) as display:
+        return Engine.load(model, draft=draft, precision=precision, progress=display)
+
+
+def prompt_ids(engine: Engine, prompt: Prompt) -> list[int]:
+    return engine._loaded.prompter.template.encode(prompt.messages)
+
+
+def load_prompts(engine: Engine, path: Path | None, every: int) -> list[list[int]]:
+    return [prompt_ids(engine, prompt) for prompt in (read_prompts(path) if path else built_in())[::every]]
+
+
+def alternate(arms: Mapping[str, Arm], tasks: Sequence[Task], label: str) -> Timings:
+    timings: Timings = {name: [] for name in arms}
+    with progress_bar() as bar:
+        for trial, task in enumerate(bar.track(tasks, description=label)):
+            for name, arm in in_turn(arms, trial):
+                timings[name].append(arm(task))
+    return timings
+
+
+def warm_up(arms: Mapping[str, Arm], engine: Engine, sampling: Sampling) -> None:
+    """On a prompt that is not measured."""
+    prompt = prompt_ids(engine, Prompt.of("chat", "Describe the water cycle in a few sentences."))
+    alternate(arms, [Task(prompt, 32, sampling)], "Warming up")
+
+
+def overall_rate(timings: Sequence[Timing]) -> float:
+    """All tokens after the first ones, over all their time."""
+    return sum(len(timing.tokens) - 1 for timing in timings) / sum(timing.decode_seconds for timing in timings)
+
+
+def compare_rates(ours: Sequence[Timing], theirs: Sequence[Timing]) -> list[str]:
+    """The ratio overall, and its median by prompt."""
+    rates = [(a.tokens_per_second, b.tokens_per_second) for a, b in zip(ours, theirs, strict=True)]
+    median = estimate([a / b for a, b in rates if a and b])
+    return [f"{overall_rate(ours) / overall_rate(theirs):.2f}x", median.show(2, unit="x") if median else "-"]
+
+
+def brief(timings: Timings) -> dict[str, list[list[float]]]:
+    """For each arm and task: tokens, seconds to the first, and seconds from the first to the last."""
+    return {
+        name: [[len(t.tokens), round(t.first_token_seconds, 4), round(t.decode_seconds, 4)] for t in series]
+        for name, series in timings.items()
+    }
+
+
+def publish(name: str, tables: Sequence[Table], out: Path | None, samples: Any = None) -> None:
+    click.echo("\n".join(table.markdown() for table in tables))
+    if out:
+        result = {"format": f"minicpm-edge-{name}", "version": 1, "machine": describe_machine()}
+        result |= {"tables": [asdict(table) for table in tables], "samples": samples}
+        write_atomically(out, json.dumps(result) + "\n", mode=0o644)

@@ -1,0 +1,72 @@
+"""python -m bench.record OUT: what the draft guesses at every position of real replies, for `bench.replay`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bench.common import SAMPLINGS, load_engine, load_prompts, pair_flags
+from minicpm_edge.cli.console import progress_bar, run_command
+from minicpm_edge.decoding.context import Context
+from minicpm_edge.decoding.guesses import Guesses
+from minicpm_edge.decoding.lattice import read_lattice, start_lattice
+from minicpm_edge.decoding.sampling import Sampler
+from minicpm_edge.decoding.tree import grow_tree
+from minicpm_edge.decoding.tuning import Tuning
+from minicpm_edge.engine import Engine
+from minicpm_edge.files import write_atomically
+from minicpm_edge.measure.arms import runtime_of
+from minicpm_edge.options import Sampling
+from minicpm_edge.worker import MLX_THREAD
+
+FORMAT, VERSION = "minicpm-edge-recording", 1
+
+
+def _plain(guesses: Guesses) -> dict[str, Any]:
+    return {"tokens": guesses.tokens, "parents": guesses.parents, "evidence": guesses.evidence.round(3).tolist()}
+
+
+def record_reply(
+    engine: Engine, prompt: list[int], sampling: Sampling, seed: int, max_tokens: int, tuning: Tuning
+) -> dict[str, Any]:
+    """Under coupled sampling no draft changes the text, so every position can be drafted from afterwards."""
+    tokens = engine.generate(prompt, max_tokens=max_tokens, seed=seed, **asdict(sampling)).tokens
+
+    def draft_everywhere() -> list[dict[str, Any]]:
+        runtime = runtime_of(engine)
+        context = Context(runtime.target, runtime.draft)
+        list(context.prefill(prompt + tokens))
+        sampler, positions = Sampler(sampling, seed, runtime.target.config.vocab_size), []
+        # Backwards, since a draft's block writes over the rows that follow it.
+        for index in reversed(range(len(tokens) - 1)):
+            context.rewind(len(prompt) + index)
+            lattice = read_lattice(start_lattice(context, tokens[index], sampler, tuning))
+            positions.append({"tree": _plain(grow_tree(lattice, tuning.branches)), "chain": _plain(grow_tree(lattice, 1))})
+        return positions[::-1]
+
+    return {"prompt": prompt, "tokens": tokens, "positions": MLX_THREAD.call(draft_everywhere)}
+
+
+@click.command()
+@click.argument("out", type=click.Path(path_type=Path))
+@pair_flags
+def main(out: Path, model: str, draft: str, precision: str | None, prompts: Path | None, every: int, max_tokens: int) -> None:
+    """Record greedy and sampled replies into the file OUT."""
+    with load_engine(model, draft, precision) as engine, progress_bar() as bar:
+        if not engine.info.draft:
+            raise click.UsageError("There is no draft to record. Pass --draft.")
+        numbered = list(enumerate(load_prompts(engine, prompts, every)))
+        replies = {
+            name: [
+                record_reply(engine, prompt, sampling, seed, max_tokens, Tuning())
+                for seed, prompt in bar.track(numbered, description=name)
+            ]
+            for name, sampling in SAMPLINGS.items()
+        }
+    write_atomically(out, json.dumps({"format": FORMAT, "version": VERSION, "replies": replies}), mode=0o644)
+
+
+if __name__ == "__main__":
+    run_command(main, "python -m bench.record")

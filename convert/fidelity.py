@@ -1,0 +1,73 @@
+"""How far a converted target's predictions are from its source's. One layer is in memory at a time."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from minicpm_edge.checkpoint.stored import Stored
+from minicpm_edge.checkpoint.weights import Weights
+from minicpm_edge.cli.console import progress_bar
+from minicpm_edge.models.attention import Chain
+from minicpm_edge.models.config import TargetConfig
+from minicpm_edge.models.layer import Layer
+from minicpm_edge.text.tokenizer import Tokenizer
+
+_TEXTS = {"English": "english.txt", "Chinese": "chinese.txt", "Code": "code.txt"}
+_MAX_TOKENS = 384
+_HEAD_ROWS = 8192
+
+
+def _final_hidden(stored: Stored[TargetConfig], texts: list[list[int]], advance: Callable[[], None]) -> mx.array:
+    """[tokens of all texts, hidden], in float32, so that only the weights differ between two models."""
+    config, layout = stored.config, Chain(0)
+    table = Weights(stored, dtype=mx.float32).matrix if stored.packing else Weights(stored).matrix
+    embedding = table("model.embed_tokens")
+    states = [embedding.rows(mx.array(ids)).astype(mx.float32) for ids in texts]
+    del table, embedding
+    for index in range(config.num_hidden_layers):
+        # Opened anew for each layer, since a tensor once read lives as long as its opener.
+        layer = Layer.read(config, Weights(stored, expand=True), f"model.layers.{index}")
+        states = [layer.after_attention(x, layout.attend(*layer.before_attention(x, layout.positions))) for x in states]
+        mx.eval(states)
+        mx.clear_cache()
+        advance()
+    norm = Weights(stored, expand=True).array("model.norm.weight")
+    return mx.fast.rms_norm(mx.concatenate(states), norm, config.rms_norm_eps)
+
+
+def _log_probabilities(stored: Stored[TargetConfig], hidden: mx.array) -> mx.array:
+    head = Weights(stored).matrix("model.embed_tokens" if stored.config.tie_word_embeddings else "lm_head")
+    pieces = []
+    for start in range(0, stored.config.vocab_size, _HEAD_ROWS):
+        part = head.with_arrays([array[start : start + _HEAD_ROWS] for array in head.arrays])
+        pieces.append(hidden @ part.astype(mx.float32).dense().T)
+        mx.eval(pieces[-1])
+    logits = mx.concatenate(pieces, axis=1)
+    return logits - mx.logsumexp(logits, axis=1, keepdims=True)
+
+
+def compare(
+    source: Stored[TargetConfig], converted: Stored[TargetConfig], tokenizer: Tokenizer
+) -> dict[str, dict[str, float]]:
+    """For each built-in text, the mean KL(source || converted) in nats, and how often the best tokens agree."""
+    passages = [(Path(__file__).parent / "texts" / file).read_text(encoding="utf-8") for file in _TEXTS.values()]
+    texts = [(tokenizer.opening() + tokenizer.encode(passage))[:_MAX_TOKENS] for passage in passages]
+    cuts = np.cumsum([len(ids) for ids in texts])[:-1].tolist()
+    with progress_bar() as bar:
+        task = bar.add_task("Comparing", total=2 * source.config.num_hidden_layers)
+        before, after = (
+            mx.split(_final_hidden(stored, texts, lambda: bar.advance(task)), cuts) for stored in (source, converted)
+        )
+    figures = {}
+    for name, exact, rounded in zip(_TEXTS, before, after, strict=True):
+        p, q = np.asarray(_log_probabilities(source, exact)), np.asarray(_log_probabilities(converted, rounded))
+        figures[name] = {
+            "tokens": len(p),
+            "kl_divergence": round(float(np.einsum("tv,tv->t", np.exp(p), p - q).mean()), 6),
+            "top1_agreement": round(float((p.argmax(axis=1) == q.argmax(axis=1)).mean()), 4),
+        }
+        del p, q
+        mx.clear_cache()
+    return figures

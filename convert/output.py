@@ -1,0 +1,111 @@
+"""A converted folder appears whole or not at all."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from minicpm_edge import InputError, __version__
+from minicpm_edge.checkpoint.configs import CONVERSION_RECORD, CONVERSION_VERSION, ConfigFile
+from minicpm_edge.checkpoint.sources import Source
+from minicpm_edge.files import human_size
+
+LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
+# The config takes its real name last, so a folder that is still being written never loads.
+_PENDING_CONFIG = "config.pending"
+_SPARE_BYTES = 50_000_000
+
+
+class Staging:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def copy(self, source: Path, names: Iterable[str]) -> None:
+        for name in names:
+            if (source / name).is_file():
+                shutil.copyfile(source / name, self.folder / name)
+
+    def write_config(self, values: dict[str, Any]) -> ConfigFile:
+        # These point at code, which we neither copy nor run.
+        kept = {key: value for key, value in values.items() if key not in ("auto_map", "_name_or_path")}
+        self._write(_PENDING_CONFIG, kept)
+        return ConfigFile(self.folder / _PENDING_CONFIG)
+
+    def write_record(self, source: Source, settings: dict[str, Any], report: dict[str, Any]) -> None:
+        """A folder is recorded by its name alone, since the result may be published."""
+        name = source.name if source.revision else source.folder.resolve().name
+        record = {"source": name, "revision": source.revision, "settings": settings, "report": report}
+        self._write(CONVERSION_RECORD, {"format_version": CONVERSION_VERSION, "converter": __version__, **record})
+
+    def _write(self, name: str, values: dict[str, Any]) -> None:
+        (self.folder / name).write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def check_destination(out: Path, force: bool, inputs: Iterable[Path] = ()) -> None:
+    if not out.exists():
+        return
+    for kept in (*inputs, Path.cwd(), Path.home()):
+        # By identity, since a Mac's disk takes names in any case.
+        if any(folder.exists() and folder.samefile(out) for folder in (kept.resolve(), *kept.resolve().parents)):
+            raise InputError(f"{out} is or holds {kept}, which is never replaced. Choose another output folder.")
+    if not out.is_dir():
+        raise InputError(f"{out} is a file. Choose a folder for the output.")
+    if not force:
+        raise InputError(f"{out} already exists. Choose another folder, or pass --force to replace it.")
+
+
+def _sync(path: Path) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+@contextmanager
+def _locked(folder: Path, out: Path) -> Iterator[None]:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another conversion is writing {out}. Wait for it, or choose another folder.") from None
+        yield
+    finally:
+        os.close(handle)
+
+
+@contextmanager
+def staged(out: Path, force: bool, size: int) -> Iterator[Staging]:
+    out = out.resolve()
+    work = out.with_name(f".{out.name}.partial")
+    new, old = work / "new", work / "old"
+    work.mkdir(parents=True, exist_ok=True)
+    with _locked(work, out):
+        if old.exists() and not out.exists():
+            old.rename(out)  # The last run was killed between its two renames.
+        try:
+            for leftover in list(work.iterdir()):
+                shutil.rmtree(leftover)
+            if size + _SPARE_BYTES > (free := shutil.disk_usage(work).free):
+                raise InputError(
+                    f"{out} needs {human_size(size + _SPARE_BYTES)}, and its disk has {human_size(free)} free. "
+                    "Free some space, or choose another disk."
+                )
+            new.mkdir()
+            yield Staging(new)
+            for file in new.iterdir():
+                _sync(file)
+            check_destination(out, force)
+            if out.exists():
+                out.rename(old)
+            (new / _PENDING_CONFIG).rename(new / "config.json")
+            new.rename(out)
+        finally:
+            if old.exists() and not out.exists():
+                old.rename(out)
+            shutil.rmtree(work, ignore_errors=True)

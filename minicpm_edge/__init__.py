@@ -1,0 +1,49 @@
+"""MiniCPM5-2B with its DSpark draft, in MLX. These names are public, and nothing else is."""
+
+from minicpm_edge import blas as _blas
+from minicpm_edge.chat import Chat
+from minicpm_edge.engine import Engine
+from minicpm_edge.errors import ContextError, DownloadError, Error, InputError, ModelError
+from minicpm_edge.events import (
+    Done,
+    Event,
+    ModelInfo,
+    Notice,
+    Prefill,
+    Progress,
+    Reasoning,
+    Reply,
+    Stats,
+    Text,
+    ToolCall,
+)
+from minicpm_edge.options import Options
+from minicpm_edge.stream import Stream
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Chat",
+    "ContextError",
+    "Done",
+    "DownloadError",
+    "Engine",
+    "Error",
+    "Event",
+    "InputError",
+    "ModelError",
+    "ModelInfo",
+    "Notice",
+    "Options",
+    "Prefill",
+    "Progress",
+    "Reasoning",
+    "Reply",
+    "Stats",
+    "Stream",
+    "Text",
+    "ToolCall",
+]
+
+# None of the imports above loads MLX, so this still comes before it.
+_blas.preload()

@@ -1,0 +1,21 @@
+"""Fast matrix products on Linux, where MLX's wheel links a reference BLAS."""
+
+import ctypes
+import sys
+from functools import cache
+
+
+@cache
+def preload() -> str | None:
+    """Put an OpenBLAS ahead of MLX's own, and name it. This works only before `mlx.core` is imported."""
+    if sys.platform != "linux":
+        return None
+    try:
+        ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)
+    except OSError:
+        try:
+            import scipy_openblas32  # noqa: F401  (importing it loads its library globally)
+        except (ImportError, OSError):
+            return None
+        return "scipy-openblas32"
+    return "system OpenBLAS"

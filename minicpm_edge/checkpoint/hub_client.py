@@ -1,0 +1,126 @@
+"""Calls to the hub: silent, abortable, and with each way of failing in words of its own."""
+
+import errno
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
+
+from minicpm_edge.errors import DownloadError
+
+T = TypeVar("T")
+_THREAD = "minicpm-edge download"
+_TIMEOUT_SECONDS = 20
+_GO_ON = "Run it again, and it goes on from the files that are complete."
+_MIRROR = "If the hub is blocked where you are, set HF_ENDPOINT to a mirror."
+_BY_STATUS = {
+    401: "the hub wants a valid token (401): the repo is private or gated, or the name is wrong. "
+    "Check the name, then set HF_TOKEN or run `hf auth login`.",
+    403: f"access was refused (403). If the repo is gated, accept its terms on its page. {_MIRROR}",
+    404: "the hub has no such repo or file (404). Check the name; a folder needs a leading ./ or /.",
+    429: f"the hub is limiting requests (429). Wait a few minutes, or set HF_TOKEN for a higher limit. {_GO_ON}",
+}
+
+# The client logs its retries to stderr. Ours are dropped, and those of the app that embeds us are left alone.
+for _handler in logging.getLogger("huggingface_hub").handlers:
+    _handler.addFilter(lambda record: record.threadName != _THREAD)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _explain(error: Exception, cache: Path) -> str:
+    causes = list(_causes(error))
+    for cause in causes:
+        if isinstance(cause, RevisionNotFoundError):
+            return "the repo has no such revision (404). Pass one of its branches, tags or commits."
+        if isinstance(cause, HfHubHTTPError):
+            status = cause.response.status_code
+            return _BY_STATUS.get(status, f"the hub answered with error {status}. Try again later.")
+        code = getattr(cause, "errno", None)
+        if code in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(cause):
+            return f"the disk that holds {cache} is full. Free some space, or set HF_HOME to another disk. {_GO_ON}"
+        if code in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
+            return f"the cache {cache} cannot be written. Set HF_HOME or --cache-dir to a folder that can."
+    # By name, since the hub's HTTP library is its own affair and has changed before.
+    kinds = {type(cause).__name__ for cause in causes}
+    if kinds & {"ConnectError", "ConnectTimeout", "ProxyError"}:
+        return f"{constants.ENDPOINT} cannot be reached. Check the network. {_MIRROR}"
+    if kinds & {"RemoteProtocolError", "ReadError", "ReadTimeout"} or "Consistency check" in str(error):
+        return f"the connection was cut. {_GO_ON}"
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}. {_GO_ON}"
+
+
+@contextmanager
+def explained(what: str, cache: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise DownloadError(f"Could not download {what}: {_explain(error, cache)}") from error
+
+
+class Hub:
+    def __init__(self, repo: str, cache: Path) -> None:
+        self._repo, self._cache = repo, cache
+
+    def _call(self, what: str, work: Callable[[], T], tick: Callable[[], None] = lambda: None) -> T:
+        """Work on a thread of its own, so that `tick` runs on the caller's and may abort by raising."""
+        result: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(work())
+            except BaseException as error:
+                result.set_exception(error)
+
+        threading.Thread(target=run, name=_THREAD, daemon=True).start()
+        while not wait([result], timeout=0.1).done:
+            tick()
+        with explained(what, self._cache):
+            return result.result()
+
+    def listing(self, revision: str) -> tuple[str, dict[str, int | None]]:
+        """The commit that a revision names, and its files with their sizes, which a mirror may leave out."""
+        info = self._call(
+            self._repo,
+            lambda: HfApi().model_info(self._repo, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS),
+        )
+        return str(info.sha), {file.rfilename: file.size for file in info.siblings or []}
+
+    def size(self, file: str, commit: str) -> int:
+        url = hf_hub_url(self._repo, file, revision=commit)
+        return self._call(f"{file} of {self._repo}", lambda: get_hf_file_metadata(url).size or 0)
+
+    def download(self, file: str, commit: str, report: Callable[[int], None] = lambda done: None) -> None:
+        from tqdm import tqdm
+
+        received: dict[int, int] = {}
+        abandoned = threading.Event()
+
+        class Counter(tqdm):  # type: ignore[misc]
+            def __init__(self, **options: Any) -> None:
+                super().__init__(total=options.get("total"), disable=True)
+
+            def update(self, n: int = 1) -> None:
+                if abandoned.is_set():
+                    raise InterruptedError
+                # A Xet download has two bars: bytes received, and bytes written.
+                received[id(self)] = received.get(id(self), 0) + n
+
+        try:
+            self._call(
+                f"{file} of {self._repo}",
+                lambda: hf_hub_download(self._repo, file, revision=commit, cache_dir=self._cache, tqdm_class=Counter),
+                lambda: report(max(list(received.values()), default=0)),
+            )
+        finally:
+            abandoned.set()

@@ -1,0 +1,92 @@
+"""A target and its draft: found, fetched and checked, and then loaded."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from minicpm_edge.checkpoint.catalog import DEMO_DRAFT, TARGETS, draft_for
+from minicpm_edge.checkpoint.configs import check_fit, draft_config, read_config, target_config
+from minicpm_edge.checkpoint.sources import DRAFT_FILES, TARGET_FILES, HubSettings, Report, Source, locate
+from minicpm_edge.checkpoint.stored import Stored, inspect
+from minicpm_edge.errors import DownloadError
+from minicpm_edge.events import Progress
+from minicpm_edge.models.config import DraftConfig, TargetConfig
+
+if TYPE_CHECKING:
+    from minicpm_edge.models.draft import Draft
+    from minicpm_edge.models.target import Target
+
+Name = str | os.PathLike[str]
+_WITHOUT_DRAFT = " To run without the draft, use --draft none."
+
+
+@dataclass(frozen=True)
+class Pair:
+    target_source: Source
+    target: Stored[TargetConfig]
+    draft_source: Source | None
+    draft: Stored[DraftConfig] | None
+
+    @property
+    def demo(self) -> bool:
+        return draft_for(self.target.config) == DEMO_DRAFT
+
+    def weight_bytes(self, expand: bool, draft_bits: int) -> int:
+        if expand:
+            return 4 * (self.target.parameters + (self.draft.parameters if self.draft else 0))
+        if not self.draft:
+            return self.target.nbytes
+        config = self.target.config
+        rough_head = config.vocab_size * config.hidden_size * 4.5 / 8 if self.target.bits > 6 else 0
+        draft = min(self.draft.nbytes, self.draft.parameters * (draft_bits + 0.5) / 8)
+        return int(self.target.nbytes + draft + rough_head)
+
+    def token_bytes(self, expand: bool) -> int:
+        configs = [self.target.config] + ([self.draft.config] if self.draft else [])
+        return sum(config.cache_values_per_token for config in configs) * (4 if expand else 2)
+
+    def build(self, expand: bool, draft_bits: int) -> "tuple[Target, Draft | None]":
+        """The models, with their weights still unread."""
+        from minicpm_edge.checkpoint.weights import Weights
+        from minicpm_edge.models.draft import Draft
+        from minicpm_edge.models.target import Target
+
+        target = Target(self.target.config, Weights(self.target, expand=expand))
+        if not self.draft:
+            return target, None
+        weights = Weights(self.draft, expand=expand, dtype=target.dtype, bits=draft_bits)
+        return target, Draft(self.draft.config, weights, target, rough_head=not expand)
+
+
+@contextmanager
+def _advising(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except DownloadError as error:
+        raise DownloadError(f"{error}{advice}") from error.__cause__
+
+
+def fetch_pair(model: Name, draft: Name, revision: str | None, hub: HubSettings, report: Report) -> Pair:
+    """Both configs are checked before any large file is fetched, and all headers before any weight is read."""
+    with _advising("" if model in ("demo", TARGETS["demo"]) else " To try a small demo pair, use --model demo."):
+        target_source = locate(model, TARGET_FILES, hub, revision)
+        target_file = read_config(target_source.folder)
+        target = target_config(target_file)
+        draft_name = draft_for(target) if draft == "auto" else None if draft == "none" else draft
+        with _advising(_WITHOUT_DRAFT):
+            draft_source = None if draft_name is None else locate(draft_name, DRAFT_FILES, hub)
+        if draft_source:
+            draft_file = read_config(draft_source.folder)
+            check_fit(draft_config(draft_file), target, draft_source.name, target_source.name)
+        for source in (target_source, draft_source):
+            if source and source.notice:
+                report(Progress("notice", source.notice))
+        target_source.fetch(report)
+        stored_target = inspect(target_file, target)
+        if not draft_source:
+            return Pair(target_source, stored_target, None, None)
+        with _advising(_WITHOUT_DRAFT):
+            draft_source.fetch(report)
+        return Pair(target_source, stored_target, draft_source, inspect(draft_file, draft_config(draft_file)))

@@ -1,0 +1,159 @@
+"""Where a model's files are, or will be once they are fetched."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from minicpm_edge.checkpoint.catalog import TARGETS
+from minicpm_edge.checkpoint.configs import foreign_format
+from minicpm_edge.checkpoint.shards import INDEX, shard_names
+from minicpm_edge.errors import DownloadError, InputError, ModelError
+from minicpm_edge.events import Progress
+from minicpm_edge.files import human_size
+from minicpm_edge.options import suggest
+
+if TYPE_CHECKING:
+    from minicpm_edge.checkpoint.hub_cache import CachedRepo
+
+Report = Callable[[Progress], object]
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The files of a repo that are needed, besides its weights."""
+
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+
+TARGET_FILES = Wanted(
+    ("config.json", "tokenizer.json"), ("tokenizer_config.json", "generation_config.json", "chat_template.jinja")
+)
+DRAFT_FILES = Wanted(("config.json",))
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubSettings:
+    cache_dir: str | os.PathLike[str] | None = None
+    offline: bool = False
+    refresh: bool = False  # ask the hub even when a whole copy is cached
+
+
+class Source:
+    """A folder. Its config.json can be read at once, and the rest after `fetch`."""
+
+    def __init__(self, name: str, folder: Path, revision: str | None = None, notice: str | None = None) -> None:
+        self.name, self.folder, self.revision = name, folder, revision
+        self.notice = notice  # what to tell the user before `fetch`
+
+    def fetch(self, report: Report) -> None:
+        pass
+
+
+class Download(Source):
+    def __init__(self, repo: str, revision: str, cached: "CachedRepo", wanted: Wanted) -> None:
+        from minicpm_edge.checkpoint.hub_client import Hub
+
+        self._hub, self._cached = Hub(repo, cached.root), cached
+        self._commit, listing = self._hub.listing(revision)
+        if not re.fullmatch("[0-9a-f]{40}", self._commit):
+            raise DownloadError(f"Could not download {repo}: the hub named no commit for it. Check HF_ENDPOINT.")
+        cached.commit = self._commit
+        super().__init__(repo, cached.folder, self._commit)
+        for file in ("config.json", INDEX):
+            if file in listing:
+                self._hub.download(file, self._commit)
+        shards = shard_names(self.folder, listing, repo)
+        # Raised only by `fetch`, since the config may show a better reason: a draft has no tokenizer.
+        self._lacking = next((file for file in (*wanted.required, *shards) if file not in listing), None)
+        self._absent = [file for file in wanted.optional if file not in listing]
+        # The weights come last, so that a copy with all its weights has everything else too.
+        files = [file for file in (*wanted.required, *wanted.optional, *shards) if file in listing]
+        missing = [file for file in files if not (self.folder / file).exists()]
+        self._sizes = {file: listing[file] or self._hub.size(file, self._commit) for file in missing}
+        if missing:
+            self.notice = f"Fetching {repo} ({human_size(sum(self._sizes.values()))}) into {cached.path}"
+
+    def fetch(self, report: Report) -> None:
+        from minicpm_edge.checkpoint.hub_client import explained
+
+        if self._lacking:
+            raise ModelError(f"The repo {self.name} lacks {self._lacking}. Use a complete copy of the model.")
+        total, done = sum(self._sizes.values()), 0
+        if total and total > (free := shutil.disk_usage(self._cached.root).free):
+            raise DownloadError(
+                f"Could not download {self.name}: it needs {human_size(total)}, and the disk that holds "
+                f"{self._cached.root} has {human_size(free)} free. Free some space, or set HF_HOME to another disk."
+            )
+
+        def advance(received: int) -> None:
+            report(Progress("download", self.name, min(done + received, total), total))
+
+        for file, size in self._sizes.items():
+            self._hub.download(file, self._commit, advance)
+            done += size
+            advance(0)
+        with explained(self.name, self._cached.root):
+            self._cached.seal(self._absent)
+
+
+def locate(name: str | os.PathLike[str], wanted: Wanted, hub: HubSettings, revision: str | None = None) -> Source:
+    """A string is one of our names first, then a folder that exists, then a hub id."""
+    if isinstance(name, str) and name in TARGETS:
+        return _on_hub(TARGETS[name], revision or "main", wanted, hub)
+    path = Path(os.path.expanduser(name))
+    if str(name) and os.path.isdir(path):
+        if revision:
+            raise InputError(f"{name} is a folder, which has no revisions. Leave out the revision.")
+        return Source(str(name), path)
+    if os.path.isfile(path):
+        if path.suffix == ".gguf":
+            raise foreign_format(name, "GGUF")
+        raise ModelError(f"{name} is a file. Pass the folder that holds the model: {path.parent}")
+    if isinstance(name, str) and _HUB_ID.fullmatch(name):
+        return _on_hub(name, revision or "main", wanted, hub)
+    if isinstance(name, str) and "/" not in name:
+        raise ModelError(f"{name!r} is not a model's name, a hub id or a folder. {suggest(name, TARGETS)}")
+    raise ModelError(f"The folder {name} does not exist. Check the path.")
+
+
+def _on_hub(repo: str, revision: str, wanted: Wanted, hub: HubSettings) -> Source:
+    from huggingface_hub import constants
+
+    from minicpm_edge.checkpoint.hub_cache import CachedRepo
+
+    if ".." in revision or revision.startswith("/"):
+        raise InputError(f"{revision!r} is not a revision. Pass a branch, a tag or a commit.")
+    cached = CachedRepo(repo, revision, hub.cache_dir)
+    missing, unknown = cached.missing(wanted.required), cached.unaccounted(wanted.optional)
+    if unknown == ["chat_template.jinja"] and _has_inline_template(cached.folder):
+        unknown = []
+    local = Source(repo, cached.folder, cached.commit)
+    if not (missing or unknown or hub.refresh):
+        return local
+    if hub.offline or constants.HF_HUB_OFFLINE:
+        if missing:
+            raise DownloadError(
+                f"{repo} cannot be loaded offline. {missing} Run `minicpm-edge pull` with a network, "
+                "and without --offline or HF_HUB_OFFLINE."
+            )
+    else:
+        try:
+            return Download(repo, revision, cached, wanted)
+        except DownloadError:
+            if missing or hub.refresh:
+                raise
+    if unknown:
+        # Another tool's copy, which may be whole: only the hub knows whether the repo has these.
+        local.notice = f"The cached {repo} has no {' or '.join(unknown)}. Run `minicpm-edge pull` to complete it."
+    return local
+
+
+def _has_inline_template(folder: Path) -> bool:
+    config = folder / "tokenizer_config.json"
+    return config.exists() and b'"chat_template"' in config.read_bytes()

@@ -1,0 +1,1 @@
+"""The `minicpm-edge` command: one file a command, and the rendering."""

@@ -1,0 +1,45 @@
+"""Top-p with no sort of the vocabulary.
+
+Take the best perturbed token. If the mass above it puts it outside the nucleus, so is everything below
+it: try again among the tokens above it, with the same noise. The result is that of sorted top-p.
+"""
+
+import math
+
+import mlx.core as mx
+
+# The share of rows that may need another wait on the host.
+_UNRESOLVED = 2e-3
+_MAX_TRIES = 10
+
+
+def tries_for(top_p: float) -> int:
+    """After R tries, about (-ln p)^R / R! of rows are unresolved."""
+    enough = (r for r in range(1, _MAX_TRIES) if (-math.log(top_p)) ** r / math.factorial(r) < _UNRESOLVED)
+    return next(enough, _MAX_TRIES)
+
+
+@mx.compile
+def try_nucleus(scores: mx.array, perturbed: mx.array, top_p: mx.array, tries: int) -> list[mx.array]:
+    """Each row's token, whether that is still outside the nucleus, and the scores to go on from."""
+    probabilities = mx.softmax(scores, axis=-1)
+    for _ in range(tries):
+        tokens = mx.argmax(perturbed, axis=-1, keepdims=True)
+        above = scores > mx.take_along_axis(scores, tokens, axis=-1)
+        outside = mx.where(above, probabilities, 0.0).sum(axis=-1, keepdims=True) >= top_p
+        perturbed = mx.where(outside & ~above, -mx.inf, perturbed)
+    return [tokens[:, 0], outside[:, 0], perturbed]
+
+
+def finish_nucleus(scores: mx.array, perturbed: mx.array, top_p: float) -> int:
+    """The token of one [1, vocab] row, however many tries it takes."""
+    while True:
+        token, outside, perturbed = try_nucleus(scores, perturbed, mx.array(top_p), tries_for(top_p))
+        if not outside.item():
+            return integers(token)[0]
+
+
+def integers(array: mx.array) -> list[int]:
+    """Wait for a vector, and read it."""
+    values: list[int] = array.tolist()  # type: ignore[assignment]
+    return values

@@ -1,0 +1,44 @@
+"""Whether drafting pays at present, and how long to rest it when it does not. Time is in plain steps."""
+
+# Drafting may lose this much before its first pause, and can save up no more than the cap.
+_FIRST_CREDIT, _PROBE_CREDIT, _CREDIT_CAP = 3.0, 0.5, 8.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 3, 64
+# A pause lasts so long that probing a losing draft costs about this share of the time.
+_PROBE_SHARE = 0.01
+_MEMORY = 24
+
+
+class Pacing:
+    def __init__(self) -> None:
+        self.pause = 0  # tokens left to write without the draft
+        self._credit = _FIRST_CREDIT
+        self._rounds = 0
+        self._tokens, self._cost = 2.0, 1.5  # of a drafted round, on average
+
+    @property
+    def rate(self) -> float:
+        """The tokens that a step's worth of time yields without copies: the price of time."""
+        return 1.0 if self.pause else max(1.0, self._tokens / self._cost)
+
+    def begin_reply(self) -> None:
+        self.pause = 0
+        self._credit = max(self._credit, _FIRST_CREDIT if self._tokens > self._cost else _PROBE_CREDIT)
+
+    def rest(self) -> None:
+        """Take just enough plain steps to time them."""
+        self.pause = max(self.pause, _SHORTEST_PAUSE + 1)
+
+    def undrafted(self, tokens: int) -> None:
+        self.pause = max(0, self.pause - tokens)
+
+    def drafted(self, tokens: int, cost: float, promising: bool) -> None:
+        """A promising round is one whose best guess was right, verified or not. It never starts a pause."""
+        self._rounds += 1
+        weight = 1 / min(self._rounds + 1, _MEMORY)
+        self._tokens += weight * (tokens - self._tokens)
+        self._cost += weight * (cost - self._cost)
+        self._credit = min(_CREDIT_CAP, self._credit + tokens - cost)
+        if self._credit < 0 and not promising:
+            loss = self._cost - self._tokens
+            self.pause = int(max(_SHORTEST_PAUSE, min(_LONGEST_PAUSE, loss / _PROBE_SHARE)))
+            self._credit = _PROBE_CREDIT if loss > 0 else _FIRST_CREDIT

@@ -1,0 +1,98 @@
+"""What the engine tells its callers: plain, frozen values."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    rounds: int = 0
+    tokens_per_round: float = 0.0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    first_token_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    tokens_per_second: float = 0.0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    tokens: list[int]
+    finish_reason: FinishReason
+    stats: Stats
+    notices: list[str]
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """`done` of the prompt's `total` tokens are read, cached ones included."""
+
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+@dataclass(frozen=True)
+class Done:
+    reply: Reply
+
+
+Event = Prefill | Reasoning | Text | ToolCall | Notice | Done
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A step of loading. `done` and `total` count bytes; a notice has neither."""
+
+    stage: Literal["notice", "download", "load"]
+    text: str
+    done: int = 0
+    total: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """What an engine has loaded."""
+
+    model: str
+    revision: str | None
+    draft: str | None
+    draft_revision: str | None
+    precision: str
+    max_context: int
+    cache_bytes: int
+    demo: bool
+    can_think: bool
+    can_call_tools: bool
+    notices: tuple[str, ...]

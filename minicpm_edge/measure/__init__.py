@@ -1,0 +1,1 @@
+"""The on-device benchmark, and the checks of `doctor`."""

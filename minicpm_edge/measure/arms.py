@@ -1,0 +1,113 @@
+"""The things that a benchmark compares. Each takes the same token ids, and is timed in the same way."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from itertools import pairwise
+from time import perf_counter
+from typing import Any, TypeVar
+
+from minicpm_edge.decoding.loop import Decoder
+from minicpm_edge.decoding.scheduler import Round
+from minicpm_edge.decoding.tree import head_confidence
+from minicpm_edge.engine import Engine
+from minicpm_edge.events import Text
+from minicpm_edge.options import Sampling, Schedule
+from minicpm_edge.runtime import Runtime
+from minicpm_edge.worker import MLX_THREAD
+
+T = TypeVar("T")
+DRAFT_ON, DRAFT_OFF, FIXED, MLX_LM = "draft on", "draft off", "fixed", "mlx-lm"
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+    warm: bool = False  # whether the arm may reuse what its last task left in the cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    tokens: list[int]
+    prompt_tokens: int
+    cached_tokens: int = 0
+    first_token_seconds: float
+    decode_seconds: float  # from the first token to the last
+    waits: list[float] = field(default_factory=list)  # between pieces of text
+    rounds: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return (len(self.tokens) - 1) / self.decode_seconds if len(self.tokens) > 1 else None
+
+
+Arm = Callable[[Task], Timing]
+
+
+def runtime_of(engine: Engine) -> Runtime:
+    """To be used on the MLX thread alone."""
+    assert engine._loaded.runtime
+    return engine._loaded.runtime
+
+
+def _record(played: Round) -> dict[str, Any]:
+    guesses = played.plan.guesses
+    outcomes = guesses.outcomes(played.tokens) if guesses.source == "tree" else {}
+    rated = [(head_confidence(guesses, guess), right) for guess, right in outcomes.items()]
+    return {
+        "source": guesses.source,
+        "rows": len(played.plan.chosen) + 1,
+        "accepted": len(played.tokens) - 1,
+        "confidences": [[round(confidence, 3), right] for confidence, right in rated if confidence is not None],
+    }
+
+
+class EngineArm:
+    """With a `decoder` of its own, an arm learns nothing from the others on the same engine."""
+
+    def __init__(self, engine: Engine, schedule: Schedule, decoder: Decoder | None = None) -> None:
+        self._engine, self._schedule, self._decoder = engine, schedule, decoder or Decoder()
+        self.after_round: Callable[[], None] = lambda: None
+
+    def __call__(self, task: Task) -> Timing:
+        rounds: list[Round] = []
+
+        def watch(played: Round) -> None:
+            rounds.append(played)
+            self.after_round()
+
+        def prepare() -> None:
+            runtime = runtime_of(self._engine)
+            runtime.decoder, runtime.watch = self._decoder, watch
+            if not task.warm:
+                runtime.pool.clear()
+
+        MLX_THREAD.call(prepare)
+        options = asdict(task.sampling) | {"max_tokens": task.max_tokens, "seed": task.seed}
+        with self._engine.stream(task.prompt, schedule=self._schedule, **options) as stream:
+            pieces = [perf_counter() for event in stream if isinstance(event, Text)]
+        assert stream.reply
+        stats = stream.reply.stats
+        return Timing(
+            tokens=stream.reply.tokens,
+            prompt_tokens=stats.prompt_tokens,
+            cached_tokens=stats.cached_tokens,
+            first_token_seconds=stats.first_token_seconds,
+            decode_seconds=stats.decode_seconds,
+            waits=waits_between(pieces),
+            rounds=[_record(played) for played in rounds],
+        )
+
+
+def waits_between(moments: list[float]) -> list[float]:
+    return [round(later - earlier, 6) for earlier, later in pairwise(moments)]
+
+
+def in_turn(arms: Mapping[str, T], trial: int) -> Iterator[tuple[str, T]]:
+    """A different order for each trial, so that no arm always runs first, or always after the same one."""
+    order = list(arms.items())
+    shift = trial // 2 % len(order)
+    order = order[shift:] + order[:shift]
+    return reversed(order) if trial % 2 else iter(order)

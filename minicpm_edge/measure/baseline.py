@@ -1,0 +1,107 @@
+"""mlx-lm on the same weights: the baseline of benchmarks, and the oracle of `doctor`."""
+
+import json
+import tempfile
+import threading
+from collections.abc import Set
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import mlx.core as mx
+
+from minicpm_edge.checkpoint.stored import Stored
+from minicpm_edge.decoding.pool import common_prefix
+from minicpm_edge.measure.arms import Task, Timing, waits_between
+from minicpm_edge.models.config import TargetConfig
+from minicpm_edge.worker import EXITING, MLX_THREAD
+
+
+def config_for_mlx_lm(stored: Stored[TargetConfig]) -> dict[str, Any]:
+    """mlx-lm reads RoPE's theta under one spelling only, and without it silently uses 10000."""
+    explicit = {"rope_theta": stored.config.rope_theta, "tie_word_embeddings": stored.config.tie_word_embeddings}
+    config = stored.file.values | explicit | {"rope_scaling": None}
+    if stored.packing and not config.get("quantization"):
+        config["quantization"] = config["quantization_config"]
+    return config
+
+
+def load_in_mlx_lm(stored: Stored[TargetConfig]) -> Any:
+    """Lazily, through a folder that shows mlx-lm nothing but the shards and the config that we have checked."""
+    from mlx_lm.utils import load_model
+
+    with tempfile.TemporaryDirectory() as view:
+        Path(view, "config.json").write_text(json.dumps(config_for_mlx_lm(stored)))
+        for index, shard in enumerate(stored.shards):
+            Path(view, f"model-{index}.safetensors").symlink_to(shard.resolve())
+        return load_model(Path(view), lazy=True)[0]
+
+
+def load_baseline(stored: Stored[TargetConfig], precision: str) -> Any:
+    from mlx_lm.utils import dequantize_model
+
+    model = load_in_mlx_lm(stored)
+    if precision == "float32":
+        model.set_dtype(mx.float32)
+        model = dequantize_model(model)
+    mx.eval(model.parameters())
+    return model
+
+
+class MlxLmArm:
+    """Its own `generate_step`, with its own sampler and prompt cache. It is spared detokenizing."""
+
+    def __init__(self, stored: Stored[TargetConfig], precision: str, end_ids: Set[int]) -> None:
+        self._model = MLX_THREAD.call(lambda: load_baseline(stored, precision))
+        self._end_ids = end_ids
+        self._cache: list[Any] = []
+        self._cached: list[int] = []
+
+    def __call__(self, task: Task) -> Timing:
+        abandoned = threading.Event()
+        try:
+            return MLX_THREAD.call(lambda: self._run(task, abandoned))
+        finally:
+            abandoned.set()
+
+    def _run(self, task: Task, abandoned: threading.Event) -> Timing:
+        from mlx_lm.generate import generate_step
+        from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
+        from mlx_lm.sample_utils import make_logits_processors, make_sampler
+
+        settings = task.sampling
+        top_p, penalty = settings.top_p % 1, settings.repetition_penalty  # It spells "no top-p" as 0.
+        sampler = make_sampler(settings.temperature, top_p=top_p, min_p=settings.min_p, top_k=settings.top_k)
+        processors = make_logits_processors(repetition_penalty=penalty) if penalty != 1 else None
+        mx.random.seed(task.seed)
+        began = perf_counter()
+        cached = min(common_prefix(self._cached, task.prompt), len(task.prompt) - 1) if task.warm else 0
+        if cached:
+            trim_prompt_cache(self._cache, self._cache[0].offset - cached)
+        else:
+            self._cache = make_prompt_cache(self._model)
+        tokens, moments = [], []
+        for token, _ in generate_step(
+            mx.array(task.prompt[cached:]),
+            self._model,
+            max_tokens=task.max_tokens,
+            sampler=sampler,
+            logits_processors=processors,
+            prompt_cache=self._cache,
+        ):
+            tokens.append(token)
+            moments.append(perf_counter())
+            if token in self._end_ids or abandoned.is_set() or EXITING.is_set():
+                break
+        # The step that it ran ahead must not be charged to the next arm.
+        mx.eval([layer.state for layer in self._cache])
+        mx.synchronize()
+        self._cached = task.prompt + tokens
+        return Timing(
+            tokens=tokens,
+            prompt_tokens=len(task.prompt),
+            cached_tokens=cached,
+            first_token_seconds=moments[0] - began,
+            decode_seconds=moments[-1] - moments[0],
+            waits=waits_between(moments),
+        )

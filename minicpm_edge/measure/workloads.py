@@ -1,0 +1,95 @@
+"""The prompts of a benchmark: ours, a user's file, and filler for long contexts."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from minicpm_edge.errors import InputError
+from minicpm_edge.files import read_text
+from minicpm_edge.text.messages import Message, for_template
+
+_EDITED_CODE = '''def summarize(orders):
+    totals = {}
+    for order in orders:
+        if order["status"] == "cancelled":
+            continue
+        name = order["customer"]
+        totals[name] = totals.get(name, 0) + order["price"] * order["quantity"]
+    return sorted(totals.items(), key=lambda item: item[1], reverse=True)'''
+
+_BUILT_IN = (
+    ("math", "A tank holds 240 litres. One pipe fills it at 12 litres a minute while another drains 4 litres a minute. How long does it take to fill from empty? Show each step."),
+    ("code", "Write a Python function that merges overlapping intervals, with a docstring and two examples."),
+    ("chat", "I am moving to a new city next month and know nobody there. How can I make friends?"),
+    ("chinese", "请解释为什么一年有四个季节，并举一个生活中的例子。"),
+    ("editing", f"Rename the variable totals to revenue, and give the whole function again.\n\n{_EDITED_CODE}"),
+    ("math", "Solve 3x + 7 = 5x - 9 for x, then check the answer by substitution. Reason step by step."),
+    ("code", "Write a Python class for a stack with push, pop and a method that returns the smallest item."),
+    ("chat", "Explain to a curious ten-year-old how a refrigerator keeps food cold."),
+    ("chinese", "写一封简短的邮件，告诉同事周五的会议改到下周一上午十点。"),
+    ("editing", "Correct the spelling, and give the whole text again.\n\nThe libary will be closed on Monday becuase the heating is being replaced. Books that are due on that day can be returned on Tuesday without a fine. The reading room on the second floor stays closed until the end of the week, and we apologise for the noise during the work."),
+)
+_FOLLOW_UP = "Thank you. Now say that in one sentence."
+
+
+@dataclass(frozen=True)
+class Prompt:
+    kind: str
+    messages: list[Message]
+    later_turns: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, kind: str, text: str, *later_turns: str) -> "Prompt":
+        return cls(kind, [{"role": "user", "content": text}], later_turns)
+
+    @property
+    def follow_ups(self) -> tuple[str, ...]:
+        return self.later_turns or (_FOLLOW_UP,)
+
+
+def built_in() -> list[Prompt]:
+    """Every kind appears once before any appears again, so a short run can take the first few."""
+    return [Prompt.of(kind, text) for kind, text in _BUILT_IN]
+
+
+def _from_record(record: Any) -> Prompt:
+    if isinstance(record, dict):
+        kind, turns = str(record.get("kind") or record.get("category") or "custom"), record.get("turns")
+        if record.get("messages"):
+            return Prompt(kind, for_template(record["messages"]))
+        turns = turns or [record.get("prompt")]
+        if isinstance(turns, list) and all(isinstance(turn, str) and turn.strip() for turn in turns):
+            return Prompt.of(kind, *turns)
+    raise InputError('Give an object with "prompt" (a string), "turns" (a list of strings) or "messages".')
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    """One prompt a line: plain text, or JSON Lines."""
+    lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), start=1) if line.strip()]
+    if not lines:
+        raise InputError(f"{path} has no prompts. Put one on each line.")
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not lines[0][1].replace(" ", "").startswith('{"'):
+        return [Prompt.of("custom", line) for _, line in lines]
+    prompts = []
+    for number, line in lines:
+        try:
+            prompts.append(_from_record(json.loads(line)))
+        except (ValueError, RecursionError) as cause:
+            raise InputError(f"Line {number} of {path} is not JSON ({cause}). Put one object on each line.") from None
+        except InputError as error:
+            raise InputError(f"Line {number} of {path} is not a prompt. {error}") from None
+    return prompts
+
+
+def filler(sentences: int) -> str:
+    """A log whose lines all differ, to make a context long."""
+    pick = random.Random(0)
+    places = ("harbour", "orchard", "station", "bakery", "workshop", "school", "market", "bridge", "clinic")
+    verbs = ("received", "counted", "repaired", "ordered", "returned", "sold", "lost", "painted")
+    things = ("crates", "lamps", "ladders", "blankets", "barrels", "chairs", "ropes", "maps", "kettles")
+    return " ".join(
+        f"On day {day}, the {pick.choice(places)} {pick.choice(verbs)} {pick.randint(2, 99)} {pick.choice(things)}."
+        for day in range(1, sentences + 1)
+    )

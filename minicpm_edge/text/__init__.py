@@ -1,0 +1,1 @@
+"""Tokenizer, chat template, and the splitting of replies. No MLX."""
