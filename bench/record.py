@@ -43,7 +43,9 @@ def record_reply(
         for index in reversed(range(len(tokens) - 1)):
             context.rewind(len(prompt) + index)
             lattice = read_lattice(start_lattice(context, tokens[index], sampler, tuning))
-            positions.append({"tree": _plain(grow_tree(lattice, tuning.branches)), "chain": _plain(grow_tree(lattice, 1))})
+            positions.append(
+                {"tree": _plain(grow_tree(lattice, tuning.branches)), "chain": _plain(grow_tree(lattice, 1))}
+            )
         return positions[::-1]
 
     return {"prompt": prompt, "tokens": tokens, "positions": MLX_THREAD.call(draft_everywhere)}
@@ -52,7 +54,9 @@ def record_reply(
 @click.command()
 @click.argument("out", type=click.Path(path_type=Path))
 @pair_flags
-def main(out: Path, model: str, draft: str, precision: str | None, prompts: Path | None, every: int, max_tokens: int) -> None:
+def main(
+    out: Path, model: str, draft: str, precision: str | None, prompts: Path | None, every: int, max_tokens: int
+) -> None:
     """Record greedy and sampled replies into the file OUT."""
     with load_engine(model, draft, precision) as engine, progress_bar() as bar:
         if not engine.info.draft:

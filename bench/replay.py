@@ -64,7 +64,11 @@ def _tables(replies: dict[str, list[Recording]]) -> list[Table]:
     return [
         *tables,
         Table("Simulated: the scheduler over all curves", header, summary),
-        Table("Simulated: what a lever is worth, mean and range over the curves", ["lever", *replies], list(levers.values())),
+        Table(
+            "Simulated: what a lever is worth, mean and range over the curves",
+            ["lever", *replies],
+            list(levers.values()),
+        ),
     ]
 
 

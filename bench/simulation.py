@@ -42,7 +42,10 @@ class Recording:
     def __init__(self, recorded: dict[str, Any]) -> None:
         self.prompt_length, self.tokens = len(recorded["prompt"]), list(recorded["tokens"])
         self.trees, self.chains = (
-            [Guesses("tree", at[kind]["tokens"], at[kind]["parents"], np.array(at[kind]["evidence"])) for at in recorded["positions"]]
+            [
+                Guesses("tree", at[kind]["tokens"], at[kind]["parents"], np.array(at[kind]["evidence"]))
+                for at in recorded["positions"]
+            ]
             for kind in ("tree", "chain")
         )
         index, self.copies = CopyIndex(recorded["prompt"]), []

@@ -8,7 +8,14 @@ from typing import Any
 import click
 import mlx.core as mx
 
-from convert.common import conversion_flags, fetch_source, packed_size, print_sizes, warn_of_requantizing, without_quantization
+from convert.common import (
+    conversion_flags,
+    fetch_source,
+    packed_size,
+    print_sizes,
+    warn_of_requantizing,
+    without_quantization,
+)
 from convert.output import LICENCES, check_destination, staged
 from minicpm_edge import Engine
 from minicpm_edge.checkpoint.configs import draft_config
@@ -28,7 +35,8 @@ _REPORT_TOKENS = 64
 
 def write_weights(stored: Stored[DraftConfig], bits: int, folder: Path) -> dict[str, Any]:
     """Pack as the loader does, and give the config's `quantization`. DeepSpec's copies of the tables are left out."""
-    weights, arrays = Weights(stored), {}
+    weights = Weights(stored)
+    arrays: dict[str, mx.array] = {}
     quantization: dict[str, Any] = {"group_size": 64, "bits": bits, "mode": "affine"}
     with progress_bar() as bar:
         for name, shape in bar.track(stored.shapes.items(), description="Converting"):
@@ -60,7 +68,9 @@ def tokens_per_round(pair: Pair, label: str) -> float:
 @conversion_flags
 @click.option("--bits", type=click.Choice([4, 8, 16]), default=4, show_default=True)
 @click.option("--target", help="The draft's target, to report tokens a round before and after.")
-def main(source: str, out: Path, bits: int, target: str | None, revision: str | None, force: bool, report: bool) -> None:
+def main(
+    source: str, out: Path, bits: int, target: str | None, revision: str | None, force: bool, report: bool
+) -> None:
     """Convert the DSpark draft at SOURCE, a hub id or a folder, into the folder OUT."""
     check_destination(out, force, [Path(source)])
     found, stored = fetch_source(source, revision, DRAFT_FILES, draft_config)
@@ -72,7 +82,9 @@ def main(source: str, out: Path, bits: int, target: str | None, revision: str | 
     with staged(out, force, packed_size(stored.shapes, lambda name: bits, 64)) as staging:
         quantization = write_weights(stored, bits, staging.folder)
         staging.copy(stored.folder, LICENCES)
-        converted = inspect(staging.write_config(without_quantization(stored.file.values) | quantization), stored.config)
+        converted = inspect(
+            staging.write_config(without_quantization(stored.file.values) | quantization), stored.config
+        )
         figures: dict[str, Any] = {"bytes_before": stored.nbytes, "bytes_after": converted.nbytes}
         if pair and report:
             figures["tokens_per_round_before"] = tokens_per_round(pair, "Measuring the source")

@@ -62,7 +62,7 @@ def compare(
         )
     figures = {}
     for name, exact, rounded in zip(_TEXTS, before, after, strict=True):
-        p, q = np.asarray(_log_probabilities(source, exact)), np.asarray(_log_probabilities(converted, rounded))
+        p, q = (np.asarray(_log_probabilities(source, exact)), np.asarray(_log_probabilities(converted, rounded)))
         figures[name] = {
             "tokens": len(p),
             "kl_divergence": round(float(np.einsum("tv,tv->t", np.exp(p), p - q).mean()), 6),

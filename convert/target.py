@@ -10,7 +10,14 @@ import click
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from convert.common import conversion_flags, fetch_source, packed_size, print_sizes, warn_of_requantizing, without_quantization
+from convert.common import (
+    conversion_flags,
+    fetch_source,
+    packed_size,
+    print_sizes,
+    warn_of_requantizing,
+    without_quantization,
+)
 from convert.fidelity import compare
 from convert.output import LICENCES, Staging, check_destination, staged
 from minicpm_edge import InputError
@@ -86,7 +93,9 @@ def _convert_weights(stored: Stored[TargetConfig], settings: Settings, staging: 
 
     if settings.bits < 16:
         with contextlib.redirect_stdout(io.StringIO()):
-            model, config = quantize_model(model, config, settings.group_size, settings.bits, quant_predicate=packing_of)
+            model, config = quantize_model(
+                model, config, settings.group_size, settings.bits, quant_predicate=packing_of
+            )
     with progress_bar() as bar:
         # One at a time, so that each source tensor is freed before the next is read.
         for _, array in bar.track(list(tree_flatten(model.parameters())), description="Converting"):
@@ -105,14 +114,25 @@ def _convert_weights(stored: Stored[TargetConfig], settings: Settings, staging: 
 @click.option("--group-size", type=click.Choice([32, 64, 128]), help="Weights that share a scale.  [default: 64]")
 @click.option("--head-bits", type=click.Choice([4, 5, 6, 8, 16]), help="More bits for the head and the embedding.")
 def main(
-    source: str, out: Path, bits: int, group_size: int | None, head_bits: int | None, revision: str | None, force: bool, report: bool
+    source: str,
+    out: Path,
+    bits: int,
+    group_size: int | None,
+    head_bits: int | None,
+    revision: str | None,
+    force: bool,
+    report: bool,
 ) -> None:
     """Convert the Hugging Face checkpoint at SOURCE, a hub id or a folder, into an MLX target in the folder OUT."""
     check_destination(out, force, [Path(source)])
     found, stored = fetch_source(source, revision, _WANTED, target_config)
     check_destination(out, force, [stored.folder, *stored.shards])
     tokenizer = Prompter(stored, found.name, stored.config.max_position_embeddings).tokenizer
-    settings = None if _already_as_asked(stored, bits, group_size, head_bits) else _settings(stored, bits, group_size, head_bits)
+    settings = (
+        None
+        if _already_as_asked(stored, bits, group_size, head_bits)
+        else _settings(stored, bits, group_size, head_bits)
+    )
     size = packed_size(stored.shapes, settings.bits_of, settings.group_size) if settings else stored.nbytes
     if settings:
         check_weights_fit(f"Converting {found.name}", size, physical_memory())

@@ -128,6 +128,8 @@ class Chat:
         if not functions:
             raise InputError("tool_steps needs Python functions to run. Pass them in tools, or leave it out.")
 
+        turn = self._ask(messages, options)
+
         def follow_up(reply: Reply, resolve: Resolve, cancelled: Callable[[], bool]) -> Channel | None:
             nonlocal steps_left, turn
             if not steps_left or any(call.name not in functions for call in reply.tool_calls):
@@ -144,5 +146,4 @@ class Chat:
                 turn = self._ask(list(self._messages), options)
                 return turn
 
-        turn = self._ask(messages, options)
         return Stream(turn, follow_up)

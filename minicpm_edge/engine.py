@@ -56,7 +56,9 @@ class Engine:
         try:
             from minicpm_edge.loading import LoadOptions, load
         except ImportError as cause:
-            raise ModelError(f"MLX or another dependency cannot be loaded ({cause}). Run `minicpm-edge doctor`.") from cause
+            raise ModelError(
+                f"MLX or another dependency cannot be loaded ({cause}). Run `minicpm-edge doctor`."
+            ) from cause
         if progress is not None and not callable(progress):
             raise InputError(f"progress must be a function, not {progress!r}.")
         options = LoadOptions(

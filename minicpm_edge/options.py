@@ -62,9 +62,13 @@ class Rule(NamedTuple):
         return self.plain(value)
 
 
+def is_whole(value: object) -> bool:
+    return not isinstance(value, bool) and isinstance(value, Integral)
+
+
 def whole(least: int, most: float = math.inf) -> Rule:
     wanted = f"a whole number of {least} or more" if most == math.inf else f"a whole number from {least} to {most}"
-    return Rule(wanted, lambda v: isinstance(v, Integral) and type(v) is not bool and least <= int(v) <= most, int)
+    return Rule(wanted, lambda v: is_whole(v) and least <= int(v) <= most, int)
 
 
 def one_of(*choices: object) -> Rule:
@@ -72,7 +76,7 @@ def one_of(*choices: object) -> Rule:
 
 
 def _number(wanted: str, holds: Callable[[Any], bool]) -> Rule:
-    return Rule(f"a number {wanted}", lambda v: isinstance(v, Real) and type(v) is not bool and holds(v), float)
+    return Rule(f"a number {wanted}", lambda v: not isinstance(v, bool) and isinstance(v, Real) and holds(v), float)
 
 
 def _are_stops(value: Any) -> bool:

@@ -5,14 +5,13 @@ import reprlib
 import secrets
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
 from minicpm_edge.checkpoint.configs import generation_defaults
 from minicpm_edge.checkpoint.stored import Stored
 from minicpm_edge.errors import ContextError, InputError, ModelError
 from minicpm_edge.models.config import TargetConfig
-from minicpm_edge.options import Acceptance, Options, Sampling, Schedule, check_options
+from minicpm_edge.options import Acceptance, Options, Sampling, Schedule, check_options, is_whole
 from minicpm_edge.text.messages import Message, for_template
 from minicpm_edge.text.schemas import Schema, tool_schemas
 from minicpm_edge.text.template import Template
@@ -76,10 +75,10 @@ class Prompter:
         items: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if not isinstance(items, list | tuple) or not items:
             raise InputError(f"The prompt is {reprlib.repr(prompt)}. Give a string, messages or token ids.")
-        if not isinstance(items[0], Integral):
+        if not is_whole(items[0]):
             return Question(for_template(items), [], options, tools)
         for item in items:
-            if not isinstance(item, Integral) or isinstance(item, bool) or not 0 <= int(item) < self._vocab_size:
+            if not is_whole(item) or not 0 <= int(item) < self._vocab_size:
                 raise InputError(f"The prompt holds {reprlib.repr(item)}. Token ids are 0 to {self._vocab_size - 1}.")
         return Question([], [int(item) for item in items], options, tools)
 
@@ -93,7 +92,9 @@ class Prompter:
         prompt, notices = self._fit(question, may_trim=owner is not None)
         if not prompt:
             raise InputError(f"The prompt is empty, and {self._name} has no template to open it. Give some text.")
-        sampling = replace(self.sampling, repetition_penalty=THINKING_PENALTY) if options.get("think") else self.sampling
+        sampling = (
+            replace(self.sampling, repetition_penalty=THINKING_PENALTY) if options.get("think") else self.sampling
+        )
         room, seed = self._max_context - len(prompt), options.get("seed")
         return Request(
             prompt=prompt,

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from time import perf_counter
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 from minicpm_edge.checkpoint.pair import Pair
 from minicpm_edge.decoding.context import Context
@@ -14,6 +13,7 @@ from minicpm_edge.decoding.sampling import Sampler
 from minicpm_edge.decoding.scheduler import Round
 from minicpm_edge.decoding.verifier import first_token
 from minicpm_edge.events import Event, Prefill, Reply, Stats
+from minicpm_edge.models.matrix import arrays_in
 from minicpm_edge.request import Request
 from minicpm_edge.text.tokenizer import Tokenizer
 from minicpm_edge.text.writer import ReplyWriter
@@ -37,7 +37,7 @@ class Runtime:
         self.decoder = Decoder()
         self.watch: Callable[[Round], None] = lambda played: None  # for benchmarks
         parts = self.target.parts() + (self.draft.parts() if self.draft else [])
-        self._unread = [[leaf for _, leaf in tree_flatten([part]) if isinstance(leaf, mx.array)] for part in parts]
+        self._unread = [arrays_in(part) for part in parts]
         self._weight_bytes = self._unread_bytes()
 
     def _unread_bytes(self) -> int:

@@ -65,7 +65,9 @@ def _packing(file: ConfigFile, module: str) -> Packing:
     return Packing(settings["group_size"], settings["bits"])
 
 
-def _take(headers: dict[str, Header], name: str, shape: tuple[float, ...], dtypes: tuple[str, ...], folder: Path) -> None:
+def _take(
+    headers: dict[str, Header], name: str, shape: tuple[float, ...], dtypes: tuple[str, ...], folder: Path
+) -> None:
     found = headers.pop(name, None)
     if found is None:
         raise ModelError(f"{folder} lacks the tensor {name}. {FETCH_AGAIN}")

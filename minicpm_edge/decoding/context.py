@@ -60,8 +60,9 @@ class Context:
         path = None if rows is None or rows[-1] == len(rows) - 1 else mx.array(list(rows))
         if path is not None:
             # From the pass and not from the cache: a buffer that is being read cannot be written in place.
-            for layer, (keys, values) in enumerate(run.written):
-                self.target_cache.write(layer, self.length, keys[:, :, path], values[:, :, path])
+            moved = mx.split(mx.take(mx.concatenate(run.written), path, axis=2), len(run.written))
+            for layer, (keys, values) in enumerate(zip(moved[0::2], moved[1::2], strict=True)):
+                self.target_cache.write(layer, self.length, keys, values)
         self.tokens.extend(tokens)
         if run.taps is not None:
             self._taps.append(run.taps[: len(tokens)] if path is None else run.taps[path])

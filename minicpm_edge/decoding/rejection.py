@@ -6,7 +6,7 @@ from minicpm_edge.decoding.noise import random_key
 from minicpm_edge.decoding.sampling import Block, Choice, Sampler
 
 
-def filtered_probabilities(sampler: Sampler, logits: mx.array, block: Block) -> mx.array:
+def filtered_probabilities(sampler: Sampler, logits: mx.array, block: Block | None) -> mx.array:
     """[rows, vocab]. This rule needs the whole nucleus, so it sorts."""
     scores = sampler.scores(logits, block)
     kept = sampler.above_min_p(scores)

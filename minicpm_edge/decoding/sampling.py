@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from minicpm_edge.decoding.noise import Noise
-from minicpm_edge.decoding.nucleus import finish_nucleus, try_nucleus, tries_for
+from minicpm_edge.decoding.nucleus import finish_nucleus, tries_for, try_nucleus
 from minicpm_edge.models.attention import ancestry, is_chain
 from minicpm_edge.options import Sampling
 
@@ -43,7 +43,7 @@ class Sampler:
     def choose(self, logits: mx.array, position: int, block: Block | None) -> Choice:
         """`position` is that of the token that row 0 chooses. A prompt's last row has no block."""
         if self.settings.greedy:
-            return Choice(mx.argmax(self._penalized(logits, block), axis=-1))
+            return Choice(mx.argmax(self.penalized(logits, block), axis=-1))
         scores, top_p = self.scores(logits, block), self.settings.top_p
         perturbed = self.above_min_p(scores) + self._noise_for(position, block)
         if top_p == 1:
@@ -53,7 +53,7 @@ class Sampler:
 
     def scores(self, logits: mx.array, block: Block | None) -> mx.array:
         """Logits after the penalty, the temperature and top-k."""
-        scores = self._penalized(logits, block).astype(mx.float32)
+        scores = self.penalized(logits, block).astype(mx.float32)
         if self.settings.temperature != 1:
             scores = scores / self.settings.temperature
         if 0 < self.settings.top_k < scores.shape[-1]:
@@ -67,7 +67,7 @@ class Sampler:
         floor = scores.max(axis=-1, keepdims=True) + math.log(self.settings.min_p)
         return mx.where(scores >= floor, scores, -mx.inf)
 
-    def _penalized(self, logits: mx.array, block: Block | None) -> mx.array:
+    def penalized(self, logits: mx.array, block: Block | None) -> mx.array:
         penalty = self.settings.repetition_penalty
         if penalty == 1 or not self._seen:
             return logits

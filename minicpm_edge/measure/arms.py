@@ -85,7 +85,7 @@ class EngineArm:
                 runtime.pool.clear()
 
         MLX_THREAD.call(prepare)
-        options = asdict(task.sampling) | {"max_tokens": task.max_tokens, "seed": task.seed}
+        options: dict[str, Any] = asdict(task.sampling) | {"max_tokens": task.max_tokens, "seed": task.seed}
         with self._engine.stream(task.prompt, schedule=self._schedule, **options) as stream:
             pieces = [perf_counter() for event in stream if isinstance(event, Text)]
         assert stream.reply

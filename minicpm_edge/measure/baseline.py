@@ -44,7 +44,6 @@ def load_baseline(stored: Stored[TargetConfig], precision: str) -> Any:
     if precision == "float32":
         model.set_dtype(mx.float32)
         model = dequantize_model(model)
-    mx.eval(model.parameters())
     return model
 
 
@@ -53,6 +52,7 @@ class MlxLmArm:
 
     def __init__(self, stored: Stored[TargetConfig], precision: str, end_ids: Set[int]) -> None:
         self._model = MLX_THREAD.call(lambda: load_baseline(stored, precision))
+        MLX_THREAD.call(lambda: mx.eval(self._model.parameters()))
         self._end_ids = end_ids
         self._cache: list[Any] = []
         self._cached: list[int] = []

@@ -1,4 +1,4 @@
-"""The machine that a figure was measured on. It imports no MLX, so `doctor` can use it where MLX is broken."""
+"""The machine and model that a figure was measured on. No MLX here: `doctor` runs where it is broken."""
 
 import os
 import platform
@@ -9,7 +9,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from minicpm_edge import __version__, blas
+from minicpm_edge import Engine, __version__, blas
+from minicpm_edge.checkpoint.catalog import MINICPM5_DRAFT, draft_for
 from minicpm_edge.checkpoint.memory import physical_memory
 
 
@@ -53,4 +54,19 @@ def describe_machine() -> dict[str, Any]:
         "blas": blas.preload(),
         "power": power_state(_output("pmset", "-g", "batt"), _output("pmset", "-g")) if mac else None,
         "versions": {"minicpm-edge": __version__, "mlx": _version("mlx"), "mlx-lm": _version("mlx-lm")},
+    }
+
+
+def describe_model(engine: Engine) -> dict[str, Any]:
+    """A folder is given by its name alone, since results are meant to be shared."""
+    info, target = engine.info, engine._loaded.pair.target
+    return {
+        "model": info.model if info.revision else target.folder.resolve().name,
+        "revision": info.revision,
+        "draft": info.draft if info.draft_revision or not info.draft else Path(info.draft).resolve().name,
+        "draft_revision": info.draft_revision,
+        "precision": info.precision,
+        "bits": target.bits,
+        "demo": info.demo,
+        "minicpm5": draft_for(target.config) == MINICPM5_DRAFT,
     }

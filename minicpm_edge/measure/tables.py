@@ -12,10 +12,10 @@ class Table:
 
     def markdown(self) -> str:
         lines = [self.header, ["---"] * len(self.header), *self.rows]
-        table = "\n".join("| " + " | ".join(map(_literal, cells)) + " |" for cells in lines)
-        return "\n\n".join(filter(None, [f"### {_literal(self.title)}", table, _literal(self.note)])) + "\n"
+        table = "\n".join("| " + " | ".join(map(literal, cells)) + " |" for cells in lines)
+        return "\n\n".join(filter(None, [f"### {literal(self.title)}", table, literal(self.note)])) + "\n"
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     escaped = "".join(f"\\{letter}" if letter in "\\|<*_`" else letter for letter in text)
     return " ".join(escaped.replace("](", "]\\(").split())

@@ -10,17 +10,21 @@ from minicpm_edge.errors import InputError
 from minicpm_edge.files import read_text
 from minicpm_edge.text.messages import Message, for_template
 
-_EDITED_CODE = '''def summarize(orders):
+_EDITED_CODE = """def summarize(orders):
     totals = {}
     for order in orders:
         if order["status"] == "cancelled":
             continue
         name = order["customer"]
         totals[name] = totals.get(name, 0) + order["price"] * order["quantity"]
-    return sorted(totals.items(), key=lambda item: item[1], reverse=True)'''
+    return sorted(totals.items(), key=lambda item: item[1], reverse=True)"""
 
 _BUILT_IN = (
-    ("math", "A tank holds 240 litres. One pipe fills it at 12 litres a minute while another drains 4 litres a minute. How long does it take to fill from empty? Show each step."),
+    (
+        "math",
+        "A tank holds 240 litres. One pipe fills it at 12 litres a minute while another drains 4 litres a minute. "
+        "How long does it take to fill from empty? Show each step.",
+    ),
     ("code", "Write a Python function that merges overlapping intervals, with a docstring and two examples."),
     ("chat", "I am moving to a new city next month and know nobody there. How can I make friends?"),
     ("chinese", "请解释为什么一年有四个季节，并举一个生活中的例子。"),
@@ -29,7 +33,14 @@ _BUILT_IN = (
     ("code", "Write a Python class for a stack with push, pop and a method that returns the smallest item."),
     ("chat", "Explain to a curious ten-year-old how a refrigerator keeps food cold."),
     ("chinese", "写一封简短的邮件，告诉同事周五的会议改到下周一上午十点。"),
-    ("editing", "Correct the spelling, and give the whole text again.\n\nThe libary will be closed on Monday becuase the heating is being replaced. Books that are due on that day can be returned on Tuesday without a fine. The reading room on the second floor stays closed until the end of the week, and we apologise for the noise during the work."),
+    (
+        "editing",
+        "Correct the spelling, and give the whole text again.\n\n"
+        "The libary will be closed on Monday becuase the heating is being replaced. "
+        "Books that are due on that day can be returned on Tuesday without a fine. "
+        "The reading room on the second floor stays closed until the end of the week, "
+        "and we apologise for the noise during the work.",
+    ),
 )
 _FOLLOW_UP = "Thank you. Now say that in one sentence."
 

@@ -19,13 +19,11 @@ class Matrix(NamedTuple):
     def __call__(self, x: mx.array) -> mx.array:
         if self.scales is None:
             return x @ self.weight.T
-        return mx.quantized_matmul(
-            x, self.weight, self.scales, self.biases, group_size=self.group_size, bits=self.bits
-        )
+        return mx.quantized_matmul(x, self.weight, self.scales, self.biases, group_size=self.group_size, bits=self.bits)
 
     @property
     def arrays(self) -> list[mx.array]:
-        return [array for array in (self.weight, self.scales, self.biases) if array is not None]
+        return arrays_in(self)
 
     @property
     def dtype(self) -> mx.Dtype:
@@ -73,6 +71,12 @@ def fuse(matrices: Sequence[Matrix]) -> tuple[Matrix, ...]:
         run[0].with_arrays([mx.concatenate(list(parts)) for parts in zip(*(m.arrays for m in run), strict=True)])
         for run in runs
     )
+
+
+def arrays_in(nest: object) -> list[mx.array]:
+    if isinstance(nest, list | tuple):
+        return [array for item in nest for array in arrays_in(item)]
+    return [nest] if isinstance(nest, mx.array) else []
 
 
 def project(fused: tuple[Matrix, ...], x: mx.array) -> mx.array:

@@ -19,7 +19,7 @@ _START_AFTER_LAYERS = (1, 9)
 class Pass:
     hidden: mx.array  # [rows, hidden], before the last norm
     taps: mx.array | None  # [rows, taps * hidden]
-    written: list[tuple[mx.array, mx.array]]  # for a tree, each layer's new keys and values
+    written: list[mx.array]  # for a tree, each layer's new keys and then its values
 
 
 class Target:
@@ -52,7 +52,7 @@ class Target:
             if index in tapped:
                 leaving[index] = x
             if isinstance(layout, Tree):
-                written.append((keys, values))
+                written += [keys, values]
             if index in _START_AFTER_LAYERS:
                 mx.async_eval(x)
         taps = mx.concatenate([leaving[index] for index in tapped], axis=-1) if tapped else None

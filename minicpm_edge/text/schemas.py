@@ -28,7 +28,8 @@ def _type_schema(hint: Any) -> Schema:
     if hint is Any:
         return {}
     if origin is typing.Annotated:
-        return _type_schema(inner[0]) | {"description": note for note in inner[1:] if isinstance(note, str)}
+        notes = [note for note in inner[1:] if isinstance(note, str)]
+        return _type_schema(inner[0]) | ({"description": notes[0]} if notes else {})
     if origin is Literal:
         return _choices(list(inner))
     if origin in (typing.Union, types.UnionType):
@@ -81,7 +82,7 @@ def _schema(tool: Tool) -> Schema:
     parameters = function.get("parameters") or {}
     if not isinstance(parameters, dict) or not isinstance(parameters.get("properties", {}), dict):
         raise InputError(f"The parameters of the tool {function['name']} are not a JSON schema. Give an object.")
-    return dict(schema)
+    return dict(schema or {})
 
 
 def tool_schemas(tools: Sequence[Tool]) -> dict[str, Schema]:

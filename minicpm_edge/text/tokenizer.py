@@ -50,7 +50,8 @@ class Tokenizer:
         return [part for token in ids for part in (self._spell(token) if token in self._control_ids else [token])]
 
     def _spell(self, token: int) -> list[int]:
-        return [piece.id for letter in self._full.id_to_token(token) for piece in self._full.model.tokenize(letter)]
+        letters = self._full.id_to_token(token) or ""
+        return [piece.id for letter in letters for piece in self._full.model.tokenize(letter)]
 
     def encode_rendered(self, rendered: str, mark: str | None = None) -> list[int]:
         """A template's output, in which the added tokens that are not shielded are meant."""

@@ -1,0 +1,137 @@
+"""python -m bench.audit: what one round asks of the hardware at MiniCPM5's real shapes, for us and mlx-dspark."""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+import mlx.core as mx
+
+from bench.common import SAMPLINGS, out_flag, publish
+from bench.graph import Loop, RoundCount, Script
+from bench.peer_process import PEER_VERSION, ROOT, peer_python
+from bench.synthetic import draft_values, target_values, write_hollow_model
+from minicpm_edge import Error
+from minicpm_edge.checkpoint.pair import Pair, fetch_pair
+from minicpm_edge.checkpoint.sources import HubSettings
+from minicpm_edge.cli.console import progress_bar, run_command
+from minicpm_edge.decoding.context import Context
+from minicpm_edge.decoding.guesses import Guesses, Source
+from minicpm_edge.decoding.loop import play_rounds
+from minicpm_edge.decoding.proposer import Proposer
+from minicpm_edge.decoding.sampling import Sampler
+from minicpm_edge.decoding.scheduler import FixedPolicy, Plan
+from minicpm_edge.decoding.tuning import Tuning
+from minicpm_edge.decoding.verifier import Verifier
+from minicpm_edge.measure.tables import Table
+from minicpm_edge.options import Sampling
+
+_PROMPT = list(range(20, 52))
+_TARGETS = {"bf16": None, "8-bit": 8, "4-bit": 4}
+# Where the guesses come from, and how spread out the made-up scores are.
+KINDS: dict[str, tuple[Source, float]] = {
+    "plain": ("plain", 1),
+    "auto, chain": ("tree", 1000),
+    "auto, tree": ("tree", 1),
+    "fixed": ("chain", 1),
+}
+
+
+class _EightRows(FixedPolicy):
+    """The real scheduler follows timings, and here there are none."""
+
+    def plan(self, guesses: Guesses, length: int, room: int) -> Plan:
+        if guesses.source == "tree":
+            return Plan(guesses, guesses.depth_first(range(7)))
+        return super().plan(guesses, length, room)
+
+
+def count_ours(pair: Pair, sampling: Sampling, kind: str) -> RoundCount:
+    script = Script()
+    source, script.spread = KINDS[kind]
+
+    def load() -> Loop:
+        target, draft = pair.build(expand=False, draft_bits=4)
+
+        def loop(after_round: Callable[[], None]) -> None:
+            context = Context(target, None if source == "plain" else draft)
+            mx.eval(list(context.prefill(_PROMPT)))
+            sampler = Sampler(sampling, 0, target.config.vocab_size)
+            proposer = Proposer(context, sampler, Tuning(), scheduled=source == "tree", rejection=False)
+            for _ in play_rounds(context, 0, 10_000, proposer, _EightRows(source), Verifier(context, sampler)):
+                after_round()
+
+        return loop
+
+    with script.installed():
+        return script.count_round(load, pair.target.config.vocab_size)
+
+
+def count_peer(python: Path, pair: Pair, sampling: Sampling) -> RoundCount:
+    assert pair.draft
+    task = {"prompt": _PROMPT, "max_tokens": 10_000, "sampling": asdict(sampling), "seed": 0, "cap": 7, "copies": False}
+    request = json.dumps(task | {"vocab_size": pair.target.config.vocab_size})
+    command = [str(python), "-m", "bench.audit_peer", str(pair.target.folder), str(pair.draft.folder), request]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise Error(f"mlx-dspark could not be audited. Try --peer-version {PEER_VERSION}.\n{done.stderr[-2000:]}")
+    return RoundCount(**json.loads(done.stdout))
+
+
+def hollow_pair(folder: Path, bits: int | None) -> Pair:
+    packing = {"quantization": {"group_size": 64, "bits": bits}} if bits else {}
+    target = write_hollow_model(folder / f"target-{bits}", target_values(**packing))
+    draft = write_hollow_model(folder / "draft", draft_values(target_values()))
+    return fetch_pair(target, draft, None, HubSettings(), lambda step: None)
+
+
+def _rows(label: list[str], counts: dict[str, RoundCount]) -> list[list[str]]:
+    own_pass = counts["plain"].weight_bytes
+    peers = list(counts.values())[-1].weight_bytes - own_pass
+    return [
+        [
+            *label,
+            name,
+            f"{count.weight_bytes / 1e6:,.0f}",
+            f"{(count.weight_bytes - own_pass) / peers:.2f}x",
+            f"{count.nodes:,.0f}",
+            f"{count.waits:g}",
+            f"{count.vocabulary_sorts:g}",
+            f"{count.python_seconds * 1000:.2f}",
+        ]
+        for name, count in counts.items()
+    ]
+
+
+@click.command()
+@click.option("--peer-version", default=PEER_VERSION, show_default=True)
+@out_flag
+def main(peer_version: str, out: Path | None) -> None:
+    """Count a round of eight rows at short context. No weights are needed."""
+    python, rows = peer_python(peer_version), []
+    with tempfile.TemporaryDirectory() as scratch, progress_bar() as bar:
+        for target, bits in bar.track(_TARGETS.items(), description="Counting"):
+            pair = hollow_pair(Path(scratch), bits)
+            for name, sampling in SAMPLINGS.items():
+                counts = {kind: count_ours(pair, sampling, kind) for kind in KINDS}
+                counts[f"mlx-dspark {peer_version}"] = count_peer(python, pair, sampling)
+                rows += _rows([target, name], counts)
+    header = [
+        "target",
+        "sampling",
+        "round",
+        "weight MB",
+        "beyond the target's pass, over the peer's",
+        "nodes",
+        "waits",
+        "rows sorted",
+        "Python ms",
+    ]
+    publish("audit", [Table("Counted: one round at MiniCPM5's shapes", header, rows)], out)
+
+
+if __name__ == "__main__":
+    run_command(main, "python -m bench.audit")

@@ -1,0 +1,25 @@
+"""Runs in mlx-dspark's environment, and prints the counts of one of its rounds for `bench.audit`."""
+
+import json
+import sys
+from dataclasses import asdict
+
+from bench.graph import Loop, Script
+from bench.peer_side import Peer
+
+
+def main() -> None:
+    answers, sys.stdout = sys.stdout, sys.stderr
+    target, draft, task = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+
+    def load() -> Loop:
+        peer = Peer(target, draft, "native")
+        return lambda after_round: peer.generate(task, lambda **_: after_round())
+
+    script = Script()
+    with script.installed():
+        print(json.dumps(asdict(script.count_round(load, task["vocab_size"]))), file=answers)
+
+
+if __name__ == "__main__":
+    main()

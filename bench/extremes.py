@@ -1,0 +1,127 @@
+"""python -m bench.extremes: a reply that copies, a draft that is always wrong, and a long prefill."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import cast
+
+import click
+import mlx.core as mx
+
+from bench.common import (
+    SAMPLINGS,
+    Timings,
+    alternate,
+    brief,
+    compare_rates,
+    load_engine,
+    load_prompts,
+    out_flag,
+    prompt_ids,
+    publish,
+    warm_up,
+)
+from minicpm_edge import Engine
+from minicpm_edge.cli.console import run_command
+from minicpm_edge.decoding.loop import Decoder
+from minicpm_edge.decoding.tuning import Tuning
+from minicpm_edge.measure.arms import DRAFT_OFF, DRAFT_ON, MLX_LM, Arm, EngineArm, Task
+from minicpm_edge.measure.baseline import MlxLmArm
+from minicpm_edge.measure.statistics import estimate
+from minicpm_edge.measure.tables import Table
+from minicpm_edge.measure.workloads import Prompt, filler
+
+_TEXTS = Path(__file__).parent.parent / "convert" / "texts"
+_COPIED, _WRONG_TOKENS, _PREFILLED = 300, 256, 2000
+
+
+def scramble_draft(source: Path, folder: Path) -> Path:
+    """A draft that loads, and guesses nothing: the rows of its Markov head and its last norm are mixed up."""
+    folder.mkdir(exist_ok=True)
+    shutil.copyfile(source / "config.json", folder / "config.json")
+    arrays = cast(dict[str, mx.array], mx.load(str(source / "model.safetensors")))
+    for name, array in arrays.items():
+        if name.startswith("markov_head.markov_w2"):
+            arrays[name] = array[mx.random.permutation(array.shape[0], key=mx.random.key(0))]
+    arrays["norm.weight"] = -arrays["norm.weight"]
+    mx.save_safetensors(str(folder / "model.safetensors"), arrays)
+    return folder
+
+
+def _copying_tasks(engine: Engine) -> list[Task]:
+    """The reply is begun for the model, since a small one may not follow the instruction."""
+    tokenizer, tasks = engine._loaded.prompter.tokenizer, []
+    for name in ("english.txt", "code.txt"):
+        passage = tokenizer.encode((_TEXTS / name).read_text(encoding="utf-8"))[: _COPIED + 4]
+        asking = Prompt.of("editing", f"Repeat this text exactly.\n\n{tokenizer.decode(passage)}")
+        tasks.append(Task(prompt_ids(engine, asking) + passage[:4], _COPIED))
+    return tasks
+
+
+def _copied_share(task: Task, reply: list[int]) -> float:
+    phrases = {tuple(task.prompt[at : at + 4]) for at in range(len(task.prompt))}
+    return sum(tuple(reply[at : at + 4]) in phrases for at in range(len(reply) - 3)) / max(1, len(reply) - 3)
+
+
+def _always_wrong(model: str, draft: Path, precision: str, repeats: int) -> tuple[list[str], Timings]:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        load_engine(model, str(scramble_draft(draft, Path(scratch))), precision) as engine,
+    ):
+        # Each reply meets a scheduler that knows nothing yet, with no copies to make up for the draft.
+        arms: dict[str, Arm] = {
+            DRAFT_ON: lambda task: EngineArm(engine, "auto", Decoder(Tuning(copies=False)))(task),
+            DRAFT_OFF: EngineArm(engine, "off"),
+        }
+        warm_up(arms, engine, SAMPLINGS["greedy"])
+        tasks = [Task(ids, _WRONG_TOKENS) for ids in load_prompts(engine, None, 1)]
+        long_ones = [task for task in tasks if len(arms[DRAFT_OFF](task).tokens) == _WRONG_TOKENS] or tasks
+        timings = alternate(arms, (long_ones * repeats)[:repeats], "A wrong draft")
+    accepted = sum(played["accepted"] for timing in timings[DRAFT_ON] for played in timing.rounds)
+    case = f"an always wrong draft over {_WRONG_TOKENS} tokens ({accepted} guesses accepted)"
+    return [case, DRAFT_OFF, *compare_rates(timings[DRAFT_ON], timings[DRAFT_OFF])], timings
+
+
+@click.command()
+@click.option("--model", default="4bit", show_default=True)
+@click.option("--draft", default="auto", show_default=True)
+@click.option("--precision", type=click.Choice(["native", "float32"]))
+@click.option("--repeats", type=click.IntRange(2), default=6, show_default=True)
+@out_flag
+def main(model: str, draft: str, precision: str | None, repeats: int, out: Path | None) -> None:
+    """Time the cases that speculation helps most and least."""
+    with load_engine(model, draft, precision) as engine:
+        pair, prompter, precision = engine._loaded.pair, engine._loaded.prompter, engine.info.precision
+        if not pair.draft:
+            raise click.UsageError("There is no draft to measure. Pass --draft.")
+        arms: dict[str, Arm] = {
+            DRAFT_ON: EngineArm(engine, "auto"),
+            MLX_LM: MlxLmArm(pair.target, precision, prompter.end_ids),
+        }
+        warm_up(arms, engine, SAMPLINGS["greedy"])
+        tasks = (_copying_tasks(engine) * repeats)[:repeats]
+        copying = alternate(arms, tasks, "Copying")
+        share = min(_copied_share(task, timing.tokens) for task, timing in zip(tasks, copying[DRAFT_ON], strict=True))
+        prefill = alternate(
+            arms, [Task(prompter.tokenizer.encode(filler(_PREFILLED))[:_PREFILLED], 1)] * repeats, "Prefill"
+        )
+    del arms
+    ours, theirs = ([timing.first_token_seconds for timing in prefill[name]] for name in (DRAFT_ON, MLX_LM))
+    ratio = estimate([b / a for a, b in zip(ours, theirs, strict=True)])
+    assert ratio
+    wrong_row, wrong = _always_wrong(model, pair.draft.folder, precision, repeats)
+    rows = [
+        [
+            f"a reply that copies {_COPIED} tokens (at least {share:.0%} copied)",
+            MLX_LM,
+            *compare_rates(copying[DRAFT_ON], copying[MLX_LM]),
+        ],
+        wrong_row,
+        [f"prefill of {_PREFILLED:,} tokens", MLX_LM, f"{sum(theirs) / sum(ours):.2f}x", ratio.show(2, unit="x")],
+    ]
+    table = Table("Our draft on, at the extremes", ["case", "against", "overall", "median by run [95%]"], rows)
+    publish("extremes", [table], out, {"copying": brief(copying), "wrong": brief(wrong), "prefill": brief(prefill)})
+
+
+if __name__ == "__main__":
+    run_command(main, "python -m bench.extremes")

@@ -1,0 +1,93 @@
+"""python -m bench.levers: what each lever is worth, by switching it alone off."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+import mlx.core as mx
+
+from bench.common import (
+    SAMPLINGS,
+    alternate,
+    brief,
+    compare_rates,
+    load_engine,
+    load_prompts,
+    out_flag,
+    pair_flags,
+    publish,
+    warm_up,
+)
+from minicpm_edge.cli.console import run_command
+from minicpm_edge.decoding.loop import Decoder
+from minicpm_edge.decoding.tuning import Tuning
+from minicpm_edge.measure.arms import Arm, EngineArm, Task, Timing
+from minicpm_edge.measure.tables import Table
+from minicpm_edge.worker import MLX_THREAD
+
+_WITHOUT = {
+    "copies": Tuning(copies=False),
+    "trees": Tuning(branches=1),
+    "calibration": Tuning(calibrate=False),
+    "pausing": Tuning(pause=False),
+    "sharpening": Tuning(sharpness=1.0),
+}
+_ALL = "nothing"
+
+
+def _uncompiled(arm: Arm) -> Callable[[Task], Timing]:
+    def run(task: Task) -> Timing:
+        MLX_THREAD.call(mx.disable_compile)
+        try:
+            return arm(task)
+        finally:
+            MLX_THREAD.call(mx.enable_compile)
+
+    return run
+
+
+@click.command()
+@pair_flags
+@click.option("--sampling", "samplings", type=click.Choice(list(SAMPLINGS)), multiple=True, default=list(SAMPLINGS))
+@out_flag
+def main(
+    model: str,
+    draft: str,
+    precision: str | None,
+    prompts: Path | None,
+    every: int,
+    max_tokens: int,
+    samplings: tuple[str, ...],
+    out: Path | None,
+) -> None:
+    """Time `schedule="auto"` against itself with one lever off."""
+    tables, samples = [], {}
+    with load_engine(model, draft, precision) as engine:
+        for name in samplings:
+            tunings = {_ALL: Tuning()} | {k: v for k, v in _WITHOUT.items() if (k, name) != ("sharpening", "greedy")}
+            arms: dict[str, Arm] = {
+                lever: EngineArm(engine, "auto", Decoder(tuning)) for lever, tuning in tunings.items()
+            }
+            arms["compiling"] = _uncompiled(EngineArm(engine, "auto"))
+            warm_up(arms, engine, SAMPLINGS[name])
+            tasks = [
+                Task(ids, max_tokens, SAMPLINGS[name], seed)
+                for seed, ids in enumerate(load_prompts(engine, prompts, every))
+            ]
+            timings = alternate(arms, tasks, name)
+            rows = [
+                [lever, *compare_rates(timings[_ALL], series)] for lever, series in timings.items() if lever != _ALL
+            ]
+            tables.append(
+                Table(
+                    f"What a lever is worth, {name}: {len(tasks)} prompts",
+                    ["lever", "overall", "median by prompt [95%]"],
+                    rows,
+                )
+            )
+            samples[name] = brief(timings)
+    publish("levers", tables, out, samples)
+
+
+if __name__ == "__main__":
+    run_command(main, "python -m bench.levers")

@@ -1,0 +1,116 @@
+"""python -m bench.peers: us, mlx-dspark and mlx-lm on the same pair, prompts and precision, in alternating order."""
+
+import json
+import tempfile
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from bench.common import (
+    SAMPLINGS,
+    Timings,
+    alternate,
+    brief,
+    compare_rates,
+    load_engine,
+    load_prompts,
+    out_flag,
+    overall_rate,
+    pair_flags,
+    publish,
+    warm_up,
+)
+from bench.peer_process import PEER_VERSION, PeerProcess
+from convert.common import without_quantization
+from convert.draft import write_weights
+from minicpm_edge.checkpoint.stored import Stored
+from minicpm_edge.cli.console import run_command
+from minicpm_edge.measure.arms import DRAFT_OFF, DRAFT_ON, MLX_LM, Arm, EngineArm, Task
+from minicpm_edge.measure.baseline import MlxLmArm
+from minicpm_edge.measure.tables import Table
+from minicpm_edge.models.config import DraftConfig
+
+_CAPS: tuple[int | str, ...] = (1, 2, 3, 5, 7, "auto")
+_FINALISTS, _PILOT_PROMPTS, _PILOT_TOKENS = 2, 6, 64
+
+
+def _unpacked(draft: Stored[DraftConfig], scratch: Path) -> Path:
+    """The peer reads only 16-bit drafts, and the demo's is stored packed."""
+    if not draft.packing:
+        return draft.folder
+    write_weights(draft, 16, scratch)
+    (scratch / "config.json").write_text(json.dumps(without_quantization(draft.file.values)))
+    return scratch
+
+
+def _best_settings(candidates: dict[str, Arm], tasks: list[Task]) -> tuple[dict[str, Arm], Timings]:
+    """A short pilot picks the peer's best settings, and those run in full."""
+    sample = tasks[:: max(1, len(tasks) // _PILOT_PROMPTS)]
+    pilot = alternate(
+        candidates,
+        [replace(task, max_tokens=min(task.max_tokens, _PILOT_TOKENS)) for task in sample],
+        "Tuning the peer",
+    )
+    ranked = sorted(pilot, key=lambda name: -overall_rate(pilot[name]))
+    return {name: candidates[name] for name in ranked[:_FINALISTS]}, pilot
+
+
+def _table(name: str, timings: Timings) -> Table:
+    rows = [
+        [arm, f"{overall_rate(series):.1f}", f"{overall_rate(series) / overall_rate(timings[MLX_LM]):.2f}x"]
+        + (["", ""] if arm == DRAFT_ON else compare_rates(timings[DRAFT_ON], series))
+        for arm, series in timings.items()
+    ]
+    header = ["arm", "tokens/s", "over mlx-lm", "our draft on over it", "the same, median by prompt [95%]"]
+    return Table(f"Decoding, {name}: {len(timings[MLX_LM])} prompts", header, rows)
+
+
+@click.command()
+@pair_flags
+@click.option("--sampling", "samplings", type=click.Choice(list(SAMPLINGS)), multiple=True, default=list(SAMPLINGS))
+@click.option("--peer-version", default=PEER_VERSION, show_default=True)
+@out_flag
+def main(
+    model: str,
+    draft: str,
+    precision: str | None,
+    prompts: Path | None,
+    every: int,
+    max_tokens: int,
+    samplings: tuple[str, ...],
+    peer_version: str,
+    out: Path | None,
+) -> None:
+    """Compare decoding speed with mlx-dspark, at its best setting, and with mlx-lm."""
+    with load_engine(model, draft, precision) as engine, tempfile.TemporaryDirectory() as scratch:
+        pair, precision = engine._loaded.pair, engine.info.precision
+        if not pair.draft:
+            raise click.UsageError("There is no draft to compare with. Pass --draft.")
+        baseline = MlxLmArm(pair.target, precision, engine._loaded.prompter.end_ids)
+        ours: dict[str, Arm] = {
+            DRAFT_ON: EngineArm(engine, "auto"),
+            DRAFT_OFF: EngineArm(engine, "off"),
+            MLX_LM: baseline,
+        }
+        tables, samples = [], {}
+        with closing(
+            PeerProcess(peer_version, pair.target.folder, _unpacked(pair.draft, Path(scratch)), precision)
+        ) as peer:
+            candidates = {f"mlx-dspark {peer_version}, cap {cap}": peer.arm(cap) for cap in _CAPS}
+            for name in samplings:
+                tasks = [
+                    Task(ids, max_tokens, SAMPLINGS[name], seed)
+                    for seed, ids in enumerate(load_prompts(engine, prompts, every))
+                ]
+                warm_up(ours | candidates, engine, SAMPLINGS[name])
+                finalists, pilot = _best_settings(candidates, tasks)
+                timings = alternate(ours | finalists, tasks, name)
+                tables.append(_table(name, timings))
+                samples[name] = {"pilot": brief(pilot), "run": brief(timings)}
+    publish("peers", tables, out, samples)
+
+
+if __name__ == "__main__":
+    run_command(main, "python -m bench.peers")

@@ -1,0 +1,3 @@
+from minicpm_edge.cli.main import main
+
+main()

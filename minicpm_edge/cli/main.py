@@ -1,0 +1,32 @@
+"""The entry point. Commands import what is heavy only when they run, so `--help` is instant."""
+
+import click
+
+from minicpm_edge import __version__
+from minicpm_edge.cli.bench import bench
+from minicpm_edge.cli.chat import chat
+from minicpm_edge.cli.console import run_command
+from minicpm_edge.cli.doctor import doctor
+from minicpm_edge.cli.pull import pull
+from minicpm_edge.cli.run import run
+
+
+class _ChatByDefault(click.Group):
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        if not args or (args[0].startswith("-") and args[0] not in ("-h", "--help", "--version")):
+            args = ["chat", *args]
+        return super().parse_args(context, args)
+
+
+@click.group(
+    cls=_ChatByDefault,
+    commands=[chat, run, bench, pull, doctor],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(__version__, message="minicpm-edge %(version)s")
+def commands() -> None:
+    """MiniCPM5-2B with its DSpark draft, on this machine. With no command, it opens a chat."""
+
+
+def main() -> None:
+    run_command(commands, "minicpm-edge")
