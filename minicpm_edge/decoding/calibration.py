@@ -6,9 +6,9 @@ from minicpm_edge.decoding.guesses import Guesses, Source
 
 # Where the weights start, and how far off each may be. The features are those of tree.py, chain.py and copies.py.
 _PRIORS: dict[Source, tuple[list[float], list[float]]] = {
-    "tree": ([-0.3, -0.5, 0.5, 0.45, 0.0], [0.8, 0.8, 0.2, 0.2, 0.1]),
+    "tree": ([-0.4, -0.6, 0.7, 0.25, 0.05], [0.8, 0.8, 0.2, 0.2, 0.1]),
     "chain": ([0.0, 1.0], [0.8, 0.3]),
-    "copy": ([1.2, 1.2], [0.6, 0.3]),
+    "copy": ([1.4, 1.3], [0.6, 0.3]),
 }
 # Each round gives back this share of the prior doubt, so that the weights follow a change of subject.
 _FORGETTING = 0.002

@@ -1,11 +1,11 @@
 """Whether drafting pays at present, and how long to rest it when it does not. Time is in plain steps."""
 
 # Drafting may lose this much before its first pause, and can save up no more than the cap.
-_FIRST_CREDIT, _PROBE_CREDIT, _CREDIT_CAP = 3.0, 0.5, 8.0
+_FIRST_CREDIT, _PROBE_CREDIT, _CREDIT_CAP = 3.0, 0.1, 8.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 3, 64
 # A pause lasts so long that probing a losing draft costs about this share of the time.
 _PROBE_SHARE = 0.01
-_MEMORY = 24
+_MEMORY = 16
 
 
 class Pacing:

@@ -42,25 +42,18 @@ class Pool:
                 return False
             return owner is not None or common_prefix(context.tokens, prompt) == min(context.length, len(prompt))
 
-        needed = capacity_for(len(prompt)) * self._token_bytes
         source = max(self._idle, key=lambda context: (reusable(context), expendable(context)), default=None)
         shared = reusable(source) if source else 0
-        in_place = source is not None and (expendable(source) or source.nbytes + needed > self._budget)
-        if owner is not None:
-            self._idle = {c: theirs for c, theirs in self._idle.items() if theirs != owner or c is source}
+        for context in [context for context in self._idle if expendable(context) and (owner or context is source)]:
+            del self._idle[context]
+        self.make_room(capacity_for(len(prompt)) * self._token_bytes)
         if source is None or not shared:
-            if source and in_place:
-                del self._idle[source]
-            self.make_room(needed)
             context = Context(self._target, self._draft)
-        elif in_place:
-            del self._idle[source]
-            context = source
-            context.rewind(shared)
-            self.make_room(max(needed, context.nbytes))
-        else:
-            self.make_room(needed, spare=source)
+        elif source in self._idle:
             context = source.fork(shared, len(prompt))
+        else:
+            context = source  # It is the owner's own, or has just been evicted.
+            context.rewind(shared)
         context.drafting = drafting
         return context
 
@@ -70,9 +63,9 @@ class Pool:
             self._idle[context] = owner
             self.make_room(0)
 
-    def make_room(self, in_use: int, spare: Context | None = None) -> None:
+    def make_room(self, in_use: int) -> None:
         """Evict until the idle contexts fit beside `in_use` bytes."""
-        for context in [context for context in self._idle if context is not spare]:
+        for context in list(self._idle):
             if self.nbytes + in_use <= self._budget and len(self._idle) <= _MAX_CONTEXTS:
                 return
             del self._idle[context]

@@ -1,0 +1,167 @@
+"""Where a reply ends, and that no schedule changes its text."""
+
+import threading
+
+import pytest
+
+from minicpm_edge.decoding import nucleus
+from minicpm_edge.decoding.loop import Decoder
+from minicpm_edge.decoding.scheduler import FixedPolicy, Plan
+from minicpm_edge.models.attention import is_chain
+from tests.pairs import END, edit_json, inside, words
+
+SCHEDULES = ("auto", "fixed", "off")
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 0, "repetition_penalty": 1.3},
+    {"temperature": 1},
+    {"temperature": 0.7, "top_p": 0.8},
+    {"temperature": 1.2, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "repetition_penalty": 1.2},
+]
+
+
+class Everything(FixedPolicy):
+    """Whole trees, copies and plain steps in turn, whatever this machine's timings would choose."""
+
+    def __init__(self):
+        self.turn, self.rounds = 0, []
+
+    def choose(self, copy, length, room):
+        self.turn += 1
+        return "plain" if self.turn % 9 < 3 else "copy" if copy.tokens and self.turn % 3 == 0 else "tree"
+
+    def plan(self, guesses, length, room):
+        return Plan(guesses, guesses.depth_first(range(len(guesses.tokens))), run_ahead=self.turn % 9 < 2)
+
+    def observe(self, played):
+        self.rounds.append(played)
+
+
+def use_policy(engine, policy):
+    class Steered(Decoder):
+        def scheduler(self, settings, source):
+            return policy
+
+    inside(engine, lambda runtime: setattr(runtime, "decoder", Steered()))
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_one_seed_gives_one_text(engine, sampling):
+    def write(schedule):
+        return engine.generate("Hello", max_tokens=150, seed=5, schedule=schedule, **sampling)
+
+    plain = write("off")
+    assert plain.stats.drafted_tokens == 0
+    assert write("auto").tokens == write("fixed").tokens == plain.tokens
+    use_policy(engine, policy := Everything())
+    assert write("auto").tokens == plain.tokens
+    assert {played.plan.guesses.source for played in policy.rounds} == {"plain", "copy", "tree"}
+    trees = [played for played in policy.rounds if not is_chain(played.plan.guesses.parents)]
+    assert any(len(played.tokens) > 1 and played.tokens[0] != played.plan.guesses.tokens[0] for played in trees)
+
+
+def test_rows_that_top_p_leaves_unresolved_are_finished_the_same_way(engine, monkeypatch):
+    options = {"max_tokens": 80, "seed": 2, "temperature": 2, "top_p": 0.4}
+    expected = engine.generate("Hello", schedule="off", **options).tokens
+    monkeypatch.setattr(nucleus, "_MAX_TRIES", 1)
+    for schedule in SCHEDULES:
+        assert engine.generate("Hello", schedule=schedule, **options).tokens == expected
+
+
+def test_the_demo_pair_answers_alike_under_every_schedule(demo):
+    for sampling in ({}, {"temperature": 1, "top_p": 0.95, "seed": 1}):
+        replies = [
+            demo.generate("What is the capital of France?", max_tokens=12, schedule=s, **sampling) for s in SCHEDULES
+        ]
+        assert len({reply.text for reply in replies}) == 1
+        assert "Paris" in replies[0].text
+        assert replies[1].stats.accepted_tokens
+    assert demo.info.demo
+    assert "demo" in demo.info.notices[0]
+
+
+@pytest.mark.parametrize("length", range(1, 10))
+def test_the_end_of_turn_at_each_slot_of_a_block(scripted, length):
+    with scripted(words(length)).load() as engine:
+        for schedule in SCHEDULES:
+            inside(engine, lambda runtime: runtime.pool.clear())
+            reply = engine.generate("Go", schedule=schedule)
+            assert (reply.text, reply.finish_reason, reply.tokens[-1]) == ("".join(words(length)), "stop", END)
+            assert len(reply.tokens) == reply.stats.completion_tokens == length + 1
+            (context,) = inside(engine, lambda runtime: list(runtime.pool._idle))
+            assert context.length == reply.stats.prompt_tokens + length
+            assert context.draft_length == (0 if schedule == "off" else context.length)
+            if schedule == "fixed":
+                assert reply.stats.rounds == (1 if length <= 8 else 2)
+
+
+def test_a_perfect_draft_gives_exactly_max_tokens(scripted):
+    with scripted(words(40)).load() as engine:
+        for schedule in SCHEDULES:
+            for budget in range(1, 18):
+                reply = engine.generate("Go", max_tokens=budget, schedule=schedule)
+                assert (reply.text, len(reply.tokens), reply.finish_reason) == (
+                    "".join(words(budget)),
+                    budget,
+                    "length",
+                )
+        stats = engine.generate("Go", max_tokens=17, schedule="fixed").stats
+        assert (stats.rounds, stats.tokens_per_round, stats.drafted_tokens, stats.accepted_tokens) == (2, 8, 14, 14)
+
+
+@pytest.mark.parametrize(("budget", "count", "reason"), [(3, 3, "length"), (5, 4, "stop"), (7, 4, "stop")])
+def test_of_a_stop_string_and_the_budget_in_one_block_the_earlier_wins(scripted, budget, count, reason):
+    with scripted(words(20)).load() as engine:
+        reply = engine.generate("Go", max_tokens=budget, stop="w4", schedule="fixed")
+    assert (reply.text, reply.finish_reason, len(reply.tokens)) == ("".join(words(count)), reason, min(budget, 5))
+
+
+def test_a_draft_that_is_always_wrong_is_paused_and_retried(scripted):
+    with scripted(words(300), draft="wrong").load() as engine:
+        sources = []
+        inside(engine, lambda runtime: setattr(runtime, "watch", lambda r: sources.append(r.plan.guesses.source)))
+        reply = engine.generate("Go")
+    assert reply.text == "".join(words(300))
+    assert (reply.stats.accepted_tokens, reply.stats.tokens_per_round) == (0, 1)
+    assert 0 < reply.stats.drafted_tokens < 300
+    assert sources.count("tree") < 60
+    assert "tree" in sources[200:]
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_the_penalty_reaches_a_phrase_fifty_tokens_back(scripted, schedule):
+    with scripted(words(50), cycle_from=0).load() as engine:
+        assert engine.generate("Go", max_tokens=120, schedule=schedule).finish_reason == "length"
+        assert engine.generate("Go", max_tokens=120, schedule=schedule, repetition_penalty=1.2).text == "".join(
+            words(50)
+        )
+
+
+def test_a_reply_may_run_past_the_drafts_own_context(babbler, tmp_path):
+    pair = babbler.copy(tmp_path)
+    edit_json(pair.draft / "config.json", max_position_embeddings=16)
+    with pair.load() as engine:
+        plain, *others = (engine.generate("Hi", max_tokens=300, schedule=s).tokens for s in reversed(SCHEDULES))
+    assert others == [plain, plain]
+
+
+def test_seeds_from_another_thread(engine):
+    replies = []
+
+    def ask():
+        replies.extend(engine.generate("Hi", max_tokens=30, temperature=1, seed=seed) for seed in (1, 2, 1, None, None))
+
+    thread = threading.Thread(target=ask)
+    thread.start()
+    thread.join()
+    assert replies[0].tokens == replies[2].tokens != replies[1].tokens
+    assert replies[3].stats.seed != replies[4].stats.seed
+    assert engine.generate("Hi", max_tokens=30, temperature=1, seed=replies[3].stats.seed).tokens == replies[3].tokens
+
+
+def test_copies_need_no_draft(scripted):
+    with scripted(words(10), cycle_from=0).load(draft="none") as engine:
+        reply = engine.generate("Go", max_tokens=200)
+        assert engine.info.notices == ()
+    assert reply.text == "".join(words(10)) * 20
+    assert reply.stats.accepted_tokens > 100

@@ -1,0 +1,114 @@
+"""The packed, 16-bit path that a Mac runs, with mlx-lm as the oracle."""
+
+import json
+import shutil
+
+import mlx.core as mx
+import pytest
+from mlx_lm.utils import load_model
+
+from bench.synthetic import draft_values, narrow_values, write_model
+from minicpm_edge import Engine
+from minicpm_edge.checkpoint.pair import fetch_pair
+from minicpm_edge.checkpoint.sources import HubSettings
+from minicpm_edge.decoding.context import Context
+from minicpm_edge.decoding.lattice import read_lattice, start_lattice
+from minicpm_edge.decoding.sampling import Sampler
+from minicpm_edge.decoding.tuning import Tuning
+from minicpm_edge.measure.arms import Task
+from minicpm_edge.measure.probes import first_difference
+from minicpm_edge.options import Sampling
+from tests.pairs import SHARED, inside, needs_shared, random_pair
+
+FOUR = {"group_size": 64, "bits": 4}
+MIXED = FOUR | {"model.layers.1.self_attn.k_proj": {"group_size": 32, "bits": 6}, "model.layers.0.mlp.up_proj": False}
+
+
+def native_context(target, draft):
+    return Context(*fetch_pair(target, draft, None, HubSettings(), print).build(expand=False, draft_bits=4))
+
+
+def check_one_round(target, draft, prompt):
+    context = native_context(target, draft)
+    *_, first = context.prefill(prompt)
+    hidden = context.draft_block(7)
+    block = [7, *mx.argmax(context.draft.lm_head(hidden), axis=-1).tolist()]
+    run = context.run(mx.array(block))
+    ours = mx.concatenate([first, context.target.logits(run.hidden)])
+    caches = context.target_cache, context.draft_cache
+    arrays = [ours, hidden, run.hidden, run.taps, *(array for cache in caches for array in cache.keys + cache.values)]
+    assert {array.dtype for array in arrays} == {mx.bfloat16}
+    assert context.draft.fc.bits == context.draft.markov_w2.bits == 4
+    theirs = load_model(target)[0](mx.array([prompt + block]))[0, len(prompt) - 1 :].astype(mx.float32)
+    assert mx.abs(ours - theirs).max() < 0.03 * mx.abs(theirs).max()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"quantization": FOUR}, {"quantization": MIXED}, {"quantization": FOUR, "tie_word_embeddings": True}],
+    ids=["bf16", "4-bit", "mixed", "tied"],
+)
+def test_a_round_stays_16_bit_and_agrees_with_mlx_lm(tmp_path, changes):
+    config = narrow_values(**changes)
+    assert config["head_dim"] != config["hidden_size"] // config["num_attention_heads"]
+    target, draft = write_model(tmp_path / "t", config), write_model(tmp_path / "d", draft_values(config))
+    check_one_round(target, draft, list(range(20, 60)))
+
+
+def test_a_float16_target_keeps_a_bfloat16_draft_from_promoting(tmp_path):
+    pair = random_pair(tmp_path, quantization=FOUR)
+    arrays = mx.load(str(pair.target / "model.safetensors"))
+    halves = {name: a.astype(mx.float16) if a.dtype == mx.bfloat16 else a for name, a in arrays.items()}
+    halves["model.norm.weight"] = halves["model.norm.weight"].astype(mx.float32)
+    mx.eval(halves)
+    mx.save_safetensors(str(pair.target / "model.safetensors"), halves)
+    context = native_context(pair.target, pair.draft)
+    *_, logits = context.prefill([20, 21, 22])
+    assert logits.dtype == context.draft_block(5).dtype == mx.float16
+
+
+def test_the_rough_head_picks_candidates_and_the_true_head_scores_them(babbler):
+    context = native_context(babbler.target, babbler.draft)
+    list(context.prefill([20, 21, 22]))
+    assert context.draft.rough_head.bits == 4
+    lattice = read_lattice(start_lattice(context, 5, Sampler(Sampling(), 0, 320), Tuning()))
+    exact = context.draft.lm_head(context.draft_block(5))
+    assert mx.allclose(
+        mx.take_along_axis(exact, mx.array(lattice.candidates), axis=1), mx.array(lattice.base), atol=0.03
+    )
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0, 0.9, repetition_penalty=1.05)])
+def test_speculation_parts_from_plain_decoding_only_at_a_near_tie(tmp_path, bits, sampling):
+    with random_pair(tmp_path, quantization=FOUR | {"bits": bits}).load(precision="native") as engine:
+        task = Task(list(range(20, 40)), 60, sampling, seed=3)
+        plain, *drafted = (
+            engine.generate(task.prompt, max_tokens=60, seed=3, schedule=schedule, **vars(sampling))
+            for schedule in ("off", "auto", "fixed")
+        )
+        for reply in drafted:
+            assert len(reply.tokens) == 60
+            assert reply.stats.drafted_tokens
+            found = inside(engine, lambda r, reply=reply: first_difference(r.target, task, plain.tokens, reply.tokens))
+            assert found is None or found["near_tie"]
+        assert len(engine.generate("x", max_tokens=20, temperature=1, top_p=0.9, acceptance="rejection").tokens) == 20
+
+
+@needs_shared
+@pytest.mark.slow
+def test_one_round_at_the_real_shapes(tmp_path):
+    real = SHARED / "minicpm5"
+    target = write_model(tmp_path / "t", json.loads((real / "4bit" / "config.json").read_text()))
+    draft = write_model(tmp_path / "d", json.loads((real / "draft" / "config.json").read_text()))
+    shapes = {name: list(array.shape) for name, array in mx.load(str(draft / "model.safetensors")).items()}
+    assert shapes == json.loads((real / "draft" / "tensor_shapes.json").read_text())
+    check_one_round(target, draft, [0, 20])
+    for name in ("4bit/tokenizer_config.json", "bf16/chat_template.jinja", "bf16/generation_config.json"):
+        shutil.copyfile(real / name, target / name.split("/")[1])
+    with Engine.load(target, draft=draft, precision="native") as engine:
+        assert engine.info.can_think
+        assert engine.info.can_call_tools
+        reply = engine.generate([0, 20], max_tokens=3)
+    assert len(reply.tokens) == 3
+    assert reply.stats.drafted_tokens

@@ -1,0 +1,101 @@
+"""Against the numbers of DeepSpec's evaluator."""
+
+import json
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from minicpm_edge import Engine
+from minicpm_edge.checkpoint.pair import fetch_pair
+from minicpm_edge.checkpoint.sources import HubSettings
+from minicpm_edge.decoding.chain import start_chain
+from minicpm_edge.decoding.context import Context
+from minicpm_edge.decoding.lattice import read_lattice, start_lattice
+from minicpm_edge.decoding.sampling import Sampler
+from minicpm_edge.decoding.tree import grow_tree
+from minicpm_edge.decoding.tuning import Tuning
+from minicpm_edge.options import Sampling
+from tests.pairs import DATA, SHARED, needs_shared
+
+TINY = DATA / "tiny"
+
+
+def tiny_context():
+    pair = fetch_pair(TINY / "target", TINY / "draft", None, HubSettings(), print)
+    return Context(*pair.build(expand=True, draft_bits=16))
+
+
+def test_every_intermediate_value_of_the_tiny_pair():
+    expected, context = mx.load(str(TINY / "expected.safetensors")), tiny_context()
+
+    def check(name, found):
+        np.testing.assert_allclose(np.array(found), np.array(expected[name]), atol=1e-4, rtol=0, err_msg=name)
+
+    run = context.run(expected["prompt"])
+    check("prompt_logits", context.target.logits(run.hidden))
+    kept, sampler = expected["prompt"].tolist(), Sampler(Sampling(), 0, 128)
+    for number, anchor in enumerate(expected["tokens"].tolist()):
+        name = f"round{number}"
+        if f"{name}.block" not in expected:
+            break
+        assert mx.argmax(context.target.logits(run.hidden)[len(kept) - 1]).item() == anchor
+        check(f"{name}.taps", run.taps[: len(kept)])
+        context.keep(run, kept)
+        hidden = context.draft_block(anchor)
+        check(f"{name}.draft_hidden", hidden)
+        check(f"{name}.base_logits", context.draft.lm_head(hidden))
+        chain = start_chain(context, anchor, sampler, rejection=False)
+        check(f"{name}.draft_logits", chain.logits)
+        check(f"{name}.confidence_logits", chain.confidence)
+        check(f"{name}.block", chain.tokens)
+        # With every token a candidate, the lattice's best path is the reference's chain.
+        best = grow_tree(read_lattice(start_lattice(context, anchor, sampler, Tuning())), branches=1)
+        check(f"{name}.block", [anchor, *best.tokens])
+        check(f"{name}.confidence_logits", best.evidence[:, 3])
+        run, kept = context.run(chain.tokens), [anchor]
+        check(f"{name}.target_logits", context.target.logits(run.hidden))
+    assert number >= 3
+
+
+def test_each_row_of_a_tree_is_as_its_own_chain_and_a_kept_path_is_as_if_written_in_order():
+    prompt, tokens = list(range(5, 20)), list(range(30, 40))
+    parents = [-1, 0, 1, 1, 0, 4, 4, 6, 0, 8]
+    context = tiny_context()
+    list(context.prefill(prompt))
+    run = context.run(mx.array(tokens), parents)
+    logits = context.target.logits(run.hidden)
+    for path in ([0, 1, 2], [0, 1, 3], [0, 4, 5], [0, 8, 9], [0, 4, 6, 7]):
+        chain = tiny_context()
+        *_, last = chain.prefill(prompt + [tokens[row] for row in path])
+        assert mx.allclose(logits[path[-1]], last[0], atol=1e-4)
+    context.keep(run, [tokens[row] for row in path], path)
+    assert mx.allclose(context.draft_block(3), chain.draft_block(3), atol=1e-4)
+    assert mx.allclose(context.run(mx.array([3])).hidden, chain.run(mx.array([3])).hidden, atol=1e-4)
+
+
+def test_the_drafts_window_hides_only_older_rows():
+    context = tiny_context()
+    list(context.prefill(list(range(5, 45))))
+    whole, windowed = context.draft_block(3), context.draft_block(3, window=10)
+    assert mx.allclose(whole, context.draft_block(3, window=40))
+    assert not mx.allclose(whole, windowed, atol=1e-3)
+    for values in context.draft_cache.values:
+        values[:, :, :30] = 99
+    assert mx.allclose(windowed, context.draft_block(3, window=10))
+
+
+@needs_shared
+@pytest.mark.parametrize(("every", "misses"), [(12, 0), pytest.param(1, 1, marks=pytest.mark.slow)])
+def test_the_stand_in_pair_writes_the_references_tokens_in_its_rounds(demo, every, misses):
+    lines = (SHARED / "standin" / "reference.jsonl").read_text().splitlines()
+    records = [json.loads(line) for line in lines[::every]]
+    with Engine.load("demo", draft=SHARED / "standin" / "draft", precision="float32") as engine:
+        replies = [engine.generate(record["prompt"], schedule="fixed", max_tokens=128) for record in records]
+    wrong = [
+        record["prompt"] for record, reply in zip(records, replies, strict=True) if reply.tokens != record["tokens"]
+    ]
+    rounds, expected = sum(reply.stats.rounds for reply in replies), sum(len(record["rounds"]) for record in records)
+    print(f"{len(records) - len(wrong)} of {len(records)} replies equal, in {rounds} rounds against {expected}")
+    assert len(wrong) <= misses
+    assert rounds == pytest.approx(expected, rel=0.01)
