@@ -82,6 +82,11 @@ def _report(result: "Result", as_json: bool, markdown: bool, out: Path | None, p
     from minicpm_edge.measure.speculation_tables import speculation_tables
     from minicpm_edge.measure.speed_tables import heading, speed_tables
 
+    # Files first, since a reader of stdout may hang up.
+    if out:
+        write_atomically(out, json.dumps(result.to_json()) + "\n", mode=0o644)
+    if picture:
+        plot(result, picture)
     if as_json:
         click.echo(json.dumps(result.to_json()))
     _show(
@@ -90,10 +95,6 @@ def _report(result: "Result", as_json: bool, markdown: bool, out: Path | None, p
         markdown,
         sys.stderr if as_json else sys.stdout,
     )
-    if out:
-        write_atomically(out, json.dumps(result.to_json()) + "\n", mode=0o644)
-    if picture:
-        plot(result, picture)
 
 
 @click.command()

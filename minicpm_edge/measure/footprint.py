@@ -1,5 +1,6 @@
 """Load time and peak memory of one arm, in a process of its own."""
 
+import importlib
 import json
 import resource
 import subprocess
@@ -37,7 +38,7 @@ def measure_footprint(engine: Engine, arm: str, draft_bits: int | None, task: Ta
     return dict(json.loads(done.stdout.splitlines()[-1]))
 
 
-def _peak_resident_bytes() -> int:
+def peak_resident_bytes() -> int:
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # Linux carries ru_maxrss over from the parent, but not this.
@@ -46,6 +47,7 @@ def _peak_resident_bytes() -> int:
 
 
 def _measure(request: dict[str, Any]) -> dict[str, float]:
+    importlib.import_module("mlx_lm" if request["arm"] == MLX_LM else "minicpm_edge.loading")
     load, began = request["load"], perf_counter()
     arm: Arm
     if request["arm"] == MLX_LM:
@@ -58,7 +60,7 @@ def _measure(request: dict[str, Any]) -> dict[str, float]:
     return {
         "load_seconds": loaded - began,
         "peak_mlx_bytes": MLX_THREAD.call(mx.get_peak_memory),
-        "peak_resident_bytes": _peak_resident_bytes(),
+        "peak_resident_bytes": peak_resident_bytes(),
     }
 
 

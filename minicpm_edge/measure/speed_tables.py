@@ -107,7 +107,7 @@ def _footprints(result: Result) -> Table:
         ]
         for arm, used in result.footprints.items()
     ]
-    note = "One run each. The time includes importing the runtime, but not MLX itself."
+    note = "One run each. The time leaves out imports, and mlx-lm is spared its tokenizer."
     return Table("Each arm in a process of its own", ["arm", "load, s", "peak in MLX", "peak resident"], rows, note)
 
 

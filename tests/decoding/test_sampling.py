@@ -13,11 +13,11 @@ from scipy.stats import chisquare
 
 from minicpm_edge.decoding import verifier
 from minicpm_edge.decoding.costs import WIDTHS, Costs
+from minicpm_edge.decoding.loop import Decoder
 from minicpm_edge.decoding.noise import Noise
 from minicpm_edge.decoding.rejection import filtered_probabilities
 from minicpm_edge.decoding.sampling import Sampler
 from minicpm_edge.decoding.tuning import Tuning
-from minicpm_edge.decoding.loop import Decoder
 from minicpm_edge.options import Sampling
 from tests.pairs import inside
 

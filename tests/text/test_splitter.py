@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -46,7 +48,7 @@ FRAGMENTS += ["<![CDATA[", "]]>", "</think>", "</th", "\n", "\n", " ", "<", "STO
 )
 def test_every_way_of_cutting_gives_the_same_result(reply, thinking, stops, cuts):
     edges = [0, *sorted(cuts), None]
-    chunks = [reply[start:end] for start, end in zip(edges, edges[1:], strict=False)]
+    chunks = [reply[start:end] for start, end in pairwise(edges)]
     assert split(chunks, thinking, stops) == split(reply, thinking, stops) == split([reply], thinking, stops)
 
 

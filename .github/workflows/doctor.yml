@@ -1,0 +1,32 @@
+name: doctor on Apple silicon
+
+on:
+  workflow_dispatch:
+    inputs:
+      model:
+        description: A model's name or hub id
+        default: 4bit
+
+permissions:
+  contents: read
+
+jobs:
+  doctor:
+    runs-on: macos-15
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install .
+      - run: minicpm-edge doctor --model "$MODEL" --json | tee doctor.json
+        shell: bash
+        env:
+          MODEL: ${{ inputs.model }}
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: doctor
+          path: doctor.json

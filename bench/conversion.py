@@ -1,0 +1,49 @@
+"""python -m bench.conversion: time and peak memory of converting random weights at MiniCPM5's real shapes."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from time import perf_counter
+
+import click
+
+from bench.common import out_flag, publish
+from bench.synthetic import draft_values, target_values, write_model
+from minicpm_edge import Error
+from minicpm_edge.cli.console import run_command
+from minicpm_edge.files import human_size
+from minicpm_edge.measure.tables import Table
+
+
+def _convert(kind: str, config: dict[str, object], scratch: Path) -> list[str]:
+    source, out = scratch / kind, scratch / f"{kind}-4bit"
+    # In another process, since a child's peak memory starts from its parent's.
+    writer = multiprocessing.get_context("spawn").Process(target=write_model, args=(source, config))
+    writer.start()
+    writer.join()
+    began = perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", f"convert.{kind}", source, out, "--bits", "4"], stdout=sys.stderr)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise Error(f"Converting the {kind} failed. Its own error is above.")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    sizes = [(folder / "model.safetensors").stat().st_size for folder in (source, out)]
+    return [kind, *map(human_size, [*sizes, peak]), f"{perf_counter() - began:.0f}"]
+
+
+@click.command()
+@out_flag
+def main(out: Path | None) -> None:
+    """It needs 8 GB of temporary disk space."""
+    with tempfile.TemporaryDirectory() as scratch:
+        configs = {"target": target_values(), "draft": draft_values(target_values())}
+        rows = [_convert(kind, config, Path(scratch)) for kind, config in configs.items()]
+    header = ["model", "bf16", "4-bit", "peak resident", "seconds"]
+    publish("conversion", [Table("Converting to 4 bits, the target's report included", header, rows)], out)
+
+
+if __name__ == "__main__":
+    run_command(main, "python -m bench.conversion")

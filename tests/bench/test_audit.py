@@ -1,0 +1,31 @@
+"""What a round asks of the hardware at MiniCPM5's shapes, held to what mlx-dspark 0.20.3 was counted to ask."""
+
+import pytest
+
+from bench.audit import count_ours, hollow_pair
+from bench.common import SAMPLINGS
+
+TARGET_MB, PEER_MB, PEER_NODES = 1265, 1695, 1861
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    return hollow_pair(tmp_path_factory.mktemp("hollow"), 4)
+
+
+@pytest.mark.parametrize(("kind", "megabytes"), [("plain", TARGET_MB), ("fixed", PEER_MB)])
+def test_the_counted_bytes_are_those_of_the_weights_and_take_one_wait(pair, kind, megabytes):
+    count = count_ours(pair, SAMPLINGS["sampled"], kind)
+    assert (count.weight_bytes / 1e6, count.waits) == (pytest.approx(megabytes, abs=1), 1)
+
+
+@pytest.mark.parametrize("kind", ["auto, chain", "auto, tree"])
+def test_a_scheduled_top_p_round_is_lean(pair, kind):
+    count = count_ours(pair, SAMPLINGS["sampled"], kind)
+    assert (count.waits, count.vocabulary_sorts) == (2, 0)
+    assert count.nodes < PEER_NODES
+    assert count.weight_bytes / 1e6 - TARGET_MB < 0.75 * (PEER_MB - TARGET_MB)
+
+
+def test_a_sort_would_be_counted(pair):
+    assert count_ours(pair, type(SAMPLINGS["sampled"])(temperature=1, top_k=40), "fixed").vocabulary_sorts == 8

@@ -1,0 +1,155 @@
+"""Downloads, through the command and the real client. The hub's settings are read once, so each run is a process."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench.synthetic import draft_values, target_values, write_hollow_model
+from tests.hub import Hub
+from tests.terminal import COMMAND, run
+
+PAIR = ["--model", "org/target", "--draft", "org/draft"]
+
+
+@pytest.fixture
+def hub(babbler, tmp_path, monkeypatch):
+    with Hub() as server:
+        server.publish(
+            "org/target", babbler.target, extra=["pytorch_model.bin", "modeling.py", "onnx/model.safetensors"]
+        )
+        server.publish("org/draft", babbler.draft)
+        for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        yield server
+        server.shutdown()
+
+
+def test_pull_says_what_it_fetches_takes_only_that_and_later_starts_need_no_request(hub, tmp_path):
+    pulled = run("pull", *PAIR)
+    target, draft = map(Path, pulled.stdout.splitlines())
+    size = sum(file.stat().st_size for file in target.iterdir() if file.name != "config.json")
+    assert f"Fetching org/target ({size / 1000:.0f} kB) into {tmp_path / 'hf'}" in pulled.stderr
+    assert "Fetching org/draft" in pulled.stderr
+    assert sorted(os.listdir(target)) == [
+        "chat_template.jinja",
+        "config.json",
+        "model.safetensors",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ]
+    assert sorted(os.listdir(draft)) == ["config.json", "model.safetensors"]
+    hub.requests.clear()
+    answered = run("run", *PAIR, "--max-tokens", "5", "Go")
+    assert (len(answered.stdout), answered.stderr, hub.requests) == (6, "", [])
+
+
+@pytest.mark.parametrize(
+    ("status", "advice"), [(401, "HF_TOKEN"), (403, "accept its terms"), (404, "Check the name"), (429, "Wait a few")]
+)
+def test_each_refusal_has_its_own_message_and_suggests_the_demo(hub, status, advice):
+    hub.status = status
+    failed = run("run", "Hello", code=1)
+    (line,) = failed.stderr.splitlines()
+    assert all(part in line for part in ("openbmb/MiniCPM5-2B-MLX", f"({status})", advice, "--model demo"))
+    assert not failed.stdout
+
+
+def test_no_network_and_offline(hub, monkeypatch):
+    assert "cannot be loaded offline" in run("pull", *PAIR, "--offline", code=1).stderr
+    with monkeypatch.context() as patch:
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        assert "cannot be loaded offline" in run("run", *PAIR, "Go", code=1).stderr
+    assert not hub.requests
+    hub.shutdown()
+    hub.server_close()
+    assert f"{hub.url} cannot be reached" in run("pull", *PAIR, code=1).stderr
+
+
+def test_a_cut_download_is_not_taken_for_complete_and_goes_on(hub):
+    hub.cut = "model.safetensors"
+    assert "the connection was cut" in run("pull", *PAIR, code=1).stderr.splitlines()[-1]
+    run("run", *PAIR, "--offline", "Go", code=1)
+    hub.cut, hub.requests = None, []
+    target = Path(run("pull", *PAIR).stdout.splitlines()[0])
+    assert hub.downloads() == ["model.safetensors"] * 2
+    for name in ("tokenizer.json", "chat_template.jinja"):
+        (target / name).resolve().unlink()
+        hub.requests.clear()
+        offline = subprocess.run(
+            [*COMMAND, "run", *PAIR, "--offline", "--max-tokens=1", "Go"], input="", capture_output=True, text=True
+        )
+        assert name in offline.stderr
+        run("run", *PAIR, "--max-tokens=1", "Go")
+        assert hub.downloads() == [name]
+
+
+def test_a_download_that_the_disk_cannot_hold_is_refused_first(hub):
+    class Vast(bytes):
+        def __len__(self):
+            return 10**16
+
+    hub.commits[hub.refs["org/target", "main"]]["model.safetensors"] = Vast()
+    assert "Free some space" in run("pull", *PAIR, code=1).stderr
+    assert "model.safetensors" not in hub.downloads()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_disk_that_fills_during_a_download(hub):
+    program = (
+        "import pathlib; from minicpm_edge.cli.main import main; real = pathlib.Path.open\n"
+        "full = lambda p: pathlib.Path('/dev/full') if p.suffix == '.incomplete' else p\n"
+        "pathlib.Path.open = lambda p, *a, **k: real(full(p), *a, **k)\n"
+        "main()"
+    )
+    failed = subprocess.run([sys.executable, "-c", program, "pull", *PAIR], capture_output=True, text=True)
+    assert (failed.returncode, "is full" in failed.stderr) == (1, True)
+
+
+def test_tokens_and_revisions(hub, babbler, monkeypatch):
+    hub.token, commit = "hf_secret", hub.publish("org/target", babbler.target, "v2")
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    assert run("pull", *PAIR, "--revision", "v2").stdout.splitlines()[0].endswith(commit)
+    run("pull", *PAIR, "--revision", commit, "--offline")
+    assert "no such revision" in run("pull", *PAIR, "--revision", "v3", code=1).stderr
+
+
+def test_two_processes_fetch_at_once(hub):
+    both = [subprocess.Popen([*COMMAND, "pull", *PAIR], stdout=subprocess.PIPE) for _ in range(2)]
+    assert both[0].communicate()[0] == both[1].communicate()[0]
+    assert [process.returncode for process in both] == [0, 0]
+
+
+def test_the_default_is_the_official_pair_and_a_missing_draft_is_never_passed_over(hub, tmp_path):
+    for repo, config in (("MLX", target_values()), ("DSpark", draft_values(target_values()))):
+        folder = write_hollow_model(tmp_path / repo, config)
+        (folder / "model.safetensors").write_text("not the real one")
+        hub.publish(f"openbmb/MiniCPM5-2B-{repo}", folder)
+        failed = run("pull", code=1).stderr
+        assert "openbmb/MiniCPM5-2B-DSpark" in failed
+        assert ("--draft none" in failed) == (repo == "MLX")
+    assert "truncated or damaged" in failed
+
+
+def test_the_library_downloads_in_silence_and_progress_can_abort_it(hub):
+    program = """
+from minicpm_edge import Engine
+def refuse(step):
+    raise PermissionError(step.stage)
+try:
+    Engine.load("org/target", draft="none", progress=refuse)
+except PermissionError as error:
+    assert str(error) == "notice"
+steps = []
+Engine.load("org/target", draft="none", progress=steps.append)
+last = [step for step in steps if step.stage == "download"][-1]
+assert last.done == last.total > 100_000
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+    assert hub.downloads().count("model.safetensors") == 1

@@ -1,0 +1,76 @@
+import json
+
+import pytest
+
+from bench.extremes import scramble_draft
+from minicpm_edge.checkpoint.catalog import DEMO_DRAFT
+from minicpm_edge.measure import checks
+from minicpm_edge.measure.findings import check_machine
+from minicpm_edge.measure.machine import describe_machine, power_state
+from tests.pairs import inside, words
+from tests.terminal import run
+
+
+def failures(report):
+    return {check["name"]: check["advice"] for check in report["checks"] if check["status"] == "fail"}
+
+
+def test_a_sound_pair_passes_with_no_personal_path_in_the_report(scripted, tmp_path):
+    printed = run("doctor", "--json", "--precision", "native", *scripted(words(20)).flags).stdout
+    names = {check["name"] for check in json.loads(printed)["checks"]}
+    assert {"Chip", "Memory", "System", "Python", "MLX", "Cached", "Logits", "Text, greedy", "Draft, code"} <= names
+    assert tmp_path.name not in printed
+    broken = run("doctor", "--json", "--model", tmp_path / "my models" / "absent", code=1).stdout
+    assert "absent does not exist" in failures(json.loads(broken))["Model"]
+    assert tmp_path.name not in broken
+    assert "my models" not in broken
+
+
+def test_a_scrambled_draft_fails_with_advice(scripted, tmp_path):
+    pair = scripted(words(20))
+    printed = run(
+        "doctor", "--model", pair.target, "--draft", scramble_draft(pair.draft, tmp_path / "bad"), code=1
+    ).stdout
+    assert [line.split()[1:3] for line in printed.splitlines() if line.startswith("FAIL")] == [
+        ["Draft,", "math"],
+        ["Draft,", "code"],
+    ]
+    assert "weights are damaged" in printed
+
+
+@pytest.mark.slow
+def test_the_demo_passes_and_fails_once_its_draft_is_scrambled(demo, tmp_path):
+    run("doctor", "--model", "demo")
+    scrambled = scramble_draft(type(tmp_path)(DEMO_DRAFT), tmp_path / "bad")
+    report = json.loads(run("doctor", "--json", "--model", "demo", "--draft", scrambled, code=1).stdout)
+    assert list(failures(report)) == ["Draft, math", "Draft, code"]
+
+
+def test_wrong_arithmetic_fails_the_check_against_mlx_lm(engine):
+    def use_the_wrong_theta(runtime):
+        runtime.target.layers = [
+            layer._replace(before=layer.before._replace(rope_theta=1e4)) for layer in runtime.target.layers
+        ]
+
+    assert next(checks.check_pair(engine)).status == "pass"
+    inside(engine, use_the_wrong_theta)
+    assert next(checks.check_pair(engine)).status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("changes", "failing"),
+    [
+        ({}, []),
+        ({"rosetta": True, "architecture": "x86_64"}, ["Python"]),
+        ({"architecture": "x86_64"}, ["Chip"]),
+        ({"os": "macOS 13.6"}, ["System"]),
+    ],
+)
+def test_macs_that_cannot_run_it(changes, failing):
+    mac = describe_machine() | {"os": "macOS 15.1", "architecture": "arm64", "rosetta": False} | changes
+    assert [finding.name for finding in check_machine(mac) if finding.status == "fail"] == failing
+
+
+def test_the_power_state_is_read_from_pmset():
+    state = power_state("Now drawing from 'Battery Power'\n", " sleep 1\n lowpowermode         1\n")
+    assert state == {"source": "Battery Power", "low_power_mode": True}

@@ -1,0 +1,103 @@
+"""The examples in the docs, and the ways that the package is installed and bundled."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.pairs import ROOT
+from tests.terminal import run
+
+EXAMPLES = ROOT / "docs" / "examples"
+PYTHON = [sys.executable]
+
+DRIVE_THE_WINDOW = """
+import runpy, sys
+from PySide6.QtCore import Qt
+from PySide6.QtTest import QTest
+from PySide6.QtWidgets import QApplication
+
+app = QApplication()
+window = runpy.run_path(sys.argv[1])["Window"](sys.argv[2])
+window.show()
+
+def until(holds):
+    while not holds():
+        app.processEvents()
+        __import__("time").sleep(0.005)
+
+def ask():
+    until(window.question.isEnabled)
+    before = len(window.transcript.toPlainText())
+    QTest.keyClicks(window.question, "Go")
+    QTest.keyClick(window.question, Qt.Key_Return)
+    until(lambda: len(window.transcript.toPlainText()) > before + 30)
+
+ask()
+QTest.mouseClick(window.stop, Qt.LeftButton)
+until(window.question.isEnabled)
+assert window.transcript.toPlainText().endswith(window.stream.reply.text)
+print(window.stream.reply.finish_reason)
+ask()  # And quit in the middle of this one.
+"""
+
+
+def test_asyncio(scripted):
+    assert (
+        run(EXAMPLES / "with_asyncio.py", scripted(["Light", "."]).target, command=PYTHON).stdout
+        == "Light.\nTitle: Light.\n"
+    )
+
+
+def test_tools(scripted):
+    call = [
+        '<function name="days_between">',
+        '<param name="first">2024-02-01</param>',
+        '<param name="second">2024-03-01</param>',
+    ]
+    pair = scripted([*call, "</function>"], after=("<tool_response>", ["Twenty-nine."]))
+    assert run(EXAMPLES / "tools.py", pair.target, command=PYTHON).stdout.endswith(
+        "tool: 29\nassistant: Twenty-nine.\n"
+    )
+
+
+@pytest.mark.skipif(
+    not importlib.util.find_spec("PySide6") and not os.environ.get("CI"), reason="PySide6 is not installed"
+)
+def test_the_qt_window_streams_stops_and_quits(babbler, monkeypatch):
+    monkeypatch.setenv("QT_QPA_PLATFORM", "offscreen")
+    assert (
+        run("-c", DRIVE_THE_WINDOW, EXAMPLES / "qt_window.py", babbler.target, command=PYTHON).stdout == "cancelled\n"
+    )
+
+
+@pytest.mark.slow
+def test_a_frozen_app_needs_neither_mlx_lm_nor_transformers(scripted, tmp_path, monkeypatch):
+    left_out = [f"--exclude-module={name}" for name in ("mlx_lm", "transformers")]
+    flags = ["--collect-all=mlx", "--collect-data=minicpm_edge", *left_out, f"--paths={ROOT}"]
+    subprocess.run([*PYTHON, "-m", "PyInstaller", *flags, EXAMPLES / "with_asyncio.py"], cwd=tmp_path, check=True)
+    bundle = tmp_path / "dist" / "with_asyncio"
+    assert not [*bundle.rglob("mlx_lm"), *bundle.rglob("transformers")]
+    assert list(bundle.rglob("demo/model.safetensors"))
+    monkeypatch.delenv("PYTHONPATH")
+    assert run(scripted(["Light", "."]).target, command=[bundle / "with_asyncio"]).stdout == "Light.\nTitle: Light.\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout_the_demo_answers(demo, tmp_path, monkeypatch, source):
+    monkeypatch.delenv("PYTHONPATH")
+    monkeypatch.chdir(tmp_path)
+    run("-m", "venv", "env", command=PYTHON)
+    pip, package = [tmp_path / "env" / "bin" / "pip", "--quiet"], f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run("wheel", "--no-deps", ROOT, command=pip)
+        (package,) = tmp_path.glob("*.whl")
+    run("install", package, command=pip)
+    done = run(
+        "run", "--model", "demo", "--max-tokens", 8, "Hello", command=[tmp_path / "env" / "bin" / "minicpm-edge"]
+    )
+    assert done.stdout.startswith("Hello")
+    assert "This is the demo" in done.stderr
