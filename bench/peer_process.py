@@ -61,9 +61,9 @@ class PeerProcess:
             raise Error("mlx-dspark stopped. Its own error is above.")
         return json.loads(answer)
 
-    def arm(self, cap: int | str, copies: bool = True) -> Arm:
+    def arm(self, cap: str) -> Arm:
         """`cap` is the number of tokens that it drafts, or "auto" for its own controller."""
-        return lambda task: Timing(**self._ask({**asdict(task), "cap": cap, "copies": copies}))
+        return lambda task: Timing(**self._ask({**asdict(task), "cap": cap, "copies": True}))
 
     def close(self) -> None:
         self._process.kill()

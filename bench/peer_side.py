@@ -61,7 +61,7 @@ class Peer:
             self.drafter,
             prompt_ids=task["prompt"],
             max_new_tokens=task["max_tokens"],
-            max_draft_tokens=None if auto else task["cap"],
+            max_draft_tokens=None if auto else int(task["cap"]),
             cap_controller=self._auto_cap() if auto else None,
             lookup_drafts=task["copies"],
             temperature=task["sampling"]["temperature"],

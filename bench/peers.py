@@ -32,7 +32,7 @@ from minicpm_edge.measure.baseline import MlxLmArm
 from minicpm_edge.measure.tables import Table
 from minicpm_edge.models.config import DraftConfig
 
-_CAPS: tuple[int | str, ...] = (1, 2, 3, 5, 7, "auto")
+_CAPS = ("1", "2", "3", "5", "7", "auto")
 _FINALISTS, _PILOT_PROMPTS, _PILOT_TOKENS = 2, 6, 64
 
 
@@ -47,6 +47,8 @@ def _unpacked(draft: Stored[DraftConfig], scratch: Path) -> Path:
 
 def _best_settings(candidates: dict[str, Arm], tasks: list[Task]) -> tuple[dict[str, Arm], Timings]:
     """A short pilot picks the peer's best settings, and those run in full."""
+    if len(candidates) <= _FINALISTS:
+        return candidates, {}
     sample = tasks[:: max(1, len(tasks) // _PILOT_PROMPTS)]
     pilot = alternate(
         candidates,
@@ -70,6 +72,7 @@ def _table(name: str, timings: Timings) -> Table:
 @click.command()
 @pair_flags
 @click.option("--sampling", "samplings", type=click.Choice(list(SAMPLINGS)), multiple=True, default=list(SAMPLINGS))
+@click.option("--cap", "caps", type=click.Choice(_CAPS), multiple=True, default=_CAPS, help="Peer settings to try.")
 @click.option("--peer-version", default=PEER_VERSION, show_default=True)
 @out_flag
 def main(
@@ -80,6 +83,7 @@ def main(
     every: int,
     max_tokens: int,
     samplings: tuple[str, ...],
+    caps: tuple[str, ...],
     peer_version: str,
     out: Path | None,
 ) -> None:
@@ -98,7 +102,7 @@ def main(
         with closing(
             PeerProcess(peer_version, pair.target.folder, _unpacked(pair.draft, Path(scratch)), precision)
         ) as peer:
-            candidates = {f"mlx-dspark {peer_version}, cap {cap}": peer.arm(cap) for cap in _CAPS}
+            candidates = {f"mlx-dspark {peer_version}, cap {cap}": peer.arm(cap) for cap in caps}
             for name in samplings:
                 tasks = [
                     Task(ids, max_tokens, SAMPLINGS[name], seed)

@@ -5,6 +5,7 @@ import reprlib
 import secrets
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
+from time import perf_counter
 from typing import Any
 
 from minicpm_edge.checkpoint.configs import generation_defaults
@@ -46,6 +47,7 @@ class Request:
     rules: ReplyRules
     owner: Hashable = None
     notices: tuple[str, ...] = ()
+    prepare_seconds: float = 0.0
 
 
 class Prompter:
@@ -88,7 +90,7 @@ class Prompter:
 
     def prepare(self, question: Question, owner: Hashable = None) -> Request:
         """A question with an owner is a chat's, whose old turns may be left out."""
-        options = question.options
+        options, began = question.options, perf_counter()
         prompt, notices = self._fit(question, may_trim=owner is not None)
         if not prompt:
             raise InputError(f"The prompt is empty, and {self._name} has no template to open it. Give some text.")
@@ -112,6 +114,7 @@ class Prompter:
             ),
             owner=owner,
             notices=notices,
+            prepare_seconds=perf_counter() - began,
         )
 
     def _fit(self, question: Question, may_trim: bool) -> tuple[list[int], tuple[str, ...]]:

@@ -51,7 +51,7 @@ class Runtime:
 
     def answer(self, request: Request, emit: Callable[[Event], None], cancelled: Callable[[], bool]) -> Reply:
         """A request that fails takes its context with it, so nothing half-written is ever reused."""
-        began = perf_counter()
+        began = perf_counter() - request.prepare_seconds  # Tokenizing counts, and waiting in the queue does not.
         drafting = self.draft is not None and request.schedule != "off"
         context = self.pool.take(request.prompt, request.owner, drafting)
         reply = _Generation(self, request, context, emit, cancelled, began).run()

@@ -58,7 +58,9 @@ def _damage(path: Path, cause: Exception) -> ModelError:
     if start.startswith(b"GGUF"):
         return foreign_format(path, "GGUF")
     size = human_size(path.stat().st_size)
-    return ModelError(f"{path} is truncated or damaged at {size} ({cause}). Delete it. {FETCH_AGAIN}")
+    # In the hub's cache the path is a link, and deleting that would only bring the same file back.
+    doomed = path.resolve() if path.is_symlink() else "it"
+    return ModelError(f"{path} is truncated or damaged at {size} ({cause}). Delete {doomed}. {FETCH_AGAIN}")
 
 
 def read_headers(shards: list[Path]) -> dict[str, Header]:

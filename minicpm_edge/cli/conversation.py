@@ -16,6 +16,10 @@ Message = dict[str, Any]
 _SYSTEM_ROLES = ("system", "developer")
 
 
+def _modified(path: Path | None) -> int | None:
+    return path.stat().st_mtime_ns if path and path.exists() else None
+
+
 class Conversation:
     def __init__(self, load: BackgroundLoad, options: dict[str, Any], history: History | None) -> None:
         self.load, self.options, self._history = load, options, history
@@ -24,6 +28,7 @@ class Conversation:
         self._messages: list[Message] = []  # until there is an engine to make a chat
         self._chat: Chat | None = None
         self._path: Path | None = None
+        self._saved_at: int | None = None
 
     @property
     def chat(self) -> Chat:
@@ -45,13 +50,16 @@ class Conversation:
     def start(self, messages: list[Message], path: Path | None = None) -> None:
         """Turn to another chat. The one before stays in the history, under its own id."""
         self.messages[:] = messages
-        self._path, self.attachments = path, []
+        self._path, self._saved_at, self.attachments = path, _modified(path), []
 
     def save(self) -> None:
         if self._history and (self._path or len(self.messages) > len(self.system_messages)):
-            self._path = self._path or self._history.new_path()
+            # Another terminal may have gone on with the same chat, and its turns must not be written over.
+            if self._path is None or _modified(self._path) != self._saved_at:
+                self._path = self._history.new_path()
             try:
                 self.chat.save(self._path)
+                self._saved_at = _modified(self._path)
             except InputError as error:
                 say(f"The chat was not saved to the history; /save can put it elsewhere. {error}", "yellow")
 

@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 _MATH = r"\\\(.+?\\\)|\\\[.+?\\\]|\$\$.+?\$\$|\$(?=\S)[^$\n`]{1,200}(?<=\S)\$(?!\d)"
-# Formulas, a backslash with what follows it, stars between letters or digits, and names such as __init__.
-_LITERAL = re.compile(rf"{_MATH}|\\[^\n]|(?<=[A-Za-z0-9)])\*+(?=[A-Za-z0-9(])|__\w+__", re.DOTALL)
+# Formulas, a backslash and what follows it, stars between letters or digits, names such as __init__, and indents.
+_LITERAL = re.compile(rf"{_MATH}|\\[^\n]|(?<=[A-Za-z0-9)])\*+(?=[A-Za-z0-9(])|__\w+__|\n +", re.DOTALL)
 
 
 def _keep_literal(state: StateInline, silent: bool) -> bool:
@@ -29,7 +29,7 @@ def _parser() -> MarkdownIt:
     parser = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
     # Each of these would swallow text: <...>, &amp;, backslashes, a[0](x), "[1]: note", and a line of = in a formula.
     parser.disable(["autolink", "entity", "escape", "link", "image", "reference", "lheading"])
-    parser.inline.ruler.before("backticks", "literal", _keep_literal)
+    parser.inline.ruler.before("newline", "literal", _keep_literal)
     return parser
 
 

@@ -44,9 +44,25 @@ class PlainView:
             self._open = None
 
 
+class _AnswerOnScreen:
+    """For when stderr has been sent elsewhere, and all but the answer should follow it."""
+
+    def __init__(self, screen: View) -> None:
+        self._screen, self._rest = screen, PlainView()
+
+    def show(self, events: Sequence[Event]) -> None:
+        self._rest.show([event for event in events if not isinstance(event, Text)])
+        self._screen.show([event for event in events if isinstance(event, Text)])
+
+    def close(self) -> None:
+        self._rest.close()
+        self._screen.close()
+
+
 def open_view() -> View:
     if not is_terminal(sys.stdout):
         return PlainView()
     from minicpm_edge.cli.terminal_view import TerminalView
 
-    return TerminalView(console(sys.stdout))
+    screen = TerminalView(console(sys.stdout))
+    return screen if is_terminal(sys.stderr) else _AnswerOnScreen(screen)

@@ -5,7 +5,7 @@ _FIRST_CREDIT, _PROBE_CREDIT, _CREDIT_CAP = 3.0, 0.1, 8.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 3, 64
 # A pause lasts so long that probing a losing draft costs about this share of the time.
 _PROBE_SHARE = 0.01
-_MEMORY = 16
+_MEMORY = 10
 
 
 class Pacing:

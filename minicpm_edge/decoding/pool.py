@@ -46,13 +46,14 @@ class Pool:
         shared = reusable(source) if source else 0
         for context in [context for context in self._idle if expendable(context) and (owner or context is source)]:
             del self._idle[context]
-        self.make_room(capacity_for(len(prompt)) * self._token_bytes)
+        needed = capacity_for(len(prompt)) * self._token_bytes
+        self.make_room(needed)
         if source is None or not shared:
             context = Context(self._target, self._draft)
-        elif source in self._idle:
+        elif source in self._idle or source.nbytes > 4 * needed:
             context = source.fork(shared, len(prompt))
         else:
-            context = source  # It is the owner's own, or has just been evicted.
+            context = source  # It is the owner's own or has just been evicted, and is about the right size.
             context.rewind(shared)
         context.drafting = drafting
         return context

@@ -72,6 +72,10 @@ class Scheduler:
         self._copy = NOTHING
         self._wanted: Source = "plain"
 
+    @property
+    def _rate(self) -> float:
+        return 1.0 if self._drafted == "plain" else self.pacing.rate
+
     def choose(self, copy: Guesses, length: int, room: int) -> Source:
         self._copy = copy
         if self._costs.plain_step_is_stale and self._tuning.pause and not self.pacing.pause:
@@ -107,7 +111,7 @@ class Scheduler:
         counts = _GUESS_COUNTS[: np.searchsorted(_GUESS_COUNTS, len(ranked), side="right")]
         yields = np.concatenate([[1], 1 + np.cumsum(survival[ranked])])[counts]
         costs = self._costs.in_steps(length)[0] * self._costs.optimism()
-        surplus = yields - self.pacing.rate * costs[: len(counts)]
+        surplus = yields - self._rate * costs[: len(counts)]
         best = int(surplus.argmax())
         return ranked[: counts[best]].tolist(), float(surplus[best])
 
@@ -122,7 +126,7 @@ class Scheduler:
         costs = np.interp(np.arange(len(survival) + 1), _GUESS_COUNTS, passes)
         for index, chance in enumerate(survival):
             cheapest_row = min((costs[end] - costs[index]) / (end - index) for end in range(index + 1, len(costs)))
-            if index + 1 >= room or chance < self.pacing.rate * cheapest_row:
+            if index + 1 >= room or chance < self._rate * cheapest_row:
                 return index
         return len(survival)
 

@@ -34,7 +34,7 @@ class Tokenizer:
         self._control_ids = {token_id for text, token_id in self.added.items() if _is_control(text)}
         self._find_added = _any_of(list(self.added))
         self._strips = {token.content: (token.lstrip, token.rstrip) for token in added.values()}
-        self._find_control = re.compile(f"(?={_any_of(list(filter(_is_control, self.added))).pattern}).", re.DOTALL)
+        self._find_control = _starts_of(list(filter(_is_control, self.added)))
         self.size = max(self._plain.get_vocab_size(), max(added, default=0) + 1)
 
     def shield(self, text: str, mark: str) -> str:
@@ -86,6 +86,11 @@ def _is_control(token: str) -> bool:
 
 def _any_of(tokens: list[str]) -> re.Pattern[str]:
     return re.compile("(" + ("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)") + ")")
+
+
+def _starts_of(tokens: list[str]) -> re.Pattern[str]:
+    """The first character of each occurrence, overlaps included. Testing it first spares trying hundreds of tokens."""
+    return re.compile(f"(?={_any_of(list({token[0] for token in tokens})).pattern})(?={_any_of(tokens).pattern})(?s:.)")
 
 
 class Detokenizer:

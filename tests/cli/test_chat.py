@@ -171,6 +171,15 @@ def test_old_chats_are_listed_resumed_and_deleted(greeter, saved, tmp_path):
     assert "No chat has the id" in run("--delete", "../x", code=1).stderr
 
 
+def test_two_terminals_on_one_chat_lose_nothing(chat, greeter):
+    run(*greeter.flags, stdin=b"Start")
+    terminal = chat(greeter, "--continue")
+    terminal.at_prompt()
+    run(*greeter.flags, "--continue", stdin=b"There\nAnd again")
+    terminal.enter("Here")
+    assert [line.split()[3] for line in run("--list").stdout.splitlines()] == ["2", "3"]
+
+
 def test_piped_into_tee_it_takes_several_turns_and_logs_plain_text(greeter, tmp_path):
     terminal = Terminal(["sh", "-c", f"{shlex.join([*COMMAND, *greeter.flags])} | tee {tmp_path}/log"])
     terminal.until("Type a message")

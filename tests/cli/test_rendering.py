@@ -68,7 +68,17 @@ def test_the_screen_is_the_same_however_the_text_arrives(size):
 
 
 @pytest.mark.parametrize(
-    "text", ["2*3*4 = 24", "a[0](x) &amp; <b>", r"C:\*.txt", "__init__", "[1]: note", "$5 or $6", "$$a_1*b*c$$"]
+    "text",
+    [
+        "2*3*4 = 24",
+        "a[0](x) &amp; <b>",
+        r"C:\*.txt",
+        "__init__",
+        "def f():\n    return 1",
+        "[1]: note",
+        "$5 or $6",
+        "$$a_1*b*c$$",
+    ],
 )
 def test_what_is_not_formatting_is_shown_as_written(text):
     assert drawn([text]) == text

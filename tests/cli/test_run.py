@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -23,6 +24,12 @@ def test_help_and_version_do_not_import_mlx():
 def test_the_answer_alone_goes_to_stdout(scripted):
     done = run("run", *scripted(["Hmm.", "</think>", "**Yes**", "\x1b[31m"]).flags, "--think", "Go")
     assert (done.stdout, done.stderr) == ("**Yes**␛[31m\n", "Hmm.\n")
+
+
+def test_on_a_terminal_too_the_reasoning_follows_stderr(scripted, tmp_path):
+    command = shlex.join([*COMMAND, "run", *scripted(["Hmm.", "</think>", "**Yes**"]).flags, "--think", "Go"])
+    terminal = Terminal(["sh", "-c", f"{command} 2> {tmp_path}/rest"])
+    assert (terminal.exit_code(), terminal.text, (tmp_path / "rest").read_text()) == (0, "Yes", "Hmm.\n")
 
 
 def test_json_with_a_file_a_pipe_and_a_system_prompt(babbler, engine, tmp_path):

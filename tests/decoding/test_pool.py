@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from minicpm_edge import ContextError, Text
@@ -67,6 +68,20 @@ def test_editing_and_retrying_rewind(engine):
     chat.messages[2]["content"] = "Deux"
     assert first.stats.prompt_tokens < chat.retry(**SAMPLED).stats.cached_tokens < second.stats.prompt_tokens - 1
     assert inside(engine, lambda runtime: len(runtime.pool._idle)) == 1
+
+
+def test_rounds_and_rewinds_write_the_cache_in_place(engine):
+    def addresses(runtime):
+        (context,) = runtime.pool._idle
+        caches = context.target_cache, context.draft_cache
+        return [np.asarray(buffer).ctypes.data for cache in caches for buffer in cache.keys + cache.values]
+
+    chat = engine.chat()
+    chat.send("One", **SAMPLED)
+    before = inside(engine, addresses)
+    for schedule in ("fixed", "auto", "off"):
+        chat.retry(schedule=schedule, **SAMPLED | {"max_tokens": 100})
+        assert inside(engine, addresses) == before
 
 
 def test_the_least_recently_used_chat_goes_first(babbler):
