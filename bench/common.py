@@ -37,12 +37,18 @@ def pair_flags(command: Command) -> Command:
     return command
 
 
+sampling_flag = click.option(
+    "--sampling", "samplings", type=click.Choice(list(SAMPLINGS)), multiple=True, default=list(SAMPLINGS)
+)
 out_flag = click.option("--out", type=click.Path(path_type=Path), help="Also save the figures as JSON.")
 
 
 def load_engine(model: str, draft: str, precision: Any) -> Engine:
     with closing(LoadDisplay()) as display:
-        return Engine.load(model, draft=draft, precision=precision, progress=display)
+        engine = Engine.load(model, draft=draft, precision=precision, progress=display)
+    if not engine.info.draft:
+        raise click.UsageError("There is no draft to measure. Pass --draft.")
+    return engine
 
 
 def prompt_ids(engine: Engine, prompt: Prompt) -> list[int]:

@@ -92,8 +92,7 @@ def main(model: str, draft: str, precision: str | None, repeats: int, out: Path 
     """Time the cases that speculation helps most and least."""
     with load_engine(model, draft, precision) as engine:
         pair, prompter, precision = engine._loaded.pair, engine._loaded.prompter, engine.info.precision
-        if not pair.draft:
-            raise click.UsageError("There is no draft to measure. Pass --draft.")
+        assert pair.draft
         arms: dict[str, Arm] = {
             DRAFT_ON: EngineArm(engine, "auto"),
             MLX_LM: MlxLmArm(pair.target, precision, prompter.end_ids),

@@ -16,12 +16,14 @@ from bench.common import (
     out_flag,
     pair_flags,
     publish,
+    sampling_flag,
     warm_up,
 )
+from bench.lever_parts import time_parts
 from minicpm_edge.cli.console import run_command
 from minicpm_edge.decoding.loop import Decoder
 from minicpm_edge.decoding.tuning import Tuning
-from minicpm_edge.measure.arms import Arm, EngineArm, Task, Timing
+from minicpm_edge.measure.arms import Arm, EngineArm, Task, Timing, runtime_of
 from minicpm_edge.measure.tables import Table
 from minicpm_edge.worker import MLX_THREAD
 
@@ -48,7 +50,7 @@ def _uncompiled(arm: Arm) -> Callable[[Task], Timing]:
 
 @click.command()
 @pair_flags
-@click.option("--sampling", "samplings", type=click.Choice(list(SAMPLINGS)), multiple=True, default=list(SAMPLINGS))
+@sampling_flag
 @out_flag
 def main(
     model: str,
@@ -86,6 +88,7 @@ def main(
                 )
             )
             samples[name] = brief(timings)
+        tables.append(MLX_THREAD.call(lambda: time_parts(runtime_of(engine))))
     publish("levers", tables, out, samples)
 
 

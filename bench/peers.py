@@ -20,6 +20,7 @@ from bench.common import (
     overall_rate,
     pair_flags,
     publish,
+    sampling_flag,
     warm_up,
 )
 from bench.peer_process import PEER_VERSION, PeerProcess
@@ -71,7 +72,7 @@ def _table(name: str, timings: Timings) -> Table:
 
 @click.command()
 @pair_flags
-@click.option("--sampling", "samplings", type=click.Choice(list(SAMPLINGS)), multiple=True, default=list(SAMPLINGS))
+@sampling_flag
 @click.option("--cap", "caps", type=click.Choice(_CAPS), multiple=True, default=_CAPS, help="Peer settings to try.")
 @click.option("--peer-version", default=PEER_VERSION, show_default=True)
 @out_flag
@@ -90,8 +91,7 @@ def main(
     """Compare decoding speed with mlx-dspark, at its best setting, and with mlx-lm."""
     with load_engine(model, draft, precision) as engine, tempfile.TemporaryDirectory() as scratch:
         pair, precision = engine._loaded.pair, engine.info.precision
-        if not pair.draft:
-            raise click.UsageError("There is no draft to compare with. Pass --draft.")
+        assert pair.draft
         baseline = MlxLmArm(pair.target, precision, engine._loaded.prompter.end_ids)
         ours: dict[str, Arm] = {
             DRAFT_ON: EngineArm(engine, "auto"),

@@ -59,8 +59,6 @@ def main(
 ) -> None:
     """Record greedy and sampled replies into the file OUT."""
     with load_engine(model, draft, precision) as engine, progress_bar() as bar:
-        if not engine.info.draft:
-            raise click.UsageError("There is no draft to record. Pass --draft.")
         numbered = list(enumerate(load_prompts(engine, prompts, every)))
         replies = {
             name: [

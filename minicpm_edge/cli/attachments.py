@@ -7,7 +7,7 @@ from minicpm_edge.files import read_text
 
 
 def attachment(path: str) -> str:
-    text = read_text(path).strip("\n")
+    text = read_text(path).lstrip("\n").rstrip()
     fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
     return f"{os.path.basename(path)}:\n{fence}\n{text}\n{fence}"
 

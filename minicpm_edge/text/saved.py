@@ -26,7 +26,7 @@ def load_messages(path: str | os.PathLike[str]) -> list[Message]:
     saved: Any = read_json(path, "Pass a saved chat, or a list of messages.")
     if isinstance(saved, dict):
         if saved.get("format") == FORMAT and saved.get("version") != VERSION:
-            raise InputError(f"{path} is a chat of format version {saved.get('version')}. Upgrade minicpm-edge.")
+            raise InputError(f"{path} is a chat of format version {saved.get('version')!r}. Upgrade minicpm-edge.")
         saved = saved.get("messages")
     if not isinstance(saved, list):
         raise InputError(f"{path} holds no list of messages. Pass a saved chat, or a list of messages.")
