@@ -21,11 +21,11 @@ from bench.common import (
     publish,
     warm_up,
 )
-from minicpm_edge import Engine
+from minicpm_edge import Engine, Error
 from minicpm_edge.cli.console import run_command
 from minicpm_edge.decoding.loop import Decoder
 from minicpm_edge.decoding.tuning import Tuning
-from minicpm_edge.measure.arms import DRAFT_OFF, DRAFT_ON, MLX_LM, Arm, EngineArm, Task
+from minicpm_edge.measure.arms import DRAFT_OFF, DRAFT_ON, MLX_LM, Arm, EngineArm, Task, in_turn
 from minicpm_edge.measure.baseline import MlxLmArm
 from minicpm_edge.measure.statistics import estimate
 from minicpm_edge.measure.tables import Table
@@ -75,8 +75,16 @@ def _always_wrong(model: str, draft: Path, precision: str, repeats: int) -> tupl
         }
         warm_up(arms, engine, SAMPLINGS["greedy"])
         tasks = [Task(ids, _WRONG_TOKENS) for ids in load_prompts(engine, None, 1)]
-        long_ones = [task for task in tasks if len(arms[DRAFT_OFF](task).tokens) == _WRONG_TOKENS] or tasks
-        timings = alternate(arms, (long_ones * repeats)[:repeats], "A wrong draft")
+        timings: Timings = {name: [] for name in arms}
+        for trial, task in enumerate(tasks * repeats):
+            found = {name: arm(task) for name, arm in in_turn(arms, trial)}
+            if all(len(timing.tokens) == _WRONG_TOKENS for timing in found.values()):
+                for name, timing in found.items():
+                    timings[name].append(timing)
+            if len(timings[DRAFT_ON]) == repeats:
+                break
+        else:
+            raise Error(f"Too few replies ran to {_WRONG_TOKENS} tokens. Try another model.")
     accepted = sum(played["accepted"] for timing in timings[DRAFT_ON] for played in timing.rounds)
     case = f"an always wrong draft over {_WRONG_TOKENS} tokens ({accepted} guesses accepted)"
     return [case, DRAFT_OFF, *compare_rates(timings[DRAFT_ON], timings[DRAFT_OFF])], timings

@@ -6,9 +6,6 @@ import tempfile
 import time
 from typing import Any
 
-import minicpm_edge  # noqa: F401  (it loads the same BLAS, ahead of MLX)
-
-# isort: split
 import mlx.core as mx
 
 

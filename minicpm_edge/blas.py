@@ -8,7 +8,7 @@ from functools import cache
 @cache
 def preload() -> str | None:
     """Put an OpenBLAS ahead of MLX's own, and name it. This works only before `mlx.core` is imported."""
-    if sys.platform != "linux":
+    if sys.platform != "linux" or "mlx.core" in sys.modules:
         return None
     try:
         ctypes.CDLL("libopenblas.so.0", ctypes.RTLD_GLOBAL)

@@ -102,6 +102,11 @@ def test_a_drafts_report(scripted, tmp_path):
     assert "Tokens a round: 8.00 -> 8.00" in convert(draft, pair.draft, tmp_path / "out", "--target", pair.target)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux needs another BLAS")
+def test_a_converter_loads_the_blas_ahead_of_mlx():
+    run("-c", "import convert.target, minicpm_edge.blas as b; assert b.preload()", command=[sys.executable])
+
+
 def test_nothing_is_replaced_unasked_and_the_source_never(babbler, tmp_path):
     source, out = babbler.copy(tmp_path / "models").draft, tmp_path / "out"
     (tmp_path / "link").symlink_to(source)
