@@ -12,8 +12,6 @@ import numpy as np
 WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32)
 _DRAFT = len(WIDTHS)
 _SLOTS = _DRAFT + 1
-# Three more states say how depth of context raises the cost: of any pass, of more rows, and of the draft.
-_DEPTH, _DEPTH_BY_ROWS, _DRAFT_DEPTH = range(_SLOTS, _SLOTS + 3)
 
 # A first guess in plain steps, for each width and then the draft, and the doubt about each step up.
 _PRIOR = (1, 1.1, 1.2, 1.27, 1.33, 1.38, 1.42, 1.45, 2.0, 2.2, 3.2, 3.5, 0.3)
@@ -24,25 +22,37 @@ _OPTIMISM = 0.15
 _VISIT_DECAY = 0.998
 
 
+def _prior_at_start() -> tuple[np.ndarray, np.ndarray]:
+    """The mean and covariance of each slot's log seconds with no context. Their common level is unknown."""
+    covariance = np.diag([0] * _DRAFT + [0.6**2])
+    walked = np.cumsum(np.square(_STEP_DOUBT))
+    covariance[:_DRAFT, :_DRAFT] = np.minimum.outer(walked, walked)
+    return np.log(_PRIOR), covariance + 100
+
+
+def _prior_by_depth() -> tuple[np.ndarray, np.ndarray]:
+    """The same for how fast each rises with the context: faster with more rows, and each a little in its own way."""
+    rows = np.log(WIDTHS)
+    covariance = np.diag([0.1**2] * _DRAFT + [0.3**2])
+    covariance[:_DRAFT, :_DRAFT] += 0.3**2 + 0.15**2 * np.outer(rows, rows)
+    return np.append(0.3 + 0.15 * rows, 0.1), covariance
+
+
 class Costs:
     def __init__(self) -> None:
-        self._state = np.concatenate([np.log(_PRIOR), [0.3, 0.15, 0.1]])
-        level = np.zeros(_SLOTS + 3)
-        level[:_SLOTS] = 1
-        own = np.diag(np.square([0] * _DRAFT + [0.6, 0.3, 0.15, 0.3]))
-        walked = np.cumsum(np.square(_STEP_DOUBT))
-        own[:_DRAFT, :_DRAFT] = np.minimum.outer(walked, walked)
-        self._covariance = 100 * np.outer(level, level) + own
-        self._drift = _LEVEL_DRIFT**2 * np.outer(level, level) + _SHAPE_DRIFT**2 * np.eye(len(level))
-        self._at_start = np.eye(_SLOTS, len(level))
-        self._by_depth = np.zeros_like(self._at_start)
-        self._by_depth[:_DRAFT, _DEPTH] = self._by_depth[_DRAFT, _DRAFT_DEPTH] = 1
-        self._by_depth[:_DRAFT, _DEPTH_BY_ROWS] = np.log(WIDTHS)
+        (start, start_doubt), (rise, rise_doubt) = _prior_at_start(), _prior_by_depth()
+        apart = np.zeros((_SLOTS, _SLOTS))
+        self._state = np.concatenate([start, rise])
+        self._covariance = np.block([[start_doubt, apart], [apart, rise_doubt]])
+        self._drift = _SHAPE_DRIFT**2 * np.eye(2 * _SLOTS)
+        self._drift[:_SLOTS, :_SLOTS] += _LEVEL_DRIFT**2
+        self._at_start, self._by_depth = np.split(np.eye(2 * _SLOTS), 2)
         self._visits = np.zeros(_SLOTS)
         self._warm: set[int] = set()
 
     def _design(self, length: int) -> np.ndarray:
-        return self._at_start + math.log1p(length / 8192) * self._by_depth
+        design: np.ndarray = self._at_start + math.log1p(length / 8192) * self._by_depth
+        return design
 
     def in_steps(self, length: int) -> tuple[np.ndarray, float]:
         """The cost of a pass of each width, and of the draft, as multiples of a plain step."""

@@ -65,7 +65,7 @@ def test_costs_are_learned_by_rows_and_by_depth_through_drift_and_stalls():
         costs.observe_pass(rows, length, 0.01 * true(rows, length) * throttle * stall * random.lognormal(0, 0.05))
     for length in (200, 30_000):
         expected = [true(rows, length) / true(1, length) for rows in WIDTHS]
-        assert costs.in_steps(length)[0] == pytest.approx(expected, rel=0.2)
+        assert costs.in_steps(length)[0] == pytest.approx(expected, rel=0.1)
 
 
 def test_calibration_corrects_an_overconfident_head():
