@@ -2,9 +2,11 @@
 
 import threading
 
+import mlx.core as mx
 import pytest
 
 from minicpm_edge.decoding import nucleus
+from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.loop import Decoder
 from minicpm_edge.decoding.scheduler import FixedPolicy, Plan
 from minicpm_edge.models.attention import is_chain
@@ -58,6 +60,21 @@ def test_one_seed_gives_one_text(engine, sampling):
     assert {played.plan.guesses.source for played in policy.rounds} == {"plain", "copy", "tree"}
     trees = [played for played in policy.rounds if not is_chain(played.plan.guesses.parents)]
     assert any(len(played.tokens) > 1 and played.tokens[0] != played.plan.guesses.tokens[0] for played in trees)
+
+
+def test_after_trees_copies_pauses_and_a_rewind_the_draft_sees_what_a_prefill_gives_it(engine):
+    def drafts_agree(runtime):
+        (played,) = runtime.pool._idle
+        prefilled = Context(runtime.target, runtime.draft)
+        list(prefilled.prefill(played.tokens))
+        return mx.allclose(played.draft_block(20), prefilled.draft_block(20), atol=1e-4).item()
+
+    use_policy(engine, Everything())
+    chat = engine.chat()
+    chat.send("Hello", max_tokens=100, temperature=1, seed=1)
+    assert inside(engine, drafts_agree)
+    assert chat.retry(max_tokens=100, temperature=1, seed=2).stats.cached_tokens
+    assert inside(engine, drafts_agree)
 
 
 def test_rows_that_top_p_leaves_unresolved_are_finished_the_same_way(engine, monkeypatch):
@@ -129,12 +146,12 @@ def test_a_draft_that_is_always_wrong_is_paused_and_retried(scripted):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_the_penalty_reaches_a_phrase_fifty_tokens_back(scripted, schedule):
-    with scripted(words(50), cycle_from=0).load() as engine:
+@pytest.mark.parametrize("length", [3, 50], ids=["in the same block", "fifty tokens back"])
+def test_the_penalty_reaches_a_phrase(scripted, schedule, length):
+    with scripted(words(length), cycle_from=1).load() as engine:
         assert engine.generate("Go", max_tokens=120, schedule=schedule).finish_reason == "length"
-        assert engine.generate("Go", max_tokens=120, schedule=schedule, repetition_penalty=1.2).text == "".join(
-            words(50)
-        )
+        reply = engine.generate("Go", max_tokens=120, schedule=schedule, repetition_penalty=1.2)
+    assert reply.text == "".join(words(length))
 
 
 def test_a_reply_may_run_past_the_drafts_own_context(babbler, tmp_path):
