@@ -32,7 +32,9 @@ from minicpm_edge.measure.tables import Table
 from minicpm_edge.measure.workloads import Prompt, filler
 
 _TEXTS = Path(__file__).parent.parent / "convert" / "texts"
+_CASES = ("copy", "prefill", "wrong")
 _COPIED, _WRONG_TOKENS, _PREFILLED = 300, 256, 2000
+Case = tuple[list[str], Timings]  # a row of the table, and its samples
 
 
 def scramble_draft(source: Path, folder: Path) -> Path:
@@ -48,14 +50,12 @@ def scramble_draft(source: Path, folder: Path) -> Path:
     return folder
 
 
-def _copying_tasks(engine: Engine) -> list[Task]:
+def _copying_task(engine: Engine, text: str) -> Task:
     """The reply is begun for the model, since a small one may not follow the instruction."""
-    tokenizer, tasks = engine._loaded.prompter.tokenizer, []
-    for name in ("english.txt", "code.txt"):
-        passage = tokenizer.encode((_TEXTS / name).read_text(encoding="utf-8"))[: _COPIED + 4]
-        asking = Prompt.of("editing", f"Repeat this text exactly.\n\n{tokenizer.decode(passage)}")
-        tasks.append(Task(prompt_ids(engine, asking) + passage[:4], _COPIED))
-    return tasks
+    tokenizer = engine._loaded.prompter.tokenizer
+    passage = tokenizer.encode(text)[: _COPIED + 4]
+    asking = Prompt.of("editing", f"Repeat this text exactly.\n\n{tokenizer.decode(passage)}")
+    return Task(prompt_ids(engine, asking) + passage[:4], _COPIED)
 
 
 def _copied_share(task: Task, reply: list[int]) -> float:
@@ -63,7 +63,27 @@ def _copied_share(task: Task, reply: list[int]) -> float:
     return sum(tuple(reply[at : at + 4]) in phrases for at in range(len(reply) - 3)) / max(1, len(reply) - 3)
 
 
-def _always_wrong(model: str, draft: Path, precision: str, repeats: int) -> tuple[list[str], Timings]:
+def _copying(engine: Engine, arms: dict[str, Arm], kind: str, repeats: int) -> Case:
+    text = (_TEXTS / f"{kind}.txt").read_text(encoding="utf-8")
+    # A small model ends its turn with the first paragraph of prose.
+    task = _copying_task(engine, text.replace("\n\n", " ") if kind == "english" else text)
+    timings = alternate(arms, [task] * repeats, f"Copying {kind}")
+    reply = timings[DRAFT_ON][0].tokens
+    case = f"repeating {kind}.txt: {len(reply)} tokens, {_copied_share(task, reply):.0%} of them copied"
+    return [case, MLX_LM, *compare_rates(timings[DRAFT_ON], timings[MLX_LM])], timings
+
+
+def _prefill(engine: Engine, arms: dict[str, Arm], repeats: int) -> Case:
+    prompt = engine._loaded.prompter.tokenizer.encode(filler(_PREFILLED))[:_PREFILLED]
+    timings = alternate(arms, [Task(prompt, 1)] * repeats, "Prefill")
+    ours, theirs = ([timing.first_token_seconds for timing in timings[name]] for name in (DRAFT_ON, MLX_LM))
+    median = estimate([b / a for a, b in zip(ours, theirs, strict=True)])
+    assert median
+    case = f"prefill of {_PREFILLED:,} tokens"
+    return [case, MLX_LM, f"{sum(theirs) / sum(ours):.2f}x", median.show(2, unit="x")], timings
+
+
+def _always_wrong(model: str, draft: Path, precision: str, repeats: int) -> Case:
     with (
         tempfile.TemporaryDirectory() as scratch,
         load_engine(model, str(scramble_draft(draft, Path(scratch))), precision) as engine,
@@ -95,39 +115,29 @@ def _always_wrong(model: str, draft: Path, precision: str, repeats: int) -> tupl
 @click.option("--draft", default="auto", show_default=True)
 @click.option("--precision", type=click.Choice(["native", "float32"]))
 @click.option("--repeats", type=click.IntRange(2), default=6, show_default=True)
+@click.option("--case", "wanted", type=click.Choice(_CASES), multiple=True, default=_CASES)
 @out_flag
-def main(model: str, draft: str, precision: str | None, repeats: int, out: Path | None) -> None:
+def main(
+    model: str, draft: str, precision: str | None, repeats: int, wanted: tuple[str, ...], out: Path | None
+) -> None:
     """Time the cases that speculation helps most and least."""
     with load_engine(model, draft, precision) as engine:
-        pair, prompter, precision = engine._loaded.pair, engine._loaded.prompter, engine.info.precision
+        pair, precision = engine._loaded.pair, engine.info.precision
         assert pair.draft
         arms: dict[str, Arm] = {
             DRAFT_ON: EngineArm(engine, "auto"),
-            MLX_LM: MlxLmArm(pair.target, precision, prompter.end_ids),
+            MLX_LM: MlxLmArm(pair.target, precision, engine._loaded.prompter.end_ids),
         }
         warm_up(arms, engine, SAMPLINGS["greedy"])
-        tasks = (_copying_tasks(engine) * repeats)[:repeats]
-        copying = alternate(arms, tasks, "Copying")
-        share = min(_copied_share(task, timing.tokens) for task, timing in zip(tasks, copying[DRAFT_ON], strict=True))
-        prefill = alternate(
-            arms, [Task(prompter.tokenizer.encode(filler(_PREFILLED))[:_PREFILLED], 1)] * repeats, "Prefill"
-        )
+        cases = {kind: _copying(engine, arms, kind, repeats) for kind in ("english", "code") if "copy" in wanted}
+        if "prefill" in wanted:
+            cases["prefill"] = _prefill(engine, arms, repeats)
     del arms
-    ours, theirs = ([timing.first_token_seconds for timing in prefill[name]] for name in (DRAFT_ON, MLX_LM))
-    ratio = estimate([b / a for a, b in zip(ours, theirs, strict=True)])
-    assert ratio
-    wrong_row, wrong = _always_wrong(model, pair.draft.folder, precision, repeats)
-    rows = [
-        [
-            f"a reply that copies {_COPIED} tokens (at least {share:.0%} copied)",
-            MLX_LM,
-            *compare_rates(copying[DRAFT_ON], copying[MLX_LM]),
-        ],
-        wrong_row,
-        [f"prefill of {_PREFILLED:,} tokens", MLX_LM, f"{sum(theirs) / sum(ours):.2f}x", ratio.show(2, unit="x")],
-    ]
-    table = Table("Our draft on, at the extremes", ["case", "against", "overall", "median by run [95%]"], rows)
-    publish("extremes", [table], out, {"copying": brief(copying), "wrong": brief(wrong), "prefill": brief(prefill)})
+    if "wrong" in wanted:
+        cases["wrong"] = _always_wrong(model, pair.draft.folder, precision, repeats)
+    header = ["case", "against", "overall", "median by run [95%]"]
+    table = Table("Our draft on, at the extremes", header, [row for row, _ in cases.values()])
+    publish("extremes", [table], out, {name: brief(timings) for name, (_, timings) in cases.items()})
 
 
 if __name__ == "__main__":
