@@ -4,7 +4,6 @@ import json
 import subprocess
 import tempfile
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -19,20 +18,20 @@ from minicpm_edge.checkpoint.pair import Pair, fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.cli.console import progress_bar, run_command
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.guesses import Guesses, Source
+from minicpm_edge.decoding.drafting.proposer import Proposer
 from minicpm_edge.decoding.loop import play_rounds
-from minicpm_edge.decoding.proposer import Proposer
-from minicpm_edge.decoding.sampling import Sampler
-from minicpm_edge.decoding.scheduler import FixedPolicy, Plan
-from minicpm_edge.decoding.tuning import Tuning
+from minicpm_edge.decoding.planning.guesses import Guesses, GuessSource
+from minicpm_edge.decoding.planning.scheduler import FixedPolicy, Plan
+from minicpm_edge.decoding.planning.tuning import Tuning
+from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.decoding.verifier import Verifier
-from minicpm_edge.measure.tables import Table
+from minicpm_edge.measure.benchmark.tables import Table
 from minicpm_edge.options import Sampling
 
 _PROMPT = list(range(20, 52))
 _TARGETS = {"bf16": None, "8-bit": 8, "4-bit": 4}
 # Where the guesses come from, and how spread out the made-up scores are.
-KINDS: dict[str, tuple[Source, float]] = {
+KINDS: dict[str, tuple[GuessSource, float]] = {
     "plain": ("plain", 1),
     "auto, chain": ("tree", 1000),
     "auto, tree": ("tree", 1),
@@ -43,10 +42,10 @@ KINDS: dict[str, tuple[Source, float]] = {
 class _EightRows(FixedPolicy):
     """The real scheduler follows timings, and here there are none."""
 
-    def plan(self, guesses: Guesses, length: int, room: int) -> Plan:
+    def plan(self, guesses: Guesses, length: int, tokens_left: int) -> Plan:
         if guesses.source == "tree":
             return Plan(guesses, guesses.depth_first(range(7)))
-        return super().plan(guesses, length, room)
+        return super().plan(guesses, length, tokens_left)
 
 
 def count_ours(pair: Pair, sampling: Sampling, kind: str) -> RoundCount:
@@ -54,7 +53,7 @@ def count_ours(pair: Pair, sampling: Sampling, kind: str) -> RoundCount:
     source, script.spread = KINDS[kind]
 
     def load() -> Loop:
-        target, draft = pair.build(expand=False, draft_bits=4)
+        target, draft = pair.build(as_float32=False, draft_bits=4)
 
         def loop(after_round: Callable[[], None]) -> None:
             context = Context(target, None if source == "plain" else draft)
@@ -72,7 +71,7 @@ def count_ours(pair: Pair, sampling: Sampling, kind: str) -> RoundCount:
 
 def count_peer(python: Path, pair: Pair, sampling: Sampling) -> RoundCount:
     assert pair.draft
-    task = {"prompt": _PROMPT, "max_tokens": 10_000, "sampling": asdict(sampling), "seed": 0, "cap": 7, "copies": False}
+    task = {"prompt": _PROMPT, "max_tokens": 10_000, "sampling": vars(sampling), "seed": 0, "cap": 7, "copies": False}
     request = json.dumps(task | {"vocab_size": pair.target.config.vocab_size})
     command = [str(python), "-m", "bench.audit_peer", str(pair.target.folder), str(pair.draft.folder), request]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)

@@ -9,15 +9,16 @@ from typing import Any, TypeVar
 
 import click
 
-from minicpm_edge import Engine
+from minicpm_edge.api.engine import open_session
 from minicpm_edge.cli.console import LoadDisplay, progress_bar
 from minicpm_edge.files import write_atomically
 from minicpm_edge.measure.arms import Arm, Task, Timing, in_turn
+from minicpm_edge.measure.benchmark.statistics import estimate
+from minicpm_edge.measure.benchmark.tables import Table
 from minicpm_edge.measure.machine import describe_machine
-from minicpm_edge.measure.statistics import estimate
-from minicpm_edge.measure.tables import Table
 from minicpm_edge.measure.workloads import Prompt, built_in, read_prompts
 from minicpm_edge.options import Sampling
+from minicpm_edge.runtime.session import Session
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Timings = dict[str, list[Timing]]
@@ -43,20 +44,20 @@ sampling_flag = click.option(
 out_flag = click.option("--out", type=click.Path(path_type=Path), help="Also save the figures as JSON.")
 
 
-def load_engine(model: str, draft: str, precision: Any) -> Engine:
+def load_session(model: str, draft: str, precision: Any) -> Session:
     with closing(LoadDisplay()) as display:
-        engine = Engine.load(model, draft=draft, precision=precision, progress=display)
-    if not engine.info.draft:
+        session = open_session({"model": model, "draft": draft, "precision": precision}, display)
+    if not session.info.draft:
         raise click.UsageError("There is no draft to measure. Pass --draft.")
-    return engine
+    return session
 
 
-def prompt_ids(engine: Engine, prompt: Prompt) -> list[int]:
-    return engine._loaded.prompter.template.encode(prompt.messages)
+def prompt_ids(session: Session, prompt: Prompt) -> list[int]:
+    return session.prompter.template.encode(prompt.messages)
 
 
-def load_prompts(engine: Engine, path: Path | None, every: int) -> list[list[int]]:
-    return [prompt_ids(engine, prompt) for prompt in (read_prompts(path) if path else built_in())[::every]]
+def load_prompts(session: Session, path: Path | None, every: int) -> list[list[int]]:
+    return [prompt_ids(session, prompt) for prompt in (read_prompts(path) if path else built_in())[::every]]
 
 
 def alternate(arms: Mapping[str, Arm], tasks: Sequence[Task], label: str) -> Timings:
@@ -68,9 +69,9 @@ def alternate(arms: Mapping[str, Arm], tasks: Sequence[Task], label: str) -> Tim
     return timings
 
 
-def warm_up(arms: Mapping[str, Arm], engine: Engine, sampling: Sampling) -> None:
+def warm_up(arms: Mapping[str, Arm], session: Session, sampling: Sampling) -> None:
     """On a prompt that is not measured."""
-    prompt = prompt_ids(engine, Prompt.of("chat", "Describe the water cycle in a few sentences."))
+    prompt = prompt_ids(session, Prompt.of("chat", "Describe the water cycle in a few sentences."))
     alternate(arms, [Task(prompt, 32, sampling)], "Warming up")
 
 

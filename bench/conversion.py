@@ -15,7 +15,7 @@ from bench.synthetic import draft_values, target_values, write_model
 from minicpm_edge import Error
 from minicpm_edge.cli.console import run_command
 from minicpm_edge.files import human_size
-from minicpm_edge.measure.tables import Table
+from minicpm_edge.measure.benchmark.tables import Table
 
 
 def _convert(kind: str, config: dict[str, object], scratch: Path) -> list[str]:

@@ -14,22 +14,23 @@ from bench.common import (
     alternate,
     brief,
     compare_rates,
-    load_engine,
     load_prompts,
+    load_session,
     out_flag,
     prompt_ids,
     publish,
     warm_up,
 )
-from minicpm_edge import Engine, Error
+from minicpm_edge import Error
 from minicpm_edge.cli.console import run_command
 from minicpm_edge.decoding.loop import Decoder
-from minicpm_edge.decoding.tuning import Tuning
+from minicpm_edge.decoding.planning.tuning import Tuning
 from minicpm_edge.measure.arms import DRAFT_OFF, DRAFT_ON, MLX_LM, Arm, EngineArm, Task, in_turn
 from minicpm_edge.measure.baseline import MlxLmArm
-from minicpm_edge.measure.statistics import estimate
-from minicpm_edge.measure.tables import Table
+from minicpm_edge.measure.benchmark.statistics import estimate
+from minicpm_edge.measure.benchmark.tables import Table
 from minicpm_edge.measure.workloads import Prompt, filler
+from minicpm_edge.runtime.session import Session
 
 _TEXTS = Path(__file__).parent.parent / "convert" / "texts"
 _CASES = ("copy", "prefill", "wrong")
@@ -50,12 +51,12 @@ def scramble_draft(source: Path, folder: Path) -> Path:
     return folder
 
 
-def _copying_task(engine: Engine, text: str) -> Task:
+def _copying_task(session: Session, text: str) -> Task:
     """The reply is begun for the model, since a small one may not follow the instruction."""
-    tokenizer = engine._loaded.prompter.tokenizer
+    tokenizer = session.prompter.tokenizer
     passage = tokenizer.encode(text)[: _COPIED + 4]
     asking = Prompt.of("editing", f"Repeat this text exactly.\n\n{tokenizer.decode(passage)}")
-    return Task(prompt_ids(engine, asking) + passage[:4], _COPIED)
+    return Task(prompt_ids(session, asking) + passage[:4], _COPIED)
 
 
 def _copied_share(task: Task, reply: list[int]) -> float:
@@ -63,18 +64,18 @@ def _copied_share(task: Task, reply: list[int]) -> float:
     return sum(tuple(reply[at : at + 4]) in phrases for at in range(len(reply) - 3)) / max(1, len(reply) - 3)
 
 
-def _copying(engine: Engine, arms: dict[str, Arm], kind: str, repeats: int) -> Case:
+def _copying(session: Session, arms: dict[str, Arm], kind: str, repeats: int) -> Case:
     text = (_TEXTS / f"{kind}.txt").read_text(encoding="utf-8")
     # A small model ends its turn with the first paragraph of prose.
-    task = _copying_task(engine, text.replace("\n\n", " ") if kind == "english" else text)
+    task = _copying_task(session, text.replace("\n\n", " ") if kind == "english" else text)
     timings = alternate(arms, [task] * repeats, f"Copying {kind}")
     reply = timings[DRAFT_ON][0].tokens
     case = f"repeating {kind}.txt: {len(reply)} tokens, {_copied_share(task, reply):.0%} of them copied"
     return [case, MLX_LM, *compare_rates(timings[DRAFT_ON], timings[MLX_LM])], timings
 
 
-def _prefill(engine: Engine, arms: dict[str, Arm], repeats: int) -> Case:
-    prompt = engine._loaded.prompter.tokenizer.encode(filler(_PREFILLED))[:_PREFILLED]
+def _prefill(session: Session, arms: dict[str, Arm], repeats: int) -> Case:
+    prompt = session.prompter.tokenizer.encode(filler(_PREFILLED))[:_PREFILLED]
     timings = alternate(arms, [Task(prompt, 1)] * repeats, "Prefill")
     ours, theirs = ([timing.first_token_seconds for timing in timings[name]] for name in (DRAFT_ON, MLX_LM))
     median = estimate([b / a for a, b in zip(ours, theirs, strict=True)])
@@ -86,15 +87,15 @@ def _prefill(engine: Engine, arms: dict[str, Arm], repeats: int) -> Case:
 def _always_wrong(model: str, draft: Path, precision: str, repeats: int) -> Case:
     with (
         tempfile.TemporaryDirectory() as scratch,
-        load_engine(model, str(scramble_draft(draft, Path(scratch))), precision) as engine,
+        load_session(model, str(scramble_draft(draft, Path(scratch))), precision) as session,
     ):
         # Each reply meets a scheduler that knows nothing yet, with no copies to make up for the draft.
         arms: dict[str, Arm] = {
-            DRAFT_ON: lambda task: EngineArm(engine, "auto", Decoder(Tuning(copies=False)))(task),
-            DRAFT_OFF: EngineArm(engine, "off"),
+            DRAFT_ON: lambda task: EngineArm(session, "auto", Decoder(Tuning(copies=False)))(task),
+            DRAFT_OFF: EngineArm(session, "off"),
         }
-        warm_up(arms, engine, SAMPLINGS["greedy"])
-        tasks = [Task(ids, _WRONG_TOKENS) for ids in load_prompts(engine, None, 1)]
+        warm_up(arms, session, SAMPLINGS["greedy"])
+        tasks = [Task(ids, _WRONG_TOKENS) for ids in load_prompts(session, None, 1)]
         timings: Timings = {name: [] for name in arms}
         for trial, task in enumerate(tasks * repeats):
             found = {name: arm(task) for name, arm in in_turn(arms, trial)}
@@ -121,17 +122,17 @@ def main(
     model: str, draft: str, precision: str | None, repeats: int, wanted: tuple[str, ...], out: Path | None
 ) -> None:
     """Time the cases that speculation helps most and least."""
-    with load_engine(model, draft, precision) as engine:
-        pair, precision = engine._loaded.pair, engine.info.precision
+    with load_session(model, draft, precision) as session:
+        pair, precision = session.pair, session.info.precision
         assert pair.draft
         arms: dict[str, Arm] = {
-            DRAFT_ON: EngineArm(engine, "auto"),
-            MLX_LM: MlxLmArm(pair.target, precision, engine._loaded.prompter.end_ids),
+            DRAFT_ON: EngineArm(session, "auto"),
+            MLX_LM: MlxLmArm(pair.target, precision, session.prompter.end_ids),
         }
-        warm_up(arms, engine, SAMPLINGS["greedy"])
-        cases = {kind: _copying(engine, arms, kind, repeats) for kind in ("english", "code") if "copy" in wanted}
+        warm_up(arms, session, SAMPLINGS["greedy"])
+        cases = {kind: _copying(session, arms, kind, repeats) for kind in ("english", "code") if "copy" in wanted}
         if "prefill" in wanted:
-            cases["prefill"] = _prefill(engine, arms, repeats)
+            cases["prefill"] = _prefill(session, arms, repeats)
     del arms
     if "wrong" in wanted:
         cases["wrong"] = _always_wrong(model, pair.draft.folder, precision, repeats)

@@ -6,19 +6,19 @@ from time import perf_counter
 import mlx.core as mx
 
 from bench.common import SAMPLINGS
-from minicpm_edge.decoding.chain import start_chain
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.guesses import chain_parents
-from minicpm_edge.decoding.lattice import read_lattice, start_lattice
-from minicpm_edge.decoding.rejection import filtered_probabilities
-from minicpm_edge.decoding.sampling import Block, Sampler
-from minicpm_edge.decoding.tree import grow_tree
-from minicpm_edge.decoding.tuning import Tuning
+from minicpm_edge.decoding.drafting.chain import start_chain
+from minicpm_edge.decoding.drafting.lattice import read_lattice, start_lattice
+from minicpm_edge.decoding.drafting.tree import grow_tree
+from minicpm_edge.decoding.planning.guesses import chain_parents
+from minicpm_edge.decoding.planning.tuning import Tuning
+from minicpm_edge.decoding.sampling.rejection import filtered_probabilities
+from minicpm_edge.decoding.sampling.sampler import GuessRows, Sampler
 from minicpm_edge.measure.arms import in_turn
-from minicpm_edge.measure.speed_tables import shown
-from minicpm_edge.measure.statistics import estimate
-from minicpm_edge.measure.tables import Table
-from minicpm_edge.runtime import Runtime
+from minicpm_edge.measure.benchmark.speed_tables import shown
+from minicpm_edge.measure.benchmark.statistics import estimate
+from minicpm_edge.measure.benchmark.tables import Table
+from minicpm_edge.runtime.batcher import Batcher
 
 _REPEATS, _SHORT, _LONG = 15, 200, 32768
 Work = Callable[[], object]
@@ -34,7 +34,7 @@ def _row(name: str, with_lever: Work, without: Work) -> list[str]:
     return [name, *(shown(estimate(taken[1:]), 1, 1000) for taken in seconds.values())]
 
 
-def time_parts(runtime: Runtime) -> Table:
+def time_parts(runtime: Batcher) -> Table:
     """On the MLX thread. The contexts are blank, since what they hold does not change the time."""
     sampler = Sampler(SAMPLINGS["sampled"], 0, runtime.target.config.vocab_size)
     short, long = Context(runtime.target, runtime.draft), Context(runtime.target, runtime.draft)
@@ -43,7 +43,7 @@ def time_parts(runtime: Runtime) -> Table:
     def tree(context: Context, tuning: Tuning) -> Work:
         return lambda: grow_tree(read_lattice(start_lattice(context, 20, sampler, tuning)), tuning.branches)
 
-    block = Block(mx.arange(20, 28, dtype=mx.uint32), chain_parents(8))
+    block = GuessRows(mx.arange(20, 28, dtype=mx.uint32), chain_parents(8))
     logits = runtime.target.logits(short.run(block.tokens).hidden)
     rows = [
         _row("candidates: a draft pass", tree(short, Tuning()), lambda: start_chain(short, 20, sampler, False).read()),

@@ -11,8 +11,8 @@ from bench.common import (
     alternate,
     brief,
     compare_rates,
-    load_engine,
     load_prompts,
+    load_session,
     out_flag,
     pair_flags,
     publish,
@@ -22,10 +22,10 @@ from bench.common import (
 from bench.lever_parts import time_parts
 from minicpm_edge.cli.console import run_command
 from minicpm_edge.decoding.loop import Decoder
-from minicpm_edge.decoding.tuning import Tuning
-from minicpm_edge.measure.arms import Arm, EngineArm, Task, Timing, runtime_of
-from minicpm_edge.measure.tables import Table
-from minicpm_edge.worker import MLX_THREAD
+from minicpm_edge.decoding.planning.tuning import Tuning
+from minicpm_edge.measure.arms import Arm, EngineArm, Task, Timing
+from minicpm_edge.measure.benchmark.tables import Table
+from minicpm_edge.runtime.threads import MLX_THREAD
 
 _WITHOUT = {
     "copies": Tuning(copies=False),
@@ -64,17 +64,17 @@ def main(
 ) -> None:
     """Time `schedule="auto"` against itself with one lever off."""
     tables, samples = [], {}
-    with load_engine(model, draft, precision) as engine:
+    with load_session(model, draft, precision) as session:
         for name in samplings:
             tunings = {_ALL: Tuning()} | {k: v for k, v in _WITHOUT.items() if (k, name) != ("sharpening", "greedy")}
             arms: dict[str, Arm] = {
-                lever: EngineArm(engine, "auto", Decoder(tuning)) for lever, tuning in tunings.items()
+                lever: EngineArm(session, "auto", Decoder(tuning)) for lever, tuning in tunings.items()
             }
-            arms["compiling"] = _uncompiled(EngineArm(engine, "auto"))
-            warm_up(arms, engine, SAMPLINGS[name])
+            arms["compiling"] = _uncompiled(EngineArm(session, "auto"))
+            warm_up(arms, session, SAMPLINGS[name])
             tasks = [
                 Task(ids, max_tokens, SAMPLINGS[name], seed)
-                for seed, ids in enumerate(load_prompts(engine, prompts, every))
+                for seed, ids in enumerate(load_prompts(session, prompts, every))
             ]
             timings = alternate(arms, tasks, name)
             rows = [
@@ -88,7 +88,7 @@ def main(
                 )
             )
             samples[name] = brief(timings)
-        tables.append(MLX_THREAD.call(lambda: time_parts(runtime_of(engine))))
+        tables.append(session.inside(lambda batcher: time_parts(batcher)))
     publish("levers", tables, out, samples)
 
 

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +62,9 @@ class PeerProcess:
 
     def arm(self, cap: str) -> Arm:
         """`cap` is the number of tokens that it drafts, or "auto" for its own controller."""
-        return lambda task: Timing(**self._ask({**asdict(task), "cap": cap, "copies": True}))
+        return lambda task: Timing(
+            **self._ask({**vars(task), "sampling": vars(task.sampling), "cap": cap, "copies": True})
+        )
 
     def close(self) -> None:
         self._process.kill()

@@ -14,8 +14,8 @@ from bench.common import (
     alternate,
     brief,
     compare_rates,
-    load_engine,
     load_prompts,
+    load_session,
     out_flag,
     overall_rate,
     pair_flags,
@@ -26,18 +26,18 @@ from bench.common import (
 from bench.peer_process import PEER_VERSION, PeerProcess
 from convert.common import without_quantization
 from convert.draft import write_weights
-from minicpm_edge.checkpoint.stored import Stored
+from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.cli.console import run_command
 from minicpm_edge.measure.arms import DRAFT_OFF, DRAFT_ON, MLX_LM, Arm, EngineArm, Task
 from minicpm_edge.measure.baseline import MlxLmArm
-from minicpm_edge.measure.tables import Table
+from minicpm_edge.measure.benchmark.tables import Table
 from minicpm_edge.models.config import DraftConfig
 
 _CAPS = ("1", "2", "3", "5", "7", "auto")
 _FINALISTS, _PILOT_PROMPTS, _PILOT_TOKENS = 2, 6, 64
 
 
-def _unpacked(draft: Stored[DraftConfig], scratch: Path) -> Path:
+def _unpacked(draft: Checkpoint[DraftConfig], scratch: Path) -> Path:
     """The peer reads only 16-bit drafts, and the demo's is stored packed."""
     if not draft.packing:
         return draft.folder
@@ -89,13 +89,13 @@ def main(
     out: Path | None,
 ) -> None:
     """Compare decoding speed with mlx-dspark, at its best setting, and with mlx-lm."""
-    with load_engine(model, draft, precision) as engine, tempfile.TemporaryDirectory() as scratch:
-        pair, precision = engine._loaded.pair, engine.info.precision
+    with load_session(model, draft, precision) as session, tempfile.TemporaryDirectory() as scratch:
+        pair, precision = session.pair, session.info.precision
         assert pair.draft
-        baseline = MlxLmArm(pair.target, precision, engine._loaded.prompter.end_ids)
+        baseline = MlxLmArm(pair.target, precision, session.prompter.end_ids)
         ours: dict[str, Arm] = {
-            DRAFT_ON: EngineArm(engine, "auto"),
-            DRAFT_OFF: EngineArm(engine, "off"),
+            DRAFT_ON: EngineArm(session, "auto"),
+            DRAFT_OFF: EngineArm(session, "off"),
             MLX_LM: baseline,
         }
         tables, samples = [], {}
@@ -106,9 +106,9 @@ def main(
             for name in samplings:
                 tasks = [
                     Task(ids, max_tokens, SAMPLINGS[name], seed)
-                    for seed, ids in enumerate(load_prompts(engine, prompts, every))
+                    for seed, ids in enumerate(load_prompts(session, prompts, every))
                 ]
-                warm_up(ours | candidates, engine, SAMPLINGS[name])
+                warm_up(ours | candidates, session, SAMPLINGS[name])
                 finalists, pilot = _best_settings(candidates, tasks)
                 timings = alternate(ours | finalists, tasks, name)
                 tables.append(_table(name, timings))

@@ -1,25 +1,24 @@
 """python -m bench.record OUT: what the draft guesses at every position of real replies, for `bench.replay`."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
-from bench.common import SAMPLINGS, load_engine, load_prompts, pair_flags
+from bench.common import SAMPLINGS, load_prompts, load_session, pair_flags
+from minicpm_edge.api.engine import Engine
 from minicpm_edge.cli.console import progress_bar, run_command
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.guesses import Guesses
-from minicpm_edge.decoding.lattice import read_lattice, start_lattice
-from minicpm_edge.decoding.sampling import Sampler
-from minicpm_edge.decoding.tree import grow_tree
-from minicpm_edge.decoding.tuning import Tuning
-from minicpm_edge.engine import Engine
+from minicpm_edge.decoding.drafting.lattice import read_lattice, start_lattice
+from minicpm_edge.decoding.drafting.tree import grow_tree
+from minicpm_edge.decoding.planning.guesses import Guesses
+from minicpm_edge.decoding.planning.tuning import Tuning
+from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.files import write_atomically
-from minicpm_edge.measure.arms import runtime_of
 from minicpm_edge.options import Sampling
-from minicpm_edge.worker import MLX_THREAD
+from minicpm_edge.runtime.batcher import Batcher
+from minicpm_edge.runtime.session import Session
 
 FORMAT, VERSION = "minicpm-edge-recording", 1
 
@@ -29,16 +28,15 @@ def _plain(guesses: Guesses) -> dict[str, Any]:
 
 
 def record_reply(
-    engine: Engine, prompt: list[int], sampling: Sampling, seed: int, max_tokens: int, tuning: Tuning
+    session: Session, prompt: list[int], sampling: Sampling, seed: int, max_tokens: int, tuning: Tuning
 ) -> dict[str, Any]:
     """Under coupled sampling no draft changes the text, so every position can be drafted from afterwards."""
-    tokens = engine.generate(prompt, max_tokens=max_tokens, seed=seed, **asdict(sampling)).tokens
+    tokens = Engine(session).generate(prompt, max_tokens=max_tokens, seed=seed, **vars(sampling)).tokens
 
-    def draft_everywhere() -> list[dict[str, Any]]:
-        runtime = runtime_of(engine)
-        context = Context(runtime.target, runtime.draft)
+    def draft_everywhere(batcher: Batcher) -> list[dict[str, Any]]:
+        context = Context(batcher.target, batcher.draft)
         list(context.prefill(prompt + tokens))
-        sampler, positions = Sampler(sampling, seed, runtime.target.config.vocab_size), []
+        sampler, positions = Sampler(sampling, seed, batcher.target.config.vocab_size), []
         # Backwards, since a draft's block writes over the rows that follow it.
         for index in reversed(range(len(tokens) - 1)):
             context.rewind(len(prompt) + index)
@@ -48,7 +46,7 @@ def record_reply(
             )
         return positions[::-1]
 
-    return {"prompt": prompt, "tokens": tokens, "positions": MLX_THREAD.call(draft_everywhere)}
+    return {"prompt": prompt, "tokens": tokens, "positions": session.inside(draft_everywhere)}
 
 
 @click.command()
@@ -58,11 +56,11 @@ def main(
     out: Path, model: str, draft: str, precision: str | None, prompts: Path | None, every: int, max_tokens: int
 ) -> None:
     """Record greedy and sampled replies into the file OUT."""
-    with load_engine(model, draft, precision) as engine, progress_bar() as bar:
-        numbered = list(enumerate(load_prompts(engine, prompts, every)))
+    with load_session(model, draft, precision) as session, progress_bar() as bar:
+        numbered = list(enumerate(load_prompts(session, prompts, every)))
         replies = {
             name: [
-                record_reply(engine, prompt, sampling, seed, max_tokens, Tuning())
+                record_reply(session, prompt, sampling, seed, max_tokens, Tuning())
                 for seed, prompt in bar.track(numbered, description=name)
             ]
             for name, sampling in SAMPLINGS.items()

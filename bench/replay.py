@@ -10,11 +10,11 @@ from bench.record import FORMAT, VERSION
 from bench.simulation import FixedLength, Machine, Recording, machines, oracle, play
 from minicpm_edge import InputError
 from minicpm_edge.cli.console import run_command
-from minicpm_edge.decoding.costs import Costs
-from minicpm_edge.decoding.scheduler import Scheduler
-from minicpm_edge.decoding.tuning import Tuning
+from minicpm_edge.decoding.planning.costs import Costs
+from minicpm_edge.decoding.planning.scheduler import Scheduler
+from minicpm_edge.decoding.planning.tuning import Tuning
 from minicpm_edge.files import read_json
-from minicpm_edge.measure.tables import Table
+from minicpm_edge.measure.benchmark.tables import Table
 
 _LENGTHS = range(1, 8)
 _DRAFT_COSTS = {"half": 0.5, "as charged": 1.0, "twice": 2.0}

@@ -6,12 +6,12 @@ from pathlib import Path
 import click
 import mlx.core as mx
 
-from bench.common import SAMPLINGS, alternate, brief, load_engine, load_prompts, out_flag, pair_flags, publish, warm_up
+from bench.common import SAMPLINGS, alternate, brief, load_prompts, load_session, out_flag, pair_flags, publish, warm_up
 from minicpm_edge import Error
 from minicpm_edge.cli.console import run_command
 from minicpm_edge.measure.arms import EngineArm, Task
-from minicpm_edge.measure.statistics import Estimate, estimate
-from minicpm_edge.measure.tables import Table
+from minicpm_edge.measure.benchmark.statistics import Estimate, estimate
+from minicpm_edge.measure.benchmark.tables import Table
 
 _DELAY_SHARE = 0.5
 
@@ -27,11 +27,11 @@ def main(
     model: str, draft: str, precision: str | None, prompts: Path | None, every: int, max_tokens: int, out: Path | None
 ) -> None:
     """Run one arm against itself, and against itself with a delay in each round."""
-    with load_engine(model, draft, precision) as engine:
+    with load_session(model, draft, precision) as session:
         # Rounds of `fixed` do not follow timings, so all three arms do the same work.
-        arms = {name: EngineArm(engine, "fixed") for name in ("first", "again", "delayed")}
-        warm_up(arms, engine, SAMPLINGS["greedy"])
-        tasks = [Task(ids, max_tokens) for ids in load_prompts(engine, prompts, every)]
+        arms = {name: EngineArm(session, "fixed") for name in ("first", "again", "delayed")}
+        warm_up(arms, session, SAMPLINGS["greedy"])
+        tasks = [Task(ids, max_tokens) for ids in load_prompts(session, prompts, every)]
         trial = arms["first"](tasks[0])
         delay = _DELAY_SHARE * trial.decode_seconds / max(1, len(trial.rounds))
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from minicpm_edge.decoding.copies import CopyIndex
-from minicpm_edge.decoding.guesses import NOTHING, Guesses
-from minicpm_edge.decoding.scheduler import FixedPolicy, Plan, Policy, Round, Scheduler
+from minicpm_edge.decoding.drafting.copies import CopyIndex
+from minicpm_edge.decoding.planning.guesses import NOTHING, Guesses
+from minicpm_edge.decoding.planning.scheduler import FixedPolicy, Plan, Policy, Round, Scheduler
 
 # The bytes that a draft reads in a round over those of the target's pass, as the audit counts them for mlx-dspark.
 _DRAFT_SHARE = {"4bit": 430 / 1265, "8bit": 564 / 2390, "bf16": 815 / 4498}
@@ -62,7 +62,7 @@ class FixedLength(FixedPolicy):
         super().__init__("tree" if guesses else "plain")
         self._guesses = guesses
 
-    def plan(self, guesses: Guesses, length: int, room: int) -> Plan:
+    def plan(self, guesses: Guesses, length: int, tokens_left: int) -> Plan:
         return Plan(guesses, range(min(self._guesses, len(guesses.tokens))))
 
 
@@ -73,13 +73,13 @@ def play(policy: Policy, recordings: list[Recording], machine: Machine, *, trees
         if isinstance(policy, Scheduler):
             policy.pacing.begin_reply()
         at, ahead = 0, False
-        while room := len(recording.tokens) - 1 - at:
+        while tokens_left := len(recording.tokens) - 1 - at:
             length, copy = recording.prompt_length + at, recording.copies[at] if copies else NOTHING
             # A policy is not told where the reply ends: only a budget would be known.
-            source = policy.choose(copy, length, room + 64)
+            source = policy.choose(copy, length, tokens_left + 64)
             drafted = source == "tree" and not ahead
             guesses = (recording.trees if trees else recording.chains)[at] if drafted else NOTHING
-            plan = policy.plan(copy if source == "copy" and not ahead else guesses, length, room + 64)
+            plan = policy.plan(copy if source == "copy" and not ahead else guesses, length, tokens_left + 64)
             accepted = len(set(recording.right_guesses(plan.guesses, at)) & set(plan.chosen))
             tokens = recording.tokens[at + 1 : at + 2 + accepted]
             seconds = (machine.draft_seconds * drafted, machine.pass_seconds[len(plan.chosen) + 1])

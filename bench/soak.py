@@ -12,24 +12,26 @@ import mlx.core as mx
 from bench.common import out_flag, publish
 from bench.synthetic import draft_values, narrow_values, write_model
 from minicpm_edge import Chat, Engine, Error, Options, Text
+from minicpm_edge.api.engine import open_session
 from minicpm_edge.cli.console import run_command
-from minicpm_edge.measure.arms import runtime_of
-from minicpm_edge.measure.footprint import peak_resident_bytes
-from minicpm_edge.measure.tables import Table
-from minicpm_edge.worker import MLX_THREAD
+from minicpm_edge.measure.benchmark.footprint import peak_resident_bytes
+from minicpm_edge.measure.benchmark.tables import Table
+from minicpm_edge.runtime.batcher import Batcher
+from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.threads import MLX_THREAD
 
 _THREADS, _BATCHES, _BATCH = 4, 5, 25
 _BUDGET = 8_000_000
 
 
-def _memory(engine: Engine) -> tuple[int, int]:
+def _memory(session: Session) -> tuple[int, int]:
     """The bytes in warm contexts, and all else that MLX holds."""
 
-    def look() -> tuple[int, int]:
-        cached = runtime_of(engine).pool.nbytes
+    def look(batcher: Batcher) -> tuple[int, int]:
+        cached = batcher.pool.nbytes
         return cached, mx.get_active_memory() + mx.get_cache_memory() - cached
 
-    return MLX_THREAD.call(look)
+    return session.inside(look)
 
 
 def _user(engine: Engine, seed: int) -> Counter[str]:
@@ -57,14 +59,14 @@ def _user(engine: Engine, seed: int) -> Counter[str]:
 def _mixed_requests(target: Path, draft: Path) -> Table:
     rows, endings = [], Counter[str]()
     with (
-        Engine.load(target, draft=draft, cache_bytes=_BUDGET, max_context=2048) as engine,
+        open_session({"model": target, "draft": draft, "cache_bytes": _BUDGET, "max_context": 2048}) as session,
         ThreadPoolExecutor(_THREADS) as threads,
     ):
-        weights = _memory(engine)[1]
+        weights = _memory(session)[1]
         for batch in range(_BATCHES):
             seeds = range(batch * _THREADS, (batch + 1) * _THREADS)
-            endings = sum(threads.map(lambda seed: _user(engine, seed), seeds), endings)
-            cached, rest = _memory(engine)
+            endings = sum(threads.map(lambda seed: _user(Engine(session), seed), seeds), endings)
+            cached, rest = _memory(session)
             if cached + rest - weights > _BUDGET * 1.01:
                 raise Error(f"MLX holds {cached + rest - weights:,} bytes beyond the weights, past the budget.")
             sizes = (cached, rest - weights, peak_resident_bytes())
@@ -76,10 +78,10 @@ def _mixed_requests(target: Path, draft: Path) -> Table:
 def _long_prompts(target: Path, draft: Path) -> Table:
     rows = []
     for length in (2000, 5000, 10_000, 20_000):
-        with Engine.load(target, draft=draft) as engine:
+        with open_session({"model": target, "draft": draft}) as session:
             MLX_THREAD.call(mx.reset_peak_memory)
-            engine.generate(random.Random(0).choices(range(20, 260), k=length), max_tokens=1)
-            cached, rest = _memory(engine)
+            Engine(session).generate(random.Random(0).choices(range(20, 260), k=length), max_tokens=1)
+            cached, rest = _memory(session)
             scratch = MLX_THREAD.call(mx.get_peak_memory) - cached - rest
             rows.append([f"{length:,}", f"{cached / 1e6:.1f}", f"{scratch / 1e6:.1f}"])
     return Table("Prefill", ["prompt tokens", "caches, MB", "peak beyond weights and caches, MB"], rows)

@@ -15,11 +15,11 @@ from minicpm_edge import Error, Text
 from minicpm_edge.checkpoint.pair import fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.cli.console import run_command
-from minicpm_edge.cli.terminal_view import TerminalView
+from minicpm_edge.cli.render.terminal_view import TerminalView
 from minicpm_edge.measure.arms import in_turn
-from minicpm_edge.measure.speed_tables import shown
-from minicpm_edge.measure.statistics import estimate
-from minicpm_edge.measure.tables import Table
+from minicpm_edge.measure.benchmark.speed_tables import shown
+from minicpm_edge.measure.benchmark.statistics import estimate
+from minicpm_edge.measure.benchmark.tables import Table
 
 _PROMPT = "Why is the sky blue?"
 _REPLY_TOKENS, _TOKENS_A_FRAME = 4000, 500 // 30

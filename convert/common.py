@@ -10,9 +10,9 @@ import click
 
 from minicpm_edge import Progress
 from minicpm_edge.checkpoint.configs import ConfigFile, read_config
+from minicpm_edge.checkpoint.inspection import Checkpoint, Config, inspect
 from minicpm_edge.checkpoint.shapes import Shapes, is_matrix
-from minicpm_edge.checkpoint.sources import HubSettings, Source, Wanted, locate
-from minicpm_edge.checkpoint.stored import Config, Stored, inspect
+from minicpm_edge.checkpoint.sources import HubSettings, ModelSource, Wanted, locate
 from minicpm_edge.cli.console import LoadDisplay, say
 from minicpm_edge.files import human_size
 
@@ -33,7 +33,7 @@ def conversion_flags(command: Command) -> Command:
 
 def fetch_source(
     name: str, revision: str | None, wanted: Wanted, parse: Callable[[ConfigFile], Config]
-) -> tuple[Source, Stored[Config]]:
+) -> tuple[ModelSource, Checkpoint[Config]]:
     source = locate(name, wanted, HubSettings(), revision)
     file = read_config(source.folder)
     config = parse(file)
@@ -44,7 +44,7 @@ def fetch_source(
     return source, inspect(file, config)
 
 
-def warn_of_requantizing(stored: Stored[Any]) -> None:
+def warn_of_requantizing(stored: Checkpoint[Any]) -> None:
     say(f"{stored.folder} is already quantized to {stored.bits} bits. The bf16 source gives a better result.", "yellow")
 
 

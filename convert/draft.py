@@ -19,21 +19,22 @@ from convert.common import (
 from convert.output import LICENCES, check_destination, staged
 from minicpm_edge import Engine
 from minicpm_edge.checkpoint.configs import draft_config
+from minicpm_edge.checkpoint.inspection import Checkpoint, inspect
 from minicpm_edge.checkpoint.pair import Pair, fetch_pair
 from minicpm_edge.checkpoint.shapes import is_matrix
 from minicpm_edge.checkpoint.sources import DRAFT_FILES, HubSettings
-from minicpm_edge.checkpoint.stored import Stored, inspect
 from minicpm_edge.checkpoint.weights import Weights
 from minicpm_edge.cli.console import LoadDisplay, progress_bar, run_command
-from minicpm_edge.loading import LoadOptions, load_pair
 from minicpm_edge.measure.workloads import built_in
 from minicpm_edge.models.config import DraftConfig
 from minicpm_edge.models.matrix import Matrix
+from minicpm_edge.options import LOADING, Settled
+from minicpm_edge.runtime.loading import load_pair
 
 _REPORT_TOKENS = 64
 
 
-def write_weights(stored: Stored[DraftConfig], bits: int, folder: Path) -> dict[str, Any]:
+def write_weights(stored: Checkpoint[DraftConfig], bits: int, folder: Path) -> dict[str, Any]:
     """Pack as the loader does, and give the config's `quantization`. DeepSpec's copies of the tables are left out."""
     weights = Weights(stored)
     arrays: dict[str, mx.array] = {}
@@ -56,7 +57,10 @@ def write_weights(stored: Stored[DraftConfig], bits: int, folder: Path) -> dict[
 
 def tokens_per_round(pair: Pair, label: str) -> float:
     """With the draft as stored, greedy, and all its tokens verified."""
-    with Engine(load_pair(pair, LoadOptions(draft_bits=16), lambda step: None)) as engine, progress_bar() as bar:
+    with (
+        Engine(load_pair(pair, Settled(LOADING, {"draft_bits": 16}), lambda step: None)) as engine,
+        progress_bar() as bar,
+    ):
         stats = [
             engine.generate(prompt.messages, temperature=0, schedule="fixed", max_tokens=_REPORT_TOKENS).stats
             for prompt in bar.track(built_in(), description=label)

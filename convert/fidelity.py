@@ -6,10 +6,10 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from minicpm_edge.checkpoint.stored import Stored
+from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.checkpoint.weights import Weights
 from minicpm_edge.cli.console import progress_bar
-from minicpm_edge.models.attention import Chain
+from minicpm_edge.models.attention import ChainLayout
 from minicpm_edge.models.config import TargetConfig
 from minicpm_edge.models.layer import Layer
 from minicpm_edge.text.tokenizer import Tokenizer
@@ -19,25 +19,25 @@ _MAX_TOKENS = 384
 _HEAD_ROWS = 8192
 
 
-def _final_hidden(stored: Stored[TargetConfig], texts: list[list[int]], advance: Callable[[], None]) -> mx.array:
+def _final_hidden(stored: Checkpoint[TargetConfig], texts: list[list[int]], advance: Callable[[], None]) -> mx.array:
     """[tokens of all texts, hidden], in float32, so that only the weights differ between two models."""
-    config, layout = stored.config, Chain(0)
+    config, layout = stored.config, ChainLayout(0)
     table = Weights(stored, dtype=mx.float32).matrix if stored.packing else Weights(stored).matrix
     embedding = table("model.embed_tokens")
     states = [embedding.rows(mx.array(ids)).astype(mx.float32) for ids in texts]
     del table, embedding
     for index in range(config.num_hidden_layers):
         # Opened anew for each layer, since a tensor once read lives as long as its opener.
-        layer = Layer.read(config, Weights(stored, expand=True), f"model.layers.{index}")
+        layer = Layer.read(config, Weights(stored, as_float32=True), f"model.layers.{index}")
         states = [layer.after_attention(x, layout.attend(*layer.before_attention(x, layout.positions))) for x in states]
         mx.eval(states)
         mx.clear_cache()
         advance()
-    norm = Weights(stored, expand=True).array("model.norm.weight")
+    norm = Weights(stored, as_float32=True).array("model.norm.weight")
     return mx.fast.rms_norm(mx.concatenate(states), norm, config.rms_norm_eps)
 
 
-def _log_probabilities(stored: Stored[TargetConfig], hidden: mx.array) -> mx.array:
+def _log_probabilities(stored: Checkpoint[TargetConfig], hidden: mx.array) -> mx.array:
     head = Weights(stored).matrix("model.embed_tokens" if stored.config.tie_word_embeddings else "lm_head")
     pieces = []
     for start in range(0, stored.config.vocab_size, _HEAD_ROWS):
@@ -49,7 +49,7 @@ def _log_probabilities(stored: Stored[TargetConfig], hidden: mx.array) -> mx.arr
 
 
 def compare(
-    source: Stored[TargetConfig], converted: Stored[TargetConfig], tokenizer: Tokenizer
+    source: Checkpoint[TargetConfig], converted: Checkpoint[TargetConfig], tokenizer: Tokenizer
 ) -> dict[str, dict[str, float]]:
     """For each built-in text, the mean KL(source || converted) in nats, and how often the best tokens agree."""
     passages = [(Path(__file__).parent / "texts" / file).read_text(encoding="utf-8") for file in _TEXTS.values()]

@@ -11,7 +11,7 @@ from typing import Any
 
 from minicpm_edge import InputError, __version__
 from minicpm_edge.checkpoint.configs import CONVERSION_RECORD, CONVERSION_VERSION, ConfigFile
-from minicpm_edge.checkpoint.sources import Source
+from minicpm_edge.checkpoint.sources import ModelSource
 from minicpm_edge.files import human_size
 
 LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
@@ -35,7 +35,7 @@ class Staging:
         self._write(_PENDING_CONFIG, kept)
         return ConfigFile(self.folder / _PENDING_CONFIG)
 
-    def write_record(self, source: Source, settings: dict[str, Any], report: dict[str, Any]) -> None:
+    def write_record(self, source: ModelSource, settings: dict[str, Any], report: dict[str, Any]) -> None:
         """A folder is recorded by its name alone, since the result may be published."""
         name = source.name if source.revision else source.folder.resolve().name
         record = {"source": name, "revision": source.revision, "settings": settings, "report": report}

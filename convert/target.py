@@ -22,16 +22,16 @@ from convert.fidelity import compare
 from convert.output import LICENCES, Staging, check_destination, staged
 from minicpm_edge import InputError
 from minicpm_edge.checkpoint.configs import target_config
+from minicpm_edge.checkpoint.formats.safetensors import INDEX, read_headers
+from minicpm_edge.checkpoint.inspection import Checkpoint, inspect
 from minicpm_edge.checkpoint.memory import check_weights_fit, physical_memory
 from minicpm_edge.checkpoint.shapes import is_matrix
-from minicpm_edge.checkpoint.shards import INDEX, read_headers
 from minicpm_edge.checkpoint.sources import TARGET_FILES, Wanted
-from minicpm_edge.checkpoint.stored import Stored, inspect
 from minicpm_edge.cli.console import progress_bar, run_command, say
 from minicpm_edge.files import MAX_JSON_BYTES, read_text
 from minicpm_edge.measure.baseline import config_for_mlx_lm, load_in_mlx_lm
 from minicpm_edge.models.config import TargetConfig
-from minicpm_edge.request import Prompter
+from minicpm_edge.runtime.request import Prompter
 
 _TEXT_FILES = ("tokenizer.json", *TARGET_FILES.optional, "special_tokens_map.json")
 _WANTED = Wanted(TARGET_FILES.required, (*_TEXT_FILES[1:], *LICENCES))
@@ -39,7 +39,7 @@ _TABLES = ("model.embed_tokens", "lm_head")
 
 
 @dataclass(frozen=True)
-class Settings:
+class Quantization:
     bits: int
     group_size: int
     head_bits: int
@@ -48,8 +48,10 @@ class Settings:
         return self.head_bits if name.removesuffix(".weight") in _TABLES else self.bits
 
 
-def _settings(stored: Stored[TargetConfig], bits: int, group_size: int | None, head_bits: int | None) -> Settings:
-    settings = Settings(bits, group_size or 64, head_bits or bits)
+def _settings(
+    stored: Checkpoint[TargetConfig], bits: int, group_size: int | None, head_bits: int | None
+) -> Quantization:
+    settings = Quantization(bits, group_size or 64, head_bits or bits)
     if settings.head_bits < bits:
         raise InputError(f"--head-bits {head_bits} is below --bits {bits}. The head needs at least as many.")
     for name, shape in stored.shapes.items():
@@ -61,7 +63,9 @@ def _settings(stored: Stored[TargetConfig], bits: int, group_size: int | None, h
     return settings
 
 
-def _already_as_asked(stored: Stored[TargetConfig], bits: int, group_size: int | None, head_bits: int | None) -> bool:
+def _already_as_asked(
+    stored: Checkpoint[TargetConfig], bits: int, group_size: int | None, head_bits: int | None
+) -> bool:
     if not stored.packing:
         return bits == 16 and all(header.dtype != "F32" for header in read_headers(stored.shards).values())
     table = stored.packing.get(_TABLES[0])
@@ -69,7 +73,7 @@ def _already_as_asked(stored: Stored[TargetConfig], bits: int, group_size: int |
     return stored.bits == bits and same_groups and head_bits in (None, table.bits if table else 16)
 
 
-def _copy_weights(stored: Stored[TargetConfig], staging: Staging) -> dict[str, Any]:
+def _copy_weights(stored: Checkpoint[TargetConfig], staging: Staging) -> dict[str, Any]:
     with progress_bar() as bar:
         for shard in bar.track(stored.shards, description="Copying"):
             staging.copy(stored.folder, [shard.name])
@@ -77,7 +81,7 @@ def _copy_weights(stored: Stored[TargetConfig], staging: Staging) -> dict[str, A
     return config_for_mlx_lm(stored)
 
 
-def _convert_weights(stored: Stored[TargetConfig], settings: Settings, staging: Staging) -> dict[str, Any]:
+def _convert_weights(stored: Checkpoint[TargetConfig], settings: Quantization, staging: Staging) -> dict[str, Any]:
     from mlx_lm.utils import dequantize_model, quantize_model, save_model
 
     model, config = load_in_mlx_lm(stored), without_quantization(config_for_mlx_lm(stored))

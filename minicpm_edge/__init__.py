@@ -1,8 +1,9 @@
 """MiniCPM5-2B with its DSpark draft, in MLX. These names are public, and nothing else is."""
 
 from minicpm_edge import blas as _blas
-from minicpm_edge.chat import Chat
-from minicpm_edge.engine import Engine
+from minicpm_edge.api.chat import Chat
+from minicpm_edge.api.engine import Engine
+from minicpm_edge.api.stream import Stream
 from minicpm_edge.errors import ContextError, DownloadError, Error, InputError, ModelError
 from minicpm_edge.events import (
     Done,
@@ -18,7 +19,6 @@ from minicpm_edge.events import (
     ToolCall,
 )
 from minicpm_edge.options import Options
-from minicpm_edge.stream import Stream
 
 __version__ = "0.1.0"
 

@@ -21,8 +21,6 @@ from bench.synthetic import (
     write_model,
 )
 from minicpm_edge import Engine
-from minicpm_edge.measure.arms import runtime_of
-from minicpm_edge.worker import MLX_THREAD
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -50,7 +48,7 @@ class Folders:
 
 def inside(engine, look):
     """Look at an engine's runtime from the MLX thread, once its queue is empty."""
-    return MLX_THREAD.call(lambda: look(runtime_of(engine)))
+    return engine._session.inside(look)
 
 
 def edit_json(path, **changes):

@@ -7,7 +7,7 @@ from typing import Any
 from minicpm_edge.errors import InputError, ModelError
 from minicpm_edge.files import read_json
 from minicpm_edge.models.config import DraftConfig, TargetConfig
-from minicpm_edge.options import RULES, Sampling
+from minicpm_edge.options import SAMPLING, Sampling, check_options
 
 FETCH_AGAIN = "Download or convert the model again."
 CONVERSION_RECORD = "conversion.json"
@@ -217,13 +217,13 @@ def generation_defaults(config: ConfigFile) -> tuple[Sampling, set[int]]:
     if not path.exists():
         return Sampling(), end_ids
     file = ConfigFile(path)
-    given = {name: file.get(name) for name in vars(Sampling())}
+    given = {name: file.get(name) for name in SAMPLING}
     if file.get("do_sample") is not None:
         given["temperature"] = file.get("temperature", 1.0) if file.get("do_sample") else 0.0
     if given["top_k"] == -1:
         given["top_k"] = 0
     try:
-        checked = {name: RULES[name].check(name, value) for name, value in given.items() if value is not None}
+        checked = check_options(given)
     except InputError as error:
         raise ModelError(f"In {path}, {error} Correct it, or remove it.") from None
     return Sampling(**checked), end_ids | set(file.ids("eos_token_id"))

@@ -1,6 +1,5 @@
 """A target and its draft: found, fetched and checked, and then loaded."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,33 +7,33 @@ from typing import TYPE_CHECKING
 
 from minicpm_edge.checkpoint.catalog import DEMO_DRAFT, TARGETS, draft_for
 from minicpm_edge.checkpoint.configs import check_fit, draft_config, read_config, target_config
-from minicpm_edge.checkpoint.sources import DRAFT_FILES, TARGET_FILES, HubSettings, Report, Source, locate
-from minicpm_edge.checkpoint.stored import Stored, inspect
+from minicpm_edge.checkpoint.inspection import Checkpoint, inspect
+from minicpm_edge.checkpoint.sources import DRAFT_FILES, TARGET_FILES, HubSettings, ModelSource, Report, locate
 from minicpm_edge.errors import DownloadError
 from minicpm_edge.events import Progress
-from minicpm_edge.models.config import DraftConfig, TargetConfig
+from minicpm_edge.models.config import DraftConfig, StackConfig, TargetConfig
+from minicpm_edge.options import Name
 
 if TYPE_CHECKING:
     from minicpm_edge.models.draft import Draft
     from minicpm_edge.models.target import Target
 
-Name = str | os.PathLike[str]
 _WITHOUT_DRAFT = " To run without the draft, use --draft none."
 
 
 @dataclass(frozen=True)
 class Pair:
-    target_source: Source
-    target: Stored[TargetConfig]
-    draft_source: Source | None
-    draft: Stored[DraftConfig] | None
+    target_source: ModelSource
+    target: Checkpoint[TargetConfig]
+    draft_source: ModelSource | None
+    draft: Checkpoint[DraftConfig] | None
 
     @property
     def demo(self) -> bool:
         return draft_for(self.target.config) == DEMO_DRAFT
 
-    def weight_bytes(self, expand: bool, draft_bits: int) -> int:
-        if expand:
+    def weight_bytes(self, as_float32: bool, draft_bits: int) -> int:
+        if as_float32:
             return 4 * (self.target.parameters + (self.draft.parameters if self.draft else 0))
         if not self.draft:
             return self.target.nbytes
@@ -43,21 +42,21 @@ class Pair:
         draft = min(self.draft.nbytes, self.draft.parameters * (draft_bits + 0.5) / 8)
         return int(self.target.nbytes + draft + rough_head)
 
-    def token_bytes(self, expand: bool) -> int:
-        configs = [self.target.config] + ([self.draft.config] if self.draft else [])
-        return sum(config.cache_values_per_token for config in configs) * (4 if expand else 2)
+    @property
+    def configs(self) -> list[StackConfig]:
+        return [self.target.config] + ([self.draft.config] if self.draft else [])
 
-    def build(self, expand: bool, draft_bits: int) -> "tuple[Target, Draft | None]":
+    def build(self, as_float32: bool, draft_bits: int) -> "tuple[Target, Draft | None]":
         """The models, with their weights still unread."""
         from minicpm_edge.checkpoint.weights import Weights
         from minicpm_edge.models.draft import Draft
         from minicpm_edge.models.target import Target
 
-        target = Target(self.target.config, Weights(self.target, expand=expand))
+        target = Target(self.target.config, Weights(self.target, as_float32=as_float32))
         if not self.draft:
             return target, None
-        weights = Weights(self.draft, expand=expand, dtype=target.dtype, bits=draft_bits)
-        return target, Draft(self.draft.config, weights, target, rough_head=not expand)
+        weights = Weights(self.draft, as_float32=as_float32, dtype=target.dtype, bits=draft_bits)
+        return target, Draft(self.draft.config, weights, target, rough_head=not as_float32)
 
 
 @contextmanager

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 from minicpm_edge.checkpoint.catalog import TARGETS
 from minicpm_edge.checkpoint.configs import foreign_format
-from minicpm_edge.checkpoint.shards import INDEX, shard_names
+from minicpm_edge.checkpoint.formats.safetensors import INDEX, shard_names
 from minicpm_edge.errors import DownloadError, InputError, ModelError
 from minicpm_edge.events import Progress
 from minicpm_edge.files import human_size
 from minicpm_edge.options import suggest
 
 if TYPE_CHECKING:
-    from minicpm_edge.checkpoint.hub_cache import CachedRepo
+    from minicpm_edge.checkpoint.hub.cache import CachedRepo
 
 Report = Callable[[Progress], object]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -44,7 +44,7 @@ class HubSettings:
     refresh: bool = False  # ask the hub even when a whole copy is cached
 
 
-class Source:
+class ModelSource:
     """A folder. Its config.json can be read at once, and the rest after `fetch`."""
 
     def __init__(self, name: str, folder: Path, revision: str | None = None, notice: str | None = None) -> None:
@@ -55,9 +55,9 @@ class Source:
         pass
 
 
-class Download(Source):
+class Download(ModelSource):
     def __init__(self, repo: str, revision: str, cached: "CachedRepo", wanted: Wanted) -> None:
-        from minicpm_edge.checkpoint.hub_client import Hub
+        from minicpm_edge.checkpoint.hub.client import Hub
 
         self._hub, self._cached = Hub(repo, cached.root), cached
         self._commit, listing = self._hub.listing(revision)
@@ -80,7 +80,7 @@ class Download(Source):
             self.notice = f"Fetching {repo} ({human_size(sum(self._sizes.values()))}) into {cached.path}"
 
     def fetch(self, report: Report) -> None:
-        from minicpm_edge.checkpoint.hub_client import explained
+        from minicpm_edge.checkpoint.hub.client import explained
 
         if self._lacking:
             raise ModelError(f"The repo {self.name} lacks {self._lacking}. Use a complete copy of the model.")
@@ -102,7 +102,7 @@ class Download(Source):
             self._cached.seal(self._absent)
 
 
-def locate(name: str | os.PathLike[str], wanted: Wanted, hub: HubSettings, revision: str | None = None) -> Source:
+def locate(name: str | os.PathLike[str], wanted: Wanted, hub: HubSettings, revision: str | None = None) -> ModelSource:
     """A string is one of our names first, then a folder that exists, then a hub id."""
     if isinstance(name, str) and name in TARGETS:
         return _on_hub(TARGETS[name], revision or "main", wanted, hub)
@@ -110,7 +110,7 @@ def locate(name: str | os.PathLike[str], wanted: Wanted, hub: HubSettings, revis
     if str(name) and os.path.isdir(path):
         if revision:
             raise InputError(f"{name} is a folder, which has no revisions. Leave out the revision.")
-        return Source(str(name), path)
+        return ModelSource(str(name), path)
     if os.path.isfile(path):
         if path.suffix == ".gguf":
             raise foreign_format(name, "GGUF")
@@ -122,10 +122,10 @@ def locate(name: str | os.PathLike[str], wanted: Wanted, hub: HubSettings, revis
     raise ModelError(f"The folder {name} does not exist. Check the path.")
 
 
-def _on_hub(repo: str, revision: str, wanted: Wanted, hub: HubSettings) -> Source:
+def _on_hub(repo: str, revision: str, wanted: Wanted, hub: HubSettings) -> ModelSource:
     from huggingface_hub import constants
 
-    from minicpm_edge.checkpoint.hub_cache import CachedRepo
+    from minicpm_edge.checkpoint.hub.cache import CachedRepo
 
     if ".." in revision or revision.startswith("/"):
         raise InputError(f"{revision!r} is not a revision. Pass a branch, a tag or a commit.")
@@ -133,7 +133,7 @@ def _on_hub(repo: str, revision: str, wanted: Wanted, hub: HubSettings) -> Sourc
     missing, unknown = cached.missing(wanted.required), cached.unaccounted(wanted.optional)
     if unknown == ["chat_template.jinja"] and _has_inline_template(cached.folder):
         unknown = []
-    local = Source(repo, cached.folder, cached.commit)
+    local = ModelSource(repo, cached.folder, cached.commit)
     if not (missing or unknown or hub.refresh):
         return local
     if hub.offline or constants.HF_HUB_OFFLINE:

@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from minicpm_edge.checkpoint.stored import Stored
+from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.models.matrix import Matrix
 
 
@@ -12,16 +12,16 @@ class Weights:
     """Nothing is read until a model's parts are evaluated. Drop this first, so that sources are freed as they go."""
 
     def __init__(
-        self, stored: Stored[Any], *, expand: bool = False, dtype: mx.Dtype | None = None, bits: int = 16
+        self, stored: Checkpoint[Any], *, as_float32: bool = False, dtype: mx.Dtype | None = None, bits: int = 16
     ) -> None:
-        """`bits` packs what is stored dense, `expand` unpacks to float32, and `dtype` is that of activations."""
-        self._packing, self._expand, self._bits = stored.packing, expand, bits
+        """`bits` packs what is stored dense, `as_float32` unpacks to float32, and `dtype` is that of activations."""
+        self._packing, self._expand, self._bits = stored.packing, as_float32, bits
         self._arrays: dict[str, mx.array] = {}
         for shard in stored.shards:
             self._arrays |= cast(dict[str, mx.array], mx.load(str(shard), format="safetensors"))
         # One stray float32 tensor would promote everything after it, so all take the first matrix's type.
         first = next(iter(stored.shapes)).removesuffix(".weight")
-        self.dtype = mx.float32 if expand else dtype or self._stored(first).dtype
+        self.dtype = mx.float32 if as_float32 else dtype or self._stored(first).dtype
 
     def _stored(self, module: str) -> Matrix:
         if module not in self._packing:

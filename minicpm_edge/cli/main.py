@@ -3,12 +3,12 @@
 import click
 
 from minicpm_edge import __version__
-from minicpm_edge.cli.bench import bench
-from minicpm_edge.cli.chat import chat
+from minicpm_edge.cli.commands.bench import bench
+from minicpm_edge.cli.commands.chat import chat
+from minicpm_edge.cli.commands.doctor import doctor
+from minicpm_edge.cli.commands.pull import pull
+from minicpm_edge.cli.commands.run import run
 from minicpm_edge.cli.console import run_command
-from minicpm_edge.cli.doctor import doctor
-from minicpm_edge.cli.pull import pull
-from minicpm_edge.cli.run import run
 
 
 class _ChatByDefault(click.Group):

@@ -5,68 +5,59 @@ import tomllib
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 import platformdirs
 
 from minicpm_edge import Engine, InputError
+from minicpm_edge.api.engine import open_session
 from minicpm_edge.cli.console import LoadDisplay
 from minicpm_edge.files import read_text
-from minicpm_edge.options import RULES, check_options, suggest
+from minicpm_edge.options import ASKING, LOADING, SYSTEM, Option, suggest
+
+if TYPE_CHECKING:
+    from minicpm_edge.runtime.session import Session
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 APP = "minicpm-edge"
 
-# Each name's type and help. The flag is the name with hyphens.
-SOURCE: dict[str, tuple[Any, str]] = {
-    "model": (str, "4bit (the default), 8bit, bf16, demo, a hub id or a folder."),
-    "draft": (str, "auto (the default), none, a hub id or a folder."),
-    "revision": (str, "A branch, tag or commit of the model."),
-    "cache_dir": (str, "Where downloads go, in place of the Hugging Face cache."),
-    "offline": (bool, "Never use the network."),
-}
-LOADING = SOURCE | {
-    "precision": (click.Choice(["native", "float32"]), "Default: native on a GPU, float32 on a CPU."),
-    "draft_bits": (click.Choice([4, 8, 16]), "Default: 4 with native, 16 with float32."),
-    "max_context": (click.IntRange(2), "Default: 32768 tokens, or less where memory is short."),
-    "cache_bytes": (click.IntRange(0), "Memory for keeping chats warm."),
-}
-ASKING: dict[str, tuple[Any, str]] = {
-    "max_tokens": (int, "The most tokens in a reply, reasoning included."),
-    "temperature": (float, "0 is greedy. Sampling defaults are the model's own."),
-    "top_p": (float, "Sample from the tokens that hold this share of the probability."),
-    "top_k": (int, "Sample from this many tokens; 0 for all."),
-    "min_p": (float, "Drop tokens less likely than this share of the best."),
-    "repetition_penalty": (float, "1 is none. Default while thinking: 1.05."),
-    "seed": (int, "One seed gives one text."),
-    "stop": (str, "End the answer before this text. May be repeated."),
-    "think": (bool, "Reason before answering."),
-    "think_budget": (int, "Close the reasoning after this many tokens."),
-    "schedule": (click.Choice(["auto", "fixed", "off"]), "How to speculate. Default: auto."),
-    "acceptance": (click.Choice(["coupled", "rejection"]), "How sampled guesses are judged. Default: coupled."),
-}
-SYSTEM = {"system": (str, "The system prompt.")}
+
+def flag_type(option: Option) -> Any:
+    spelling = option.rule.spelling
+    if isinstance(spelling, tuple):
+        return click.Choice(spelling)
+    return click.types.convert_type(str if spelling is list else spelling)
 
 
-def _check_flag(context: click.Context, flag: click.Parameter, value: Any) -> Any:
-    if value is None or value == ():
-        return None
-    try:
-        return RULES[flag.name].check(flag.opts[0], value) if flag.name in RULES else value
-    except InputError as error:
-        raise click.UsageError(str(error), context) from None
+def with_flags(declared: Mapping[str, Option]) -> dict[str, Option]:
+    return {name: option for name, option in declared.items() if option.rule.spelling}
 
 
-def flags(*groups: Mapping[str, tuple[Any, str]]) -> Callable[[Command], Command]:
+SETTABLE = with_flags(ASKING)
+
+
+def _flag(name: str, option: Option) -> Callable[[Command], Command]:
+    flag = "--" + name.replace("_", "-")
+
+    def check(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
+        try:
+            return None if value is None or value == () else option.rule.check(flag, value)
+        except InputError as error:
+            raise click.UsageError(str(error), context) from None
+
+    if option.rule.spelling is bool:
+        return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=option.help)
+    repeated = option.rule.spelling is list
+    return click.option(flag, type=flag_type(option), multiple=repeated, callback=check, help=option.help)
+
+
+def flags(*groups: Mapping[str, Option]) -> Callable[[Command], Command]:
+    """A flag for each of these options: its name, with hyphens."""
+
     def decorate(command: Command) -> Command:
-        for name, (kind, text) in reversed([item for group in groups for item in group.items()]):
-            flag = name.replace("_", "-")
-            if kind is bool:
-                option = click.option(f"--{flag}/--no-{flag}", default=None, help=text)
-            else:
-                option = click.option(f"--{flag}", type=kind, multiple=name == "stop", callback=_check_flag, help=text)
-            command = option(command)
+        for name, option in reversed([item for group in groups for item in with_flags(group).items()]):
+            command = _flag(name, option)(command)
         return command
 
     return decorate
@@ -77,7 +68,7 @@ def config_path() -> Path:
 
 
 def _read_defaults(path: Path) -> dict[str, Any]:
-    known = LOADING | ASKING | SYSTEM
+    known = with_flags(LOADING | ASKING | SYSTEM)
     try:
         defaults = {key.replace("-", "_"): value for key, value in tomllib.loads(read_text(path)).items()}
     except tomllib.TOMLDecodeError as cause:
@@ -86,13 +77,9 @@ def _read_defaults(path: Path) -> dict[str, Any]:
         for name, value in defaults.items():
             if name not in known:
                 raise InputError(f"there is no setting {name!r}. {suggest(name, known)}")
-            kind = known[name][0]
-            if name in RULES:
-                check_options({name: value})
-            elif isinstance(kind, click.ParamType):
-                defaults[name] = kind.convert(str(value), None, None)
-            elif not isinstance(value, kind):
-                raise InputError(f"{name} must be {'true or false' if kind is bool else 'a quoted string'}.")
+            if name in LOADING and known[name].rule.spelling not in (str, bool):
+                value = flag_type(known[name]).convert(str(value), None, None)  # A number may be in quotes.
+            defaults[name] = known[name].rule.check(name, value)
     except InputError as error:
         raise InputError(f"In {path}, {error}") from None
     except click.BadParameter as error:
@@ -120,3 +107,8 @@ class Settings:
     def load_engine(self) -> Engine:
         with closing(LoadDisplay()) as display:
             return Engine.load(**self.loading, progress=display)
+
+    def open_session(self) -> "Session":
+        """For the commands that measure, and so need more than the public API."""
+        with closing(LoadDisplay()) as display:
+            return open_session(self.loading, display)

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from minicpm_edge.models.cache import KVCache
 from minicpm_edge.models.draft import Draft
-from minicpm_edge.models.target import Pass, Target
+from minicpm_edge.models.target import Target, TargetOutput
 
 PREFILL_CHUNK = 512
 # Taps wait to be projected together, so that a paused draft costs next to nothing.
@@ -50,12 +50,12 @@ class Context:
         copy.settle()
         return copy
 
-    def run(self, tokens: mx.array, parents: Sequence[int] = (), skip: int = 0) -> Pass:
+    def run(self, tokens: mx.array, parents: Sequence[int] = (), skip: int = 0) -> TargetOutput:
         """Run the target on rows that `keep` may then add. `skip` leaves room for a pass still in flight."""
         tapped = self.draft.config.target_layer_ids if self.draft and self.drafting else ()
         return self.target(tokens, self.target_cache, self.length + skip, parents, tapped)
 
-    def keep(self, run: Pass, tokens: Sequence[int], rows: Sequence[int] | None = None) -> None:
+    def keep(self, run: TargetOutput, tokens: Sequence[int], rows: Sequence[int] | None = None) -> None:
         """Add the tokens that these rows of a pass held; by default, its first rows."""
         path = None if rows is None or rows[-1] == len(rows) - 1 else mx.array(list(rows))
         if path is not None:

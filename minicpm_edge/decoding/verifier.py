@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.nucleus import integers
-from minicpm_edge.decoding.rejection import accept_or_redraw
-from minicpm_edge.decoding.sampling import Block, Choice, Sampler
-from minicpm_edge.models.target import Pass
+from minicpm_edge.decoding.sampling.nucleus import integers
+from minicpm_edge.decoding.sampling.rejection import accept_or_redraw
+from minicpm_edge.decoding.sampling.sampler import Choice, GuessRows, Sampler
+from minicpm_edge.models.target import TargetOutput
 
 
 @dataclass(frozen=True)
 class _InFlight:
     parents: tuple[int, ...]
-    run: Pass
+    run: TargetOutput
     choice: Choice
     report: mx.array  # each row's token, then each row's choice, then any flags: one array for one wait
 
@@ -29,10 +29,10 @@ class Verifier:
         """Whether the next round has already started, as a plain step."""
         return self._ahead is not None
 
-    def verify(self, block: Block, run_ahead: bool) -> list[int]:
+    def verify(self, block: GuessRows, run_ahead: bool) -> list[int]:
         """The accepted guesses and the target's next token. The context keeps the rows that led to them."""
         flight = self._ahead or self._launch(block, skip=0)
-        self._ahead = self._launch(Block(flight.choice.tokens), skip=1) if run_ahead else None
+        self._ahead = self._launch(GuessRows(flight.choice.tokens), skip=1) if run_ahead else None
         count = len(flight.parents)
         report = integers(flight.report)
         held, chosen, unresolved = report[:count], report[count : 2 * count], report[2 * count :]
@@ -50,7 +50,7 @@ class Verifier:
         self._sampler.note(tokens)
         return tokens
 
-    def _launch(self, block: Block, skip: int) -> _InFlight:
+    def _launch(self, block: GuessRows, skip: int) -> _InFlight:
         context = self._context
         run = context.run(block.tokens, block.parents, skip)
         logits, position = context.target.logits(run.hidden), context.length + skip + 1

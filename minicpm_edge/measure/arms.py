@@ -1,19 +1,19 @@
 """The things that a benchmark compares. Each takes the same token ids, and is timed in the same way."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import pairwise
 from time import perf_counter
 from typing import Any, TypeVar
 
+from minicpm_edge.api.engine import Engine
+from minicpm_edge.decoding.drafting.tree import head_confidence
 from minicpm_edge.decoding.loop import Decoder
-from minicpm_edge.decoding.scheduler import Round
-from minicpm_edge.decoding.tree import head_confidence
-from minicpm_edge.engine import Engine
+from minicpm_edge.decoding.planning.scheduler import Round
 from minicpm_edge.events import Text
 from minicpm_edge.options import Sampling, Schedule
-from minicpm_edge.runtime import Runtime
-from minicpm_edge.worker import MLX_THREAD
+from minicpm_edge.runtime.batcher import Batcher
+from minicpm_edge.runtime.session import Session
 
 T = TypeVar("T")
 DRAFT_ON, DRAFT_OFF, FIXED, MLX_LM = "draft on", "draft off", "fixed", "mlx-lm"
@@ -46,12 +46,6 @@ class Timing:
 Arm = Callable[[Task], Timing]
 
 
-def runtime_of(engine: Engine) -> Runtime:
-    """To be used on the MLX thread alone."""
-    assert engine._loaded.runtime
-    return engine._loaded.runtime
-
-
 def _record(played: Round) -> dict[str, Any]:
     guesses = played.plan.guesses
     outcomes = guesses.outcomes(played.tokens) if guesses.source == "tree" else {}
@@ -65,10 +59,10 @@ def _record(played: Round) -> dict[str, Any]:
 
 
 class EngineArm:
-    """With a `decoder` of its own, an arm learns nothing from the others on the same engine."""
+    """With a `decoder` of its own, an arm learns nothing from the others on the same session."""
 
-    def __init__(self, engine: Engine, schedule: Schedule, decoder: Decoder | None = None) -> None:
-        self._engine, self._schedule, self._decoder = engine, schedule, decoder or Decoder()
+    def __init__(self, session: Session, schedule: Schedule, decoder: Decoder | None = None) -> None:
+        self._session, self._schedule, self._decoder = session, schedule, decoder or Decoder()
         self.after_round: Callable[[], None] = lambda: None
 
     def __call__(self, task: Task) -> Timing:
@@ -78,15 +72,14 @@ class EngineArm:
             rounds.append(played)
             self.after_round()
 
-        def prepare() -> None:
-            runtime = runtime_of(self._engine)
-            runtime.decoder, runtime.watch = self._decoder, watch
+        def prepare(batcher: Batcher) -> None:
+            batcher.decoder, batcher.watch = self._decoder, watch
             if not task.warm:
-                runtime.pool.clear()
+                batcher.pool.clear()
 
-        MLX_THREAD.call(prepare)
-        options: dict[str, Any] = asdict(task.sampling) | {"max_tokens": task.max_tokens, "seed": task.seed}
-        with self._engine.stream(task.prompt, schedule=self._schedule, **options) as stream:
+        self._session.inside(prepare)
+        options: dict[str, Any] = vars(task.sampling) | {"max_tokens": task.max_tokens, "seed": task.seed}
+        with Engine(self._session).stream(task.prompt, schedule=self._schedule, **options) as stream:
             pieces = [perf_counter() for event in stream if isinstance(event, Text)]
         assert stream.reply
         stats = stream.reply.stats

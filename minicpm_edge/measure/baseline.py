@@ -10,14 +10,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from minicpm_edge.checkpoint.stored import Stored
-from minicpm_edge.decoding.pool import common_prefix
+from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.measure.arms import Task, Timing, waits_between
 from minicpm_edge.models.config import TargetConfig
-from minicpm_edge.worker import EXITING, MLX_THREAD
+from minicpm_edge.runtime.pool import common_prefix
+from minicpm_edge.runtime.threads import EXITING, MLX_THREAD
 
 
-def config_for_mlx_lm(stored: Stored[TargetConfig]) -> dict[str, Any]:
+def config_for_mlx_lm(stored: Checkpoint[TargetConfig]) -> dict[str, Any]:
     """mlx-lm reads RoPE's theta under one spelling only, and without it silently uses 10000."""
     explicit = {"rope_theta": stored.config.rope_theta, "tie_word_embeddings": stored.config.tie_word_embeddings}
     config = stored.file.values | explicit | {"rope_scaling": None}
@@ -26,7 +26,7 @@ def config_for_mlx_lm(stored: Stored[TargetConfig]) -> dict[str, Any]:
     return config
 
 
-def load_in_mlx_lm(stored: Stored[TargetConfig]) -> Any:
+def load_in_mlx_lm(stored: Checkpoint[TargetConfig]) -> Any:
     """Lazily, through a folder that shows mlx-lm nothing but the shards and the config that we have checked."""
     from mlx_lm.utils import load_model
 
@@ -37,7 +37,7 @@ def load_in_mlx_lm(stored: Stored[TargetConfig]) -> Any:
         return load_model(Path(view), lazy=True)[0]
 
 
-def load_baseline(stored: Stored[TargetConfig], precision: str) -> Any:
+def load_baseline(stored: Checkpoint[TargetConfig], precision: str) -> Any:
     from mlx_lm.utils import dequantize_model
 
     model = load_in_mlx_lm(stored)
@@ -50,7 +50,7 @@ def load_baseline(stored: Stored[TargetConfig], precision: str) -> Any:
 class MlxLmArm:
     """Its own `generate_step`, with its own sampler and prompt cache. It is spared detokenizing."""
 
-    def __init__(self, stored: Stored[TargetConfig], precision: str, end_ids: Set[int]) -> None:
+    def __init__(self, stored: Checkpoint[TargetConfig], precision: str, end_ids: Set[int]) -> None:
         self._model = MLX_THREAD.call(lambda: load_baseline(stored, precision))
         MLX_THREAD.call(lambda: mx.eval(self._model.parameters()))
         self._end_ids = end_ids

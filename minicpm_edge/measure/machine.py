@@ -7,11 +7,14 @@ import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from minicpm_edge import Engine, __version__, blas
+from minicpm_edge import __version__, blas
 from minicpm_edge.checkpoint.catalog import MINICPM5_DRAFT, draft_for
 from minicpm_edge.checkpoint.memory import physical_memory
+
+if TYPE_CHECKING:
+    from minicpm_edge.runtime.session import Session
 
 
 def _output(*command: str) -> str:
@@ -57,9 +60,9 @@ def describe_machine() -> dict[str, Any]:
     }
 
 
-def describe_model(engine: Engine) -> dict[str, Any]:
+def describe_model(session: "Session") -> dict[str, Any]:
     """A folder is given by its name alone, since results are meant to be shared."""
-    info, target = engine.info, engine._loaded.pair.target
+    info, target = session.info, session.pair.target
     return {
         "model": info.model if info.revision else target.folder.resolve().name,
         "revision": info.revision,

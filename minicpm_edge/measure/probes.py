@@ -7,12 +7,12 @@ from typing import Any
 import mlx.core as mx
 
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.costs import WIDTHS
-from minicpm_edge.decoding.pool import common_prefix
-from minicpm_edge.decoding.rejection import filtered_probabilities
-from minicpm_edge.decoding.sampling import Sampler
+from minicpm_edge.decoding.planning.costs import WIDTHS
+from minicpm_edge.decoding.sampling.rejection import filtered_probabilities
+from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.measure.arms import Task
 from minicpm_edge.models.target import Target
+from minicpm_edge.runtime.pool import common_prefix
 
 _NEAR_TIE_STEPS = 4
 

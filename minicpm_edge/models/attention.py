@@ -25,7 +25,7 @@ def is_chain(parents: Sequence[int]) -> bool:
     return all(parent == row - 1 for row, parent in enumerate(parents))
 
 
-class Chain:
+class ChainLayout:
     """Rows that follow one another from position `start`."""
 
     def __init__(self, start: int) -> None:
@@ -35,7 +35,7 @@ class Chain:
         return attend(queries, keys, values, "causal" if queries.shape[2] > 1 else None)
 
 
-class Tree:
+class TreeLayout:
     """Rows that each see the cache and their own ancestors. A parent comes before its children."""
 
     def __init__(self, start: int, parents: Sequence[int]) -> None:

@@ -1,5 +1,7 @@
 """Keys and values, grown in steps and written in place."""
 
+from collections.abc import Iterable
+
 import mlx.core as mx
 
 from minicpm_edge.models.config import StackConfig
@@ -11,6 +13,11 @@ def capacity_for(rows: int) -> int:
     """Steps widen with the length, so that all the copying stays proportional to it."""
     step = max(STEP, 1 << max(rows.bit_length() - 5, 0))
     return -(-rows // step) * step
+
+
+def token_bytes(configs: Iterable[StackConfig], value_bytes: int) -> int:
+    """What one token takes in the caches of these models."""
+    return sum(2 * c.num_hidden_layers * c.num_key_value_heads * c.head_dim for c in configs) * value_bytes
 
 
 class KVCache:
@@ -31,7 +38,7 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        return self.capacity * self._config.cache_values_per_token * self._dtype.size
+        return self.capacity * token_bytes([self._config], self._dtype.size)
 
     def reserve(self, rows: int) -> None:
         if rows > self.capacity:

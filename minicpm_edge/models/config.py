@@ -15,10 +15,6 @@ class StackConfig:
     rms_norm_eps: float
     rope_theta: float
 
-    @property
-    def cache_values_per_token(self) -> int:
-        return 2 * self.num_hidden_layers * self.num_key_value_heads * self.head_dim
-
 
 @dataclass(frozen=True, kw_only=True)
 class TargetConfig(StackConfig):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from minicpm_edge.models.attention import Chain, Tree, is_chain
+from minicpm_edge.models.attention import ChainLayout, TreeLayout, is_chain
 from minicpm_edge.models.cache import KVCache
 from minicpm_edge.models.config import TargetConfig
 from minicpm_edge.models.layer import Layer
@@ -16,7 +16,7 @@ _START_AFTER_LAYERS = (1, 9)
 
 
 @dataclass(frozen=True)
-class Pass:
+class TargetOutput:
     hidden: mx.array  # [rows, hidden], before the last norm
     taps: mx.array | None  # [rows, taps * hidden]
     written: list[mx.array]  # for a tree, each layer's new keys and then its values
@@ -38,11 +38,11 @@ class Target:
 
     def __call__(
         self, tokens: mx.array, cache: KVCache, start: int, parents: Sequence[int] = (), tapped: Sequence[int] = ()
-    ) -> Pass:
+    ) -> TargetOutput:
         """Run rows after the cache's first `start`: a chain, unless `parents` makes them a tree."""
         end = start + tokens.size
         cache.reserve(end)
-        layout = Chain(start) if is_chain(parents) else Tree(start, parents)
+        layout = ChainLayout(start) if is_chain(parents) else TreeLayout(start, parents)
         x = self.embed_tokens.rows(tokens)
         leaving, written = {}, []
         for index, layer in enumerate(self.layers):
@@ -51,12 +51,12 @@ class Target:
             x = layer.after_attention(x, layout.attend(queries, *cache.read(index, 0, end)))
             if index in tapped:
                 leaving[index] = x
-            if isinstance(layout, Tree):
+            if isinstance(layout, TreeLayout):
                 written += [keys, values]
             if index in _START_AFTER_LAYERS:
                 mx.async_eval(x)
         taps = mx.concatenate([leaving[index] for index in tapped], axis=-1) if tapped else None
-        return Pass(x, taps, written)
+        return TargetOutput(x, taps, written)
 
     def logits(self, hidden: mx.array) -> mx.array:
         return self.lm_head(mx.fast.rms_norm(hidden, self.norm, self.config.rms_norm_eps))

@@ -32,7 +32,7 @@ class ReplyWriter:
         self.finish_reason: FinishReason | None = None
 
     @property
-    def room(self) -> int:
+    def tokens_left(self) -> int:
         return self._rules.max_tokens - len(self.tokens)
 
     @property
@@ -68,7 +68,7 @@ class ReplyWriter:
             self._looping = self._splitter.thinking and self._guard.loops_with(token)
         if ended or self._splitter.stopped:
             self.finish_reason = "stop"
-        elif not self.room:
+        elif not self.tokens_left:
             self.finish_reason = "length"
 
     def _publish(self, events: Sequence[Event]) -> None:

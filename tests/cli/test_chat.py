@@ -221,14 +221,14 @@ def test_the_prompt_takes_typing_while_the_weights_load(greeter, tmp_path):
     program = f"""
 import os, time
 from minicpm_edge.cli.main import main
-from minicpm_edge.runtime import Runtime
-read_more, calls = Runtime.read_more, []
+from minicpm_edge.runtime.batcher import Batcher
+read_more, calls = Batcher.read_more, []
 def slowly(runtime):
     while calls and not os.path.exists({str(tmp_path / "go")!r}):
         time.sleep(0.02)
     calls.append(1)
     return read_more(runtime)
-Runtime.read_more = slowly
+Batcher.read_more = slowly
 main()
 """
     terminal = Terminal([COMMAND[0], "-c", program, *greeter.flags])

@@ -4,8 +4,8 @@ import pytest
 
 from bench.extremes import scramble_draft
 from minicpm_edge.checkpoint.catalog import DEMO_DRAFT
-from minicpm_edge.measure import checks
-from minicpm_edge.measure.findings import check_machine
+from minicpm_edge.measure.doctor import checks
+from minicpm_edge.measure.doctor.findings import check_machine
 from minicpm_edge.measure.machine import describe_machine, power_state
 from tests.pairs import inside, words
 from tests.terminal import run
@@ -52,9 +52,9 @@ def test_wrong_arithmetic_fails_the_check_against_mlx_lm(engine):
             layer._replace(before=layer.before._replace(rope_theta=1e4)) for layer in runtime.target.layers
         ]
 
-    assert next(checks.check_pair(engine)).status == "pass"
+    assert next(checks.check_pair(engine._session)).status == "pass"
     inside(engine, use_the_wrong_theta)
-    assert next(checks.check_pair(engine)).status == "fail"
+    assert next(checks.check_pair(engine._session)).status == "fail"
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from minicpm_edge import Prefill, Reasoning, Text
-from minicpm_edge.cli.blocks import MAX_TAIL, BlockCutter, Prose
-from minicpm_edge.cli.terminal_view import TerminalView
+from minicpm_edge.cli.render.blocks import MAX_TAIL, BlockCutter, Prose
+from minicpm_edge.cli.render.terminal_view import TerminalView
 
 DOCUMENT = """# Title
 

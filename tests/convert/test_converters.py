@@ -55,7 +55,7 @@ def test_a_target_at_each_width_runs_here_and_in_mlx_lm(babbler, tmp_path):
 def test_the_reports_figures_are_those_that_mlx_lm_gives(babbler, tmp_path, engine):
     convert(target, babbler.target, tmp_path / "out")
     text = (DATA.parent.parent / "convert" / "texts" / "code.txt").read_text()
-    ids = mx.array([engine._loaded.prompter.tokenizer.encode(text)[:384]])
+    ids = mx.array([engine._session.prompter.tokenizer.encode(text)[:384]])
     logs = []
     for folder in (babbler.target, tmp_path / "out"):
         model = load_model(folder)[0]

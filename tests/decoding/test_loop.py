@@ -5,10 +5,10 @@ import threading
 import mlx.core as mx
 import pytest
 
-from minicpm_edge.decoding import nucleus
 from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.loop import Decoder
-from minicpm_edge.decoding.scheduler import FixedPolicy, Plan
+from minicpm_edge.decoding.planning.scheduler import FixedPolicy, Plan
+from minicpm_edge.decoding.sampling import nucleus
 from minicpm_edge.models.attention import is_chain
 from tests.pairs import END, edit_json, inside, words
 
@@ -28,11 +28,11 @@ class Everything(FixedPolicy):
     def __init__(self):
         self.turn, self.rounds = 0, []
 
-    def choose(self, copy, length, room):
+    def choose(self, copy, length, tokens_left):
         self.turn += 1
         return "plain" if self.turn % 9 < 3 else "copy" if copy.tokens and self.turn % 3 == 0 else "tree"
 
-    def plan(self, guesses, length, room):
+    def plan(self, guesses, length, tokens_left):
         return Plan(guesses, guesses.depth_first(range(len(guesses.tokens))), run_ahead=self.turn % 9 < 2)
 
     def observe(self, played):

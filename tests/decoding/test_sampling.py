@@ -12,12 +12,12 @@ from mlx_lm.utils import load_model
 from scipy.stats import chisquare
 
 from minicpm_edge.decoding import verifier
-from minicpm_edge.decoding.costs import WIDTHS, Costs
 from minicpm_edge.decoding.loop import Decoder
-from minicpm_edge.decoding.noise import Noise
-from minicpm_edge.decoding.rejection import filtered_probabilities
-from minicpm_edge.decoding.sampling import Sampler
-from minicpm_edge.decoding.tuning import Tuning
+from minicpm_edge.decoding.planning.costs import WIDTHS, Costs
+from minicpm_edge.decoding.planning.tuning import Tuning
+from minicpm_edge.decoding.sampling.noise import Noise
+from minicpm_edge.decoding.sampling.rejection import filtered_probabilities
+from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.options import Sampling
 from tests.pairs import inside
 
@@ -43,11 +43,11 @@ def by_the_book(logits, settings, seen=()):
     st.integers(0, 2**32),
     st.builds(
         Sampling,
-        st.sampled_from([0.3, 1.0, 3.0]),
-        st.sampled_from([1e-6, 0.3, 0.95, 1.0]),
-        st.sampled_from([0, 1, 7]),
-        st.sampled_from([0.0, 0.2, 1.0]),
-        st.sampled_from([1.0, 1.5]),
+        temperature=st.sampled_from([0.3, 1.0, 3.0]),
+        top_p=st.sampled_from([1e-6, 0.3, 0.95, 1.0]),
+        top_k=st.sampled_from([0, 1, 7]),
+        min_p=st.sampled_from([0.0, 0.2, 1.0]),
+        repetition_penalty=st.sampled_from([1.0, 1.5]),
     ),
 )
 def test_the_sort_free_choice_equals_the_sorted_one(seed, settings):

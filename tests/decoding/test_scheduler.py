@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 from bench.replay import scheduled_seconds, speedups
 from bench.simulation import Recording, machines
-from minicpm_edge.decoding.calibration import Calibration
-from minicpm_edge.decoding.copies import CopyIndex
-from minicpm_edge.decoding.costs import WIDTHS, Costs
-from minicpm_edge.decoding.guesses import Guesses, chain_parents
-from minicpm_edge.decoding.scheduler import Scheduler
-from minicpm_edge.decoding.tree import Lattice, grow_tree
-from minicpm_edge.decoding.tuning import Tuning
+from minicpm_edge.decoding.drafting.copies import CopyIndex
+from minicpm_edge.decoding.drafting.tree import Lattice, grow_tree
+from minicpm_edge.decoding.planning.calibration import Calibration
+from minicpm_edge.decoding.planning.costs import WIDTHS, Costs
+from minicpm_edge.decoding.planning.guesses import Guesses, chain_parents
+from minicpm_edge.decoding.planning.scheduler import Scheduler
+from minicpm_edge.decoding.planning.tuning import Tuning
 
 MACHINES = pytest.mark.parametrize("machine", machines(), ids=lambda machine: machine.name)
 

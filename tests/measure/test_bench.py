@@ -6,10 +6,10 @@ import pytest
 
 from minicpm_edge import InputError
 from minicpm_edge.measure.arms import Task, in_turn
+from minicpm_edge.measure.benchmark.results import read_result
+from minicpm_edge.measure.benchmark.speculation_tables import speculation_tables
+from minicpm_edge.measure.benchmark.statistics import estimate, percentile
 from minicpm_edge.measure.probes import first_difference, near_tie_width
-from minicpm_edge.measure.results import read_result
-from minicpm_edge.measure.speculation_tables import speculation_tables
-from minicpm_edge.measure.statistics import estimate, percentile
 from minicpm_edge.measure.workloads import read_prompts
 from tests.pairs import DATA, inside
 from tests.terminal import run
@@ -35,7 +35,7 @@ def test_ctrl_c_keeps_what_was_measured(babbler):
     program = """
 import os, signal
 from minicpm_edge.cli.main import main
-from minicpm_edge.measure.benchmark import Benchmark
+from minicpm_edge.measure.benchmark.run import Benchmark
 Benchmark._footprint = lambda *arguments: None
 Benchmark._depth = lambda *arguments: os.kill(os.getpid(), signal.SIGINT)
 main()

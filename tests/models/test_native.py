@@ -12,9 +12,9 @@ from minicpm_edge import Engine
 from minicpm_edge.checkpoint.pair import fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.lattice import read_lattice, start_lattice
-from minicpm_edge.decoding.sampling import Sampler
-from minicpm_edge.decoding.tuning import Tuning
+from minicpm_edge.decoding.drafting.lattice import read_lattice, start_lattice
+from minicpm_edge.decoding.planning.tuning import Tuning
+from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.measure.arms import Task
 from minicpm_edge.measure.probes import first_difference
 from minicpm_edge.options import Sampling
@@ -25,7 +25,7 @@ MIXED = FOUR | {"model.layers.1.self_attn.k_proj": {"group_size": 32, "bits": 6}
 
 
 def native_context(target, draft):
-    return Context(*fetch_pair(target, draft, None, HubSettings(), print).build(expand=False, draft_bits=4))
+    return Context(*fetch_pair(target, draft, None, HubSettings(), print).build(as_float32=False, draft_bits=4))
 
 
 def check_one_round(target, draft, prompt):
@@ -79,7 +79,7 @@ def test_the_rough_head_picks_candidates_and_the_true_head_scores_them(babbler):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0, 0.9, repetition_penalty=1.05)])
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=1.0, top_p=0.9, repetition_penalty=1.05)])
 def test_speculation_parts_from_plain_decoding_only_at_a_near_tie(tmp_path, bits, sampling):
     with random_pair(tmp_path, quantization=FOUR | {"bits": bits}).load(precision="native") as engine:
         task = Task(list(range(20, 40)), 60, sampling, seed=3)

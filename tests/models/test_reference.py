@@ -9,12 +9,12 @@ import pytest
 from minicpm_edge import Engine
 from minicpm_edge.checkpoint.pair import fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
-from minicpm_edge.decoding.chain import start_chain
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.lattice import read_lattice, start_lattice
-from minicpm_edge.decoding.sampling import Sampler
-from minicpm_edge.decoding.tree import grow_tree
-from minicpm_edge.decoding.tuning import Tuning
+from minicpm_edge.decoding.drafting.chain import start_chain
+from minicpm_edge.decoding.drafting.lattice import read_lattice, start_lattice
+from minicpm_edge.decoding.drafting.tree import grow_tree
+from minicpm_edge.decoding.planning.tuning import Tuning
+from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.options import Sampling
 from tests.pairs import DATA, SHARED, needs_shared
 
@@ -23,7 +23,7 @@ TINY = DATA / "tiny"
 
 def tiny_context():
     pair = fetch_pair(TINY / "target", TINY / "draft", None, HubSettings(), print)
-    return Context(*pair.build(expand=True, draft_bits=16))
+    return Context(*pair.build(as_float32=True, draft_bits=16))
 
 
 def test_every_intermediate_value_of_the_tiny_pair():

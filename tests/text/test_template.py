@@ -40,7 +40,7 @@ def history(text, arguments=None):
 def real(tmp_path_factory, demo):
     """MiniCPM5's own tokenizer.json is not at hand, so its added tokens go on the demo's byte-level BPE."""
     folder = tmp_path_factory.mktemp("real")
-    raw = Raw.from_file(str(demo._loaded.pair.target.folder / "tokenizer.json"))
+    raw = Raw.from_file(str(demo._session.pair.target.folder / "tokenizer.json"))
     config = json.loads((REAL / "tokenizer_config.json").read_text())
     raw.add_tokens([AddedToken(**token) for token in config.pop("added_tokens_decoder").values()])
     raw.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", raw.token_to_id("<s>"))])

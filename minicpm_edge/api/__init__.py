@@ -1,0 +1,1 @@
+"""What a caller holds. It checks, hands over and waits."""

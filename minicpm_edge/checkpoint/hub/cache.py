@@ -1,0 +1,54 @@
+"""A repo in the Hugging Face cache, read by its documented layout: this needs no request and no client."""
+
+import os
+import re
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from minicpm_edge.checkpoint.formats.safetensors import local_shards
+from minicpm_edge.errors import ModelError
+from minicpm_edge.files import write_atomically
+
+
+class CachedRepo:
+    def __init__(self, repo: str, revision: str, cache_dir: str | os.PathLike[str] | None) -> None:
+        self.root = Path(os.path.expanduser(cache_dir or constants.HF_HUB_CACHE))
+        self.path = self.root / f"models--{repo.replace('/', '--')}"
+        self._ref = self.path / "refs" / revision
+        self.commit = revision if re.fullmatch("[0-9a-f]{40}", revision) else None
+        if self.commit is None and self._ref.is_file():
+            self.commit = self._ref.read_text().strip()
+
+    @property
+    def folder(self) -> Path:
+        return self.path / "snapshots" / str(self.commit)
+
+    def _absence_mark(self, file: str) -> Path:
+        return self.path / ".no_exist" / str(self.commit) / file
+
+    def unaccounted(self, files: tuple[str, ...]) -> list[str]:
+        """The files that are neither here nor known to be absent from the repo."""
+        return [file for file in files if not (self.folder / file).exists() and not self._absence_mark(file).exists()]
+
+    def missing(self, required: tuple[str, ...]) -> str | None:
+        """Why this copy cannot be used, if it cannot."""
+        if not self.folder.is_dir():
+            return "It is not in the cache."
+        for file in required:
+            if not (self.folder / file).exists():
+                return f"Its cached copy lacks {file}."
+        try:
+            local_shards(self.folder)
+        except ModelError as error:
+            return f"Its cached copy is incomplete: {str(error).split('. ')[0]}."
+        return None
+
+    def seal(self, absent: list[str]) -> None:
+        """Point the revision at this commit. It comes last, so a cut download never displaces a whole one."""
+        for file in absent:
+            self._absence_mark(file).parent.mkdir(parents=True, exist_ok=True)
+            self._absence_mark(file).touch()
+        if self._ref.name != self.commit:
+            self._ref.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._ref, str(self.commit), mode=0o644)

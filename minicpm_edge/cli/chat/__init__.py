@@ -1,0 +1,1 @@
+"""The terminal chat: its prompt, slash commands and history."""

@@ -1,0 +1,86 @@
+"""Typing: history, search, several lines, pasting and completion."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
+from prompt_toolkit.filters import has_selection, is_searching
+from prompt_toolkit.history import FileHistory, InMemoryHistory
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
+
+from minicpm_edge.cli.chat.slash import COMMANDS
+from minicpm_edge.cli.settings import SETTABLE
+
+# The last character as a person sees it: a flag, or a base with its modifiers and whatever is joined to it.
+_MODIFIERS = "[\u0300-\u036f\u20e3\u3099\u309a\ufe0e\ufe0f\U0001f3fb-\U0001f3ff\U000e0020-\U000e007f]*"
+_LAST_CHARACTER = re.compile(f"(?:[\U0001f1e6-\U0001f1ff]{{2}}|.{_MODIFIERS}(?:\u200d.{_MODIFIERS})*)\\Z", re.DOTALL)
+
+
+class _Completer(Completer):
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterable[Completion]:
+        name, space, rest = document.text_before_cursor.partition(" ")
+        argument = COMMANDS[name].argument if name in COMMANDS else ""
+        if space and argument == "PATH":
+            for found in PathCompleter(expanduser=True).get_completions(Document(rest), event):
+                yield Completion(found.text + "/" * found.display_text.endswith("/"), display=found.display)
+            return
+        words: Iterable[str] = ()
+        if not space and name.startswith("/"):
+            words, rest = COMMANDS, name
+        elif name == "/set":
+            words = SETTABLE
+        elif argument == "[on|off]":
+            words = ("on", "off")
+        yield from (Completion(word, -len(rest)) for word in words if word.startswith(rest))
+
+
+def _keys() -> KeyBindings:
+    keys = KeyBindings()
+
+    @keys.add("enter", filter=~is_searching)
+    def send(event: KeyPressEvent) -> None:
+        buffer = event.current_buffer
+        if buffer.document.text_before_cursor.endswith("\\"):
+            buffer.delete_before_cursor()
+            buffer.insert_text("\n")
+        else:
+            buffer.validate_and_handle()
+
+    @keys.add("escape", "enter")
+    def new_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
+    @keys.add("c-c", filter=~is_searching)
+    def clear(event: KeyPressEvent) -> None:
+        event.current_buffer.text = ""
+
+    @keys.add("backspace", filter=~has_selection)
+    def erase(event: KeyPressEvent) -> None:
+        last = _LAST_CHARACTER.search(event.current_buffer.document.text_before_cursor[-32:])
+        event.current_buffer.delete_before_cursor(len(last[0]) if last else 0)
+
+    return keys
+
+
+class LineEditor:
+    def __init__(self, history: Path | None) -> None:
+        self._session: PromptSession[str] = PromptSession(
+            [("bold", ">>> ")],
+            multiline=True,
+            prompt_continuation="... ",
+            history=FileHistory(history) if history else InMemoryHistory(),
+            completer=_Completer(),
+            complete_while_typing=False,
+            reserve_space_for_menu=4,
+            key_bindings=_keys(),
+            # When stdout is a log, the prompt still belongs on the terminal.
+            output=create_output(always_prefer_tty=True),
+        )
+
+    def read(self) -> str:
+        """Raises EOFError on Ctrl-D."""
+        return self._session.prompt()

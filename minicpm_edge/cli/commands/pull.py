@@ -1,0 +1,30 @@
+"""minicpm-edge pull"""
+
+from contextlib import closing
+from typing import Any
+
+import click
+
+from minicpm_edge.cli.console import LoadDisplay, printable
+from minicpm_edge.cli.settings import Settings, flags
+from minicpm_edge.options import SOURCE
+
+
+@click.command()
+@click.argument("name", required=False, metavar="[MODEL]")
+@flags(SOURCE)
+def pull(name: str | None, **given: Any) -> None:
+    """Fetch or update a model and its draft, and print their folders."""
+    from minicpm_edge.checkpoint.pair import fetch_pair
+    from minicpm_edge.checkpoint.sources import HubSettings
+
+    if name and given["model"]:
+        raise click.UsageError("The model is named twice. Give MODEL or --model.")
+    wanted = Settings(given | {"model": name or given["model"]}).loading
+    hub = HubSettings(cache_dir=wanted.get("cache_dir"), offline=wanted.get("offline", False), refresh=True)
+    with closing(LoadDisplay()) as display:
+        pair = fetch_pair(
+            wanted.get("model", "4bit"), wanted.get("draft", "auto"), wanted.get("revision"), hub, display
+        )
+    for source in filter(None, (pair.target_source, pair.draft_source)):
+        click.echo(printable(str(source.folder)))

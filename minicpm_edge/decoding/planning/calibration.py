@@ -1,0 +1,52 @@
+"""From a guess's evidence to its chance of being right, learned as replies are written."""
+
+import numpy as np
+
+from minicpm_edge.decoding.planning.guesses import Guesses, GuessSource
+
+# Each feature of a guess: where its weight starts, and how far off that may be.
+PRIORS: dict[GuessSource, dict[str, tuple[float, float]]] = {
+    "tree": {
+        "is_best": (-0.4, 0.8),
+        "is_alternative": (-0.6, 0.8),
+        "log_odds": (0.7, 0.2),
+        "confidence_if_best": (0.25, 0.2),
+        "confidence_if_alternative": (0.05, 0.1),
+    },
+    "chain": {"constant": (0.0, 0.8), "confidence": (1.0, 0.3)},
+    "copy": {"constant": (1.4, 0.6), "log_run": (1.3, 0.3)},
+}
+# Each round gives back this share of the prior doubt, so that the weights follow a change of subject.
+_FORGETTING = 0.002
+
+
+class Calibration:
+    """Bayesian logistic regression, updated by one Newton step a round."""
+
+    def __init__(self, source: GuessSource) -> None:
+        weights, spread = zip(*PRIORS[source].values(), strict=True)
+        self._weights = np.array(weights)
+        self._prior = np.diag(np.square(spread))
+        self._covariance = self._prior.copy()
+
+    def chances(self, evidence: np.ndarray) -> np.ndarray:
+        """Each guess's chance, given that its parent is right."""
+        chances: np.ndarray = 0.5 + 0.5 * np.tanh(evidence @ self._weights / 2)
+        return chances
+
+    def survival(self, guesses: Guesses) -> np.ndarray:
+        """Each guess's chance of being right along with its whole path."""
+        survival = self.chances(guesses.evidence).tolist()
+        for guess, parent in enumerate(guesses.parents):
+            if parent >= 0:
+                survival[guess] *= survival[parent]
+        return np.array(survival)
+
+    def learn(self, guesses: Guesses, outcomes: dict[int, bool]) -> None:
+        evidence = guesses.evidence[list(outcomes)]
+        chances = self.chances(evidence)
+        # The floor keeps a confident miss from throwing the weights far past the mark.
+        curvature = np.maximum(chances * (1 - chances), 0.02)
+        covariance = self._covariance + _FORGETTING * (self._prior - self._covariance)
+        self._covariance = np.linalg.inv(np.linalg.inv(covariance) + (evidence.T * curvature) @ evidence)
+        self._weights += self._covariance @ evidence.T @ (np.array(list(outcomes.values())) - chances)

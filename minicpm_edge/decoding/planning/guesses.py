@@ -1,0 +1,50 @@
+"""Guessed continuations as plain data, for the scheduler to weigh."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+GuessSource = Literal["plain", "copy", "tree", "chain"]
+
+
+@dataclass(frozen=True)
+class Guesses:
+    """A tree of tokens after the anchor. A parent comes before its children, and -1 is the anchor."""
+
+    source: GuessSource = "plain"
+    tokens: Sequence[int] = ()
+    parents: Sequence[int] = ()
+    evidence: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # [guesses, features]
+
+    def outcomes(self, written: Sequence[int]) -> dict[int, bool]:
+        """Whether each guess was right, for those that the tokens written after the anchor decide."""
+        decided: dict[int, bool] = {}
+        parent, depth = -1, 0
+        by_parent: dict[int, list[int]] = {}
+        for guess in range(len(self.tokens)):
+            by_parent.setdefault(self.parents[guess], []).append(guess)
+        while depth < len(written) and parent in by_parent:
+            children = {guess: self.tokens[guess] == written[depth] for guess in by_parent[parent]}
+            decided |= children
+            if not any(children.values()):
+                break
+            parent, depth = max(children, key=children.__getitem__), depth + 1
+        return decided
+
+    def depth_first(self, chosen: Sequence[int]) -> list[int]:
+        """Order guesses that come likeliest first so that the likeliest path leads, and needs no moving."""
+        ordered, waiting = [], [-1]
+        while waiting:
+            parent = waiting.pop()
+            ordered.append(parent)
+            waiting += [guess for guess in reversed(chosen) if self.parents[guess] == parent]
+        return ordered[1:]
+
+
+NOTHING = Guesses()
+
+
+def chain_parents(length: int) -> tuple[int, ...]:
+    return tuple(range(-1, length - 1))

@@ -1,0 +1,31 @@
+"""Rejection sampling: accept a drafted token with chance min(1, p/q), or else draw from what is left."""
+
+import mlx.core as mx
+
+from minicpm_edge.decoding.sampling.noise import random_key
+from minicpm_edge.decoding.sampling.sampler import Choice, GuessRows, Sampler
+
+
+def filtered_probabilities(sampler: Sampler, logits: mx.array, block: GuessRows | None) -> mx.array:
+    """[rows, vocab]. This rule needs the whole nucleus, so it sorts."""
+    scores = sampler.scores(logits, block)
+    kept = sampler.above_min_p(scores)
+    if sampler.settings.top_p < 1:
+        descending = -mx.sort(-scores, axis=-1)
+        mass_above = mx.cumsum(mx.softmax(descending, axis=-1), axis=-1, inclusive=False)
+        last = mx.where(mass_above < sampler.settings.top_p, descending, mx.inf).min(axis=-1, keepdims=True)
+        kept = mx.where(scores >= last, kept, -mx.inf)
+    return mx.softmax(kept, axis=-1)
+
+
+def accept_or_redraw(sampler: Sampler, logits: mx.array, position: int, block: GuessRows) -> Choice:
+    """Each row's token: the drafted one where it is accepted, so that a verdict reads as under coupling."""
+    assert block.draft_probabilities is not None
+    p, q = filtered_probabilities(sampler, logits, block), block.draft_probabilities
+    drafted = block.tokens[1:, None]
+    chance = mx.random.uniform(shape=drafted.shape, key=random_key(sampler.seed, "accept", position))
+    accepted = chance * mx.take_along_axis(q, drafted, axis=1) < mx.take_along_axis(p[:-1], drafted, axis=1)
+    # The trace of p stands in where rounding leaves nothing over.
+    left = mx.concatenate([mx.maximum(p[:-1] - q, p[:-1] * 1e-20), p[-1:]])
+    redrawn = mx.argmax(mx.log(left) + sampler.noise.rows(position, p.shape[0]), axis=-1)
+    return Choice(mx.concatenate([mx.where(accepted[:, 0], drafted[:, 0], redrawn[:-1]), redrawn[-1:]]))

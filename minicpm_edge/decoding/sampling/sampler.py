@@ -1,0 +1,89 @@
+"""The target's own choice of token at each row of a pass. All of it is float32."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from minicpm_edge.decoding.sampling.noise import Noise
+from minicpm_edge.decoding.sampling.nucleus import finish_nucleus, tries_for, try_nucleus
+from minicpm_edge.models.attention import ancestry, is_chain
+from minicpm_edge.options import Sampling
+
+
+@dataclass(frozen=True)
+class GuessRows:
+    """The rows of one pass: the anchor, then the guesses."""
+
+    tokens: mx.array  # [rows], perhaps not computed yet
+    parents: tuple[int, ...] = (-1,)
+    draft_probabilities: mx.array | None = None  # [rows - 1, vocab], for rejection sampling
+
+
+@dataclass(frozen=True)
+class Choice:
+    tokens: mx.array  # [rows]
+    unresolved: mx.array | None = None  # [rows]: where top-p needs more tries,
+    resolve: Callable[[int], int] | None = None  # and how to make them for one row
+
+
+class Sampler:
+    """The coupled rule: the token is argmax(filtered logits / T + noise), whatever was drafted."""
+
+    def __init__(self, settings: Sampling, seed: int, vocab_size: int, reply: Iterable[int] = ()) -> None:
+        self.settings, self.seed = settings, seed
+        self.noise = Noise(seed, vocab_size)
+        self._seen = set(reply)
+
+    def note(self, tokens: Iterable[int]) -> None:
+        """These tokens are now part of the reply."""
+        self._seen.update(tokens)
+
+    def choose(self, logits: mx.array, position: int, block: GuessRows | None) -> Choice:
+        """`position` is that of the token that row 0 chooses. A prompt's last row has no block."""
+        if self.settings.greedy:
+            return Choice(mx.argmax(self.penalized(logits, block), axis=-1))
+        scores, top_p = self.scores(logits, block), self.settings.top_p
+        perturbed = self.above_min_p(scores) + self._noise_for(position, block)
+        if top_p == 1:
+            return Choice(mx.argmax(perturbed, axis=-1))
+        tokens, outside, _ = try_nucleus(scores, perturbed, mx.array(top_p), tries_for(top_p))
+        return Choice(tokens, outside, lambda row: finish_nucleus(scores[row][None], perturbed[row][None], top_p))
+
+    def scores(self, logits: mx.array, block: GuessRows | None) -> mx.array:
+        """Logits after the penalty, the temperature and top-k."""
+        scores = self.penalized(logits, block).astype(mx.float32)
+        if self.settings.temperature != 1:
+            scores = scores / self.settings.temperature
+        if 0 < self.settings.top_k < scores.shape[-1]:
+            last = mx.topk(scores, self.settings.top_k, axis=-1).min(axis=-1, keepdims=True)
+            scores = mx.where(scores >= last, scores, -mx.inf)
+        return scores
+
+    def above_min_p(self, scores: mx.array) -> mx.array:
+        if not self.settings.min_p:
+            return scores
+        floor = scores.max(axis=-1, keepdims=True) + math.log(self.settings.min_p)
+        return mx.where(scores >= floor, scores, -mx.inf)
+
+    def penalized(self, logits: mx.array, block: GuessRows | None) -> mx.array:
+        penalty = self.settings.repetition_penalty
+        if penalty == 1 or not self._seen:
+            return logits
+        seen = mx.array(list(self._seen), dtype=mx.uint32)
+        ids = mx.broadcast_to(seen, (logits.shape[0], seen.size))
+        if block:
+            # Each row also counts its own path, as if that were committed. Repeats do no harm.
+            paths = mx.where(mx.array(ancestry(block.parents)), block.tokens[None], seen[:1])
+            ids = mx.concatenate([ids, paths], axis=1)
+        logits = logits.astype(mx.float32)
+        repeated = mx.take_along_axis(logits, ids, axis=1)
+        lowered = mx.where(repeated > 0, repeated / penalty, repeated * penalty)
+        return mx.put_along_axis(logits, ids, lowered, axis=1)
+
+    def _noise_for(self, position: int, block: GuessRows | None) -> mx.array:
+        if block is None or is_chain(block.parents):
+            return self.noise.rows(position, len(block.parents) if block else 1)
+        depths = (ancestry(block.parents).sum(axis=1) - 1).tolist()
+        return self.noise.rows(position, max(depths) + 1)[mx.array(depths)]

@@ -1,0 +1,1 @@
+"""What `minicpm-edge bench` runs and reports."""

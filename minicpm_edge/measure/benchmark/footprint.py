@@ -1,0 +1,69 @@
+"""Load time and peak memory of one arm, in a process of its own."""
+
+import importlib
+import json
+import resource
+import subprocess
+import sys
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import mlx.core as mx
+
+from minicpm_edge.api.engine import open_session
+from minicpm_edge.checkpoint.configs import read_config, target_config
+from minicpm_edge.checkpoint.inspection import inspect
+from minicpm_edge.errors import Error
+from minicpm_edge.measure.arms import DRAFT_ON, MLX_LM, Arm, EngineArm, Task
+from minicpm_edge.measure.baseline import MlxLmArm
+from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.threads import MLX_THREAD
+
+
+def measure_footprint(session: Session, arm: str, draft_bits: int | None, task: Task) -> dict[str, float]:
+    pair = session.pair
+    draft = str(pair.draft.folder) if pair.draft and arm == DRAFT_ON else "none"
+    load = {
+        "model": str(pair.target.folder),
+        "draft": draft,
+        "precision": session.info.precision,
+        "draft_bits": draft_bits,
+    }
+    request = json.dumps({"arm": arm, "load": load, "prompt": task.prompt, "max_tokens": task.max_tokens})
+    done = subprocess.run([sys.executable, "-m", __name__], input=request, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise Error(
+            f"Measuring {arm} in a process of its own failed. Run `minicpm-edge doctor`.\n{done.stderr[-1000:]}"
+        )
+    return dict(json.loads(done.stdout.splitlines()[-1]))
+
+
+def peak_resident_bytes() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Linux carries ru_maxrss over from the parent, but not this.
+    status = Path("/proc/self/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) * 1024
+
+
+def _measure(request: dict[str, Any]) -> dict[str, float]:
+    importlib.import_module("mlx_lm" if request["arm"] == MLX_LM else "minicpm_edge.runtime.loading")
+    load, began = request["load"], perf_counter()
+    arm: Arm
+    if request["arm"] == MLX_LM:
+        file = read_config(Path(load["model"]))
+        arm = MlxLmArm(inspect(file, target_config(file)), load["precision"], set())
+    else:
+        arm = EngineArm(open_session(load), "auto" if request["arm"] == DRAFT_ON else "off")
+    loaded = perf_counter()
+    arm(Task(request["prompt"], request["max_tokens"]))
+    return {
+        "load_seconds": loaded - began,
+        "peak_mlx_bytes": MLX_THREAD.call(mx.get_peak_memory),
+        "peak_resident_bytes": peak_resident_bytes(),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(_measure(json.load(sys.stdin))))

@@ -1,0 +1,169 @@
+"""`minicpm-edge bench`: what is run, and in which order."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import count, product
+from time import perf_counter
+
+from minicpm_edge.checkpoint.memory import physical_memory
+from minicpm_edge.errors import ContextError
+from minicpm_edge.measure.arms import (
+    DRAFT_OFF,
+    DRAFT_ON,
+    FIXED,
+    MLX_LM,
+    Arm,
+    EngineArm,
+    Task,
+    Timing,
+    in_turn,
+)
+from minicpm_edge.measure.baseline import MlxLmArm
+from minicpm_edge.measure.benchmark.footprint import measure_footprint
+from minicpm_edge.measure.benchmark.results import Phase, Result, Sample
+from minicpm_edge.measure.machine import describe_machine, describe_model
+from minicpm_edge.measure.probes import first_difference, pass_seconds
+from minicpm_edge.measure.workloads import Prompt, filler
+from minicpm_edge.options import Sampling
+from minicpm_edge.runtime.session import Session
+
+# What a model with no sampling settings of its own is measured at: MiniCPM5's.
+_USUAL_SAMPLING = Sampling(temperature=1.0, top_p=0.95)
+_WARM_UP = Prompt.of("chat", "Describe the water cycle in a few sentences.")
+_SHORT_REPLY = 32
+Step = tuple[str, Callable[[], object]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchmarkPlan:
+    max_tokens: int
+    repeats: int
+    depths: tuple[int, ...]
+    sustained_minutes: float
+    draft_bits: int | None
+
+
+class Benchmark:
+    """Run its `steps` in order. `result` is whole after each, so an interrupted run keeps what it measured."""
+
+    def __init__(self, session: Session, prompts: list[Prompt], settings: BenchmarkPlan) -> None:
+        self._session, self._prompts, self._settings = session, prompts, settings
+        self._prompter, info = session.prompter, session.info
+        own = self._prompter.sampling
+        self._samplings = {"greedy": Sampling(), "sampled": _USUAL_SAMPLING if own.greedy else own}
+        longest = max([*settings.depths, *(len(self._ids(prompt)) for prompt in prompts)])
+        if longest + settings.max_tokens > info.max_context:
+            raise ContextError(
+                f"A prompt of {longest:,} tokens and a reply of {settings.max_tokens:,} do not fit the context of "
+                f"{info.max_context:,}. Shorten them, or raise --max-context."
+            )
+        self._arms: dict[str, Arm] = {DRAFT_ON: EngineArm(session, "auto"), DRAFT_OFF: EngineArm(session, "off")}
+        self._fixed: dict[str, Arm] = {FIXED: EngineArm(session, "fixed")} if info.draft else {}
+        weights = session.pair.weight_bytes(info.precision == "float32", settings.draft_bits or 4)
+        # mlx-lm holds a second copy of the weights, and a machine that swaps measures nothing.
+        self._room_for_two = 2 * weights < 0.7 * physical_memory()
+        self._trials, self._began = count(), perf_counter()
+        samplings = {name: vars(sampling) for name, sampling in self._samplings.items()}
+        self.result = Result(
+            machine=describe_machine(),
+            model=describe_model(session),
+            settings=asdict(settings) | {"samplings": samplings, "room_for_mlx_lm": self._room_for_two},
+        )
+
+    def steps(self) -> Iterator[Step]:
+        settings = self._settings
+        if self._room_for_two:
+            for arm in (DRAFT_ON, DRAFT_OFF, MLX_LM):
+                yield "Load time and memory", partial(self._footprint, arm)
+        yield "Warming up", self._warm_up
+        for repeat, prompt, sampling in product(range(settings.repeats), self._prompts, self._samplings):
+            yield "Decoding", partial(self._decode, prompt, sampling, first_time=not repeat)
+        for _, depth in product(range(settings.repeats), settings.depths):
+            yield "Long contexts", partial(self._depth, depth)
+        for _ in range(3 * settings.repeats):
+            yield "The cost of a pass", self._passes
+        if settings.sustained_minutes:
+            yield f"Sustained, {settings.sustained_minutes:g} minutes", self._sustain
+
+    def _ids(self, prompt: Prompt) -> list[int]:
+        return self._prompter.template.encode(prompt.messages)
+
+    def _footprint(self, arm: str) -> None:
+        task = Task(self._ids(_WARM_UP), min(_SHORT_REPLY, self._settings.max_tokens))
+        self.result.footprints[arm] = measure_footprint(self._session, arm, self._settings.draft_bits, task)
+
+    def _warm_up(self) -> None:
+        if self._room_for_two:
+            loaded = self._session
+            self._arms[MLX_LM] = MlxLmArm(loaded.pair.target, loaded.info.precision, self._prompter.end_ids)
+        for arm, sampling in product([*self._arms.values(), *self._fixed.values()], self._samplings.values()):
+            arm(Task(self._ids(_WARM_UP), min(_SHORT_REPLY, self._settings.max_tokens), sampling))
+
+    def _trial(
+        self, phase: Phase, arms: Mapping[str, Arm], task: Task, sampling: str, prompt: Prompt, follow_up: bool = False
+    ) -> dict[str, Timing]:
+        trial, timings = next(self._trials), {}
+        for name, arm in in_turn(arms, trial // len(self._samplings) if phase == "decode" else trial):
+            sample = Sample(
+                phase=phase,
+                arm=name,
+                trial=trial,
+                sampling=sampling,
+                kind=prompt.kind,
+                at_seconds=perf_counter() - self._began,
+                timing=arm(task),
+            )
+            timings[name] = sample.timing
+            self.result.samples.append(sample)
+            if follow_up and name != FIXED:
+                self._later_turns(arm, task, prompt, sample)
+        return timings
+
+    def _later_turns(self, arm: Arm, task: Task, prompt: Prompt, first: Sample) -> None:
+        messages, timing = list(prompt.messages), first.timing
+        for turn in prompt.follow_ups:
+            answer = self._prompter.tokenizer.decode([t for t in timing.tokens if t not in self._prompter.end_ids])
+            messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": turn}]
+            ids = self._prompter.template.encode(messages)
+            if len(ids) >= self._session.info.max_context:
+                return
+            timing = arm(replace(task, prompt=ids, max_tokens=task.max_tokens if prompt.later_turns else 1, warm=True))
+            self.result.samples.append(replace(first, phase="warm", timing=timing))
+
+    def _decode(self, prompt: Prompt, sampling: str, first_time: bool) -> None:
+        task = Task(self._ids(prompt), self._settings.max_tokens, self._samplings[sampling], len(self.result.samples))
+        arms = {**self._arms, **(self._fixed if first_time else {})}
+        timings = self._trial("decode", arms, task, sampling, prompt, follow_up=sampling == "greedy")
+        plain = timings.pop(DRAFT_OFF).tokens
+        if sampling != "greedy":
+            timings.pop(MLX_LM, None)  # It draws other random numbers.
+        for name, timing in timings.items():
+            found = self._difference(task, plain, timing.tokens)
+            self.result.compared += 1
+            if found:
+                self.result.differences.append({"arm": name, "sampling": sampling, "kind": prompt.kind, **found})
+
+    def _difference(self, task: Task, plain: list[int], other: list[int]) -> dict[str, object] | None:
+        return self._session.inside(lambda batcher: first_difference(batcher.target, task, plain, other))
+
+    def _depth(self, depth: int) -> None:
+        prompt = Prompt.of(
+            str(depth), filler(depth // 8 + 8) + "\n\nWhat kind of record is this, and who might have kept it?"
+        )
+        ids = self._ids(prompt)
+        opening = min(depth // 4, 32)  # The cut falls in the filler, and spares the template on both sides.
+        task = Task(ids[:opening] + ids[len(ids) - depth + opening :], min(2 * _SHORT_REPLY, self._settings.max_tokens))
+        self._trial("depth", self._arms, task, "greedy", prompt)
+
+    def _passes(self) -> None:
+        prompt = self._ids(_WARM_UP)
+        self.result.pass_seconds.append(self._session.inside(lambda batcher: pass_seconds(batcher.target, prompt)))
+
+    def _sustain(self) -> None:
+        end = perf_counter() + 60 * self._settings.sustained_minutes
+        ours = {name: self._arms[name] for name in (DRAFT_ON, DRAFT_OFF)}
+        # One prompt throughout, so that a change in speed is the machine's.
+        task = Task(self._ids(self._prompts[0]), self._settings.max_tokens)
+        while perf_counter() < end:
+            self._trial("sustained", ours, task, "greedy", self._prompts[0])

@@ -1,0 +1,1 @@
+"""What `minicpm-edge doctor` checks."""

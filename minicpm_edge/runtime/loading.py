@@ -1,0 +1,77 @@
+"""`Engine.load`, step by step. It runs on the caller's thread, and so does the progress callback."""
+
+from minicpm_edge.checkpoint.catalog import DEMO_DRAFT
+from minicpm_edge.checkpoint.memory import check_weights_fit, context_limit, physical_memory
+from minicpm_edge.checkpoint.pair import Pair, fetch_pair
+from minicpm_edge.checkpoint.sources import HubSettings, Report
+from minicpm_edge.events import ModelInfo, Progress
+from minicpm_edge.models.cache import capacity_for, token_bytes
+from minicpm_edge.options import Settled
+from minicpm_edge.runtime.batcher import Batcher, default_precision
+from minicpm_edge.runtime.request import Prompter
+from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.threads import MLX_THREAD
+
+# A round may write this many rows past the last token that it keeps.
+_SPARE_ROWS = 64
+
+
+def _notices(options: Settled, pair: Pair, prompter: Prompter) -> list[str]:
+    name, notices = pair.target_source.name, []
+    if pair.demo:
+        notices.append("This is the demo: SmolLM2-135M, a small stand-in. Its answers and speed are not MiniCPM5's.")
+    if not pair.draft and options.draft != "none":
+        notices.append(f"No draft is known for {name}, so it runs without one. Pass --draft to name one.")
+    if pair.draft and pair.draft.packing and options.draft_bits not in (None, 16, pair.draft.bits):
+        notices.append(f"The draft is stored at {pair.draft.bits} bits, and runs as stored.")
+    if not prompter.template.exists:
+        notices.append(f"{name} has no chat template, so it continues plain text and does not answer questions.")
+    return notices
+
+
+def load(options: Settled, report: Report) -> Session:
+    hub = HubSettings(cache_dir=options.cache_dir, offline=options.offline)
+    return load_pair(fetch_pair(options.model, options.draft, options.revision, hub, report), options, report)
+
+
+def load_pair(pair: Pair, options: Settled, report: Report) -> Session:
+    precision = options.precision or MLX_THREAD.call(default_precision)
+    as_float32, name, memory = precision == "float32", pair.target_source.name, physical_memory()
+    draft_bits = int(options.draft_bits or (16 if as_float32 else 4))
+    weight_bytes, a_token = pair.weight_bytes(as_float32, draft_bits), token_bytes(pair.configs, 4 if as_float32 else 2)
+    check_weights_fit(name, weight_bytes, memory)
+    trained = pair.target.config.max_position_embeddings
+    max_context = context_limit(options.max_context, trained, weight_bytes, a_token, memory)
+    # Enough for one chat at its longest; and a small `max_context` does not leave several chats short of room.
+    usual_context = max(max_context, context_limit(None, trained, weight_bytes, a_token, memory))
+    cache_bytes = options.cache_bytes
+    if cache_bytes is None:
+        cache_bytes = capacity_for(usual_context + _SPARE_ROWS) * a_token
+    prompter = Prompter(pair.target, name, max_context)
+    draft = pair.draft_source
+    info = ModelInfo(
+        model=name,
+        revision=pair.target_source.revision,
+        draft=None if draft is None else "demo" if draft.name == DEMO_DRAFT else draft.name,
+        draft_revision=draft.revision if draft else None,
+        precision=precision,
+        max_context=max_context,
+        cache_bytes=cache_bytes,
+        demo=pair.demo,
+        can_think=prompter.template.can_think,
+        can_call_tools=prompter.template.can_call_tools,
+        notices=tuple(_notices(options, pair, prompter)),
+    )
+    for notice in info.notices:
+        report(Progress("notice", notice))
+    batcher = Batcher(name, pair, as_float32, draft_bits, prompter.tokenizer, cache_bytes)
+    session = Session(info, pair, prompter, batcher)
+    try:
+        done, total = 0, 1
+        while done < total:
+            done, total = session.inside(Batcher.read_more)
+            report(Progress("load", name, done, total))
+    except BaseException:
+        session.close()
+        raise
+    return session
