@@ -5,7 +5,7 @@ EDGE := $(BIN)/minicpm-edge
 .PHONY: demo chat test test-slow lint
 
 demo: .venv/.run
-	@$(BIN)/python -m bench.demo
+	@$(BIN)/python -m bench.demo $(ARGS)
 
 chat: .venv/.run
 	@$(EDGE) chat $(ARGS)

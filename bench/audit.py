@@ -3,52 +3,61 @@
 import json
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import product
 from pathlib import Path
 
 import click
-import mlx.core as mx
 
 from bench.common import SAMPLINGS, out_flag, publish
 from bench.graph import Loop, RoundCount, Script
-from bench.peer_process import PEER_VERSION, ROOT, peer_python
+from bench.peer_process import PEER_VERSION, peer_python
+from bench.release import ROOT
 from bench.synthetic import draft_values, target_values, write_hollow_model
 from minicpm_edge import Error
 from minicpm_edge.checkpoint.pair import Pair, fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.cli.console import progress_bar, run_command
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.drafting.proposer import Proposer
-from minicpm_edge.decoding.loop import play_rounds
+from minicpm_edge.decoding.continuation import Continuation
+from minicpm_edge.decoding.loop import Decoder
+from minicpm_edge.decoding.passes import read_alone
 from minicpm_edge.decoding.planning.guesses import Guesses, GuessSource
-from minicpm_edge.decoding.planning.scheduler import FixedPolicy, Plan
-from minicpm_edge.decoding.planning.tuning import Tuning
+from minicpm_edge.decoding.planning.outlook import Outlook, Plan
+from minicpm_edge.decoding.planning.planner import Planner
 from minicpm_edge.decoding.sampling.sampler import Sampler
-from minicpm_edge.decoding.verifier import Verifier
 from minicpm_edge.measure.benchmark.tables import Table
 from minicpm_edge.options import Sampling
 
-_PROMPT = list(range(20, 52))
+# Long enough for Metal's split kernel, as nearly all rounds are.
+_PROMPT = list(range(20, 180))
 _TARGETS = {"bf16": None, "8-bit": 8, "4-bit": 4}
 # Where the guesses come from, and how spread out the made-up scores are.
 KINDS: dict[str, tuple[GuessSource, float]] = {
     "plain": ("plain", 1),
     "auto, chain": ("tree", 1000),
     "auto, tree": ("tree", 1),
+    "auto, unread": ("tree", 1),
     "fixed": ("chain", 1),
 }
 
 
-class _EightRows(FixedPolicy):
-    """The real scheduler follows timings, and here there are none."""
+class _EightRows(Planner):
+    """The real planner follows timings, and here there are none."""
 
-    def plan(self, guesses: Guesses, length: int, tokens_left: int) -> Plan:
-        if guesses.source == "tree":
-            return Plan(guesses, guesses.depth_first(range(7)))
-        return super().plan(guesses, length, tokens_left)
+    def __init__(self, unread: bool) -> None:
+        super().__init__()
+        self._unread = unread
+
+    def choose(self, outlooks: Sequence[Outlook]) -> None:
+        for outlook in outlooks:
+            outlook.wanted, outlook.unread_guesses = outlook.drafted, 7 * self._unread
+
+    def plan(self, proposals: Sequence[tuple[Outlook, Guesses]]) -> list[Plan]:
+        return [Plan(o, g, g.depth_first(range(min(7, len(g.parents))))) for o, g in proposals]
 
 
-def count_ours(pair: Pair, sampling: Sampling, kind: str) -> RoundCount:
+def count_ours(pair: Pair, sampling: Sampling, kind: str, requests: int = 1) -> RoundCount:
     script = Script()
     source, script.spread = KINDS[kind]
 
@@ -56,11 +65,15 @@ def count_ours(pair: Pair, sampling: Sampling, kind: str) -> RoundCount:
         target, draft = pair.build(as_float32=False, draft_bits=4)
 
         def loop(after_round: Callable[[], None]) -> None:
-            context = Context(target, None if source == "plain" else draft)
-            mx.eval(list(context.prefill(_PROMPT)))
-            sampler = Sampler(sampling, 0, target.config.vocab_size)
-            proposer = Proposer(context, sampler, Tuning(), scheduled=source == "tree", rejection=False)
-            for _ in play_rounds(context, 0, 10_000, proposer, _EightRows(source), Verifier(context, sampler)):
+            decoder, running = Decoder(_EightRows("unread" in kind)), []
+            for seed in range(requests):
+                context = Context(target, None if source == "plain" else draft)
+                read_alone(context, [token + seed for token in _PROMPT])
+                outlook = decoder.planner.begin(None, source, source == "tree", 10_000)
+                running.append(
+                    Continuation(context, [], Sampler(sampling, seed, target.config.vocab_size), outlook, anchor=seed)
+                )
+            while decoder.step(running):
                 after_round()
 
         return loop
@@ -116,6 +129,8 @@ def main(peer_version: str, out: Path | None) -> None:
             pair = hollow_pair(Path(scratch), bits)
             for name, sampling in SAMPLINGS.items():
                 counts = {kind: count_ours(pair, sampling, kind) for kind in KINDS}
+                for requests, kind in product((4, 8), ("plain", "auto, tree")) if bits == 4 else ():
+                    counts[f"{kind}, {requests} requests"] = count_ours(pair, sampling, kind, requests)
                 counts[f"mlx-dspark {peer_version}"] = count_peer(python, pair, sampling)
                 rows += _rows([target, name], counts)
     header = [

@@ -24,6 +24,7 @@ from bench.common import (
 from minicpm_edge import Error
 from minicpm_edge.cli.console import run_command
 from minicpm_edge.decoding.loop import Decoder
+from minicpm_edge.decoding.planning.planner import Planner
 from minicpm_edge.decoding.planning.tuning import Tuning
 from minicpm_edge.measure.arms import DRAFT_OFF, DRAFT_ON, MLX_LM, Arm, EngineArm, Task, in_turn
 from minicpm_edge.measure.baseline import MlxLmArm
@@ -91,7 +92,7 @@ def _always_wrong(model: str, draft: Path, precision: str, repeats: int) -> Case
     ):
         # Each reply meets a scheduler that knows nothing yet, with no copies to make up for the draft.
         arms: dict[str, Arm] = {
-            DRAFT_ON: lambda task: EngineArm(session, "auto", Decoder(Tuning(copies=False)))(task),
+            DRAFT_ON: lambda task: EngineArm(session, "auto", Decoder(Planner(Tuning(copies=False))))(task),
             DRAFT_OFF: EngineArm(session, "off"),
         }
         warm_up(arms, session, SAMPLINGS["greedy"])

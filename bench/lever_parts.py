@@ -6,10 +6,10 @@ from time import perf_counter
 import mlx.core as mx
 
 from bench.common import SAMPLINGS
+from bench.probing import draft_chain, draft_lattice
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.drafting.chain import start_chain
-from minicpm_edge.decoding.drafting.lattice import read_lattice, start_lattice
 from minicpm_edge.decoding.drafting.tree import grow_tree
+from minicpm_edge.decoding.passes import run_alone
 from minicpm_edge.decoding.planning.guesses import chain_parents
 from minicpm_edge.decoding.planning.tuning import Tuning
 from minicpm_edge.decoding.sampling.rejection import filtered_probabilities
@@ -36,17 +36,21 @@ def _row(name: str, with_lever: Work, without: Work) -> list[str]:
 
 def time_parts(runtime: Batcher) -> Table:
     """On the MLX thread. The contexts are blank, since what they hold does not change the time."""
-    sampler = Sampler(SAMPLINGS["sampled"], 0, runtime.target.config.vocab_size)
-    short, long = Context(runtime.target, runtime.draft), Context(runtime.target, runtime.draft)
+    sampler = Sampler(SAMPLINGS["sampled"], 0, runtime.resident.target.config.vocab_size)
+    short, long = (
+        Context(runtime.resident.target, runtime.resident.draft),
+        Context(runtime.resident.target, runtime.resident.draft),
+    )
     short.tokens, long.tokens = [0] * _SHORT, [0] * _LONG
 
     def tree(context: Context, tuning: Tuning) -> Work:
-        return lambda: grow_tree(read_lattice(start_lattice(context, 20, sampler, tuning)), tuning.branches)
+        return lambda: grow_tree(draft_lattice(context, 20, sampler, tuning).read(0), tuning.branches)
 
     block = GuessRows(mx.arange(20, 28, dtype=mx.uint32), chain_parents(8))
-    logits = runtime.target.logits(short.run(block.tokens).hidden)
+    logits = run_alone(short, range(20, 28)).logits
+    assert logits is not None
     rows = [
-        _row("candidates: a draft pass", tree(short, Tuning()), lambda: start_chain(short, 20, sampler, False).read()),
+        _row("candidates: a draft pass", tree(short, Tuning()), lambda: draft_chain(short, 20, sampler).read()),
         _row(f"window: a draft pass at {_LONG:,} tokens", tree(long, Tuning()), tree(long, Tuning(window=None))),
         _row(
             "top-p with no sort: eight rows",

@@ -22,6 +22,7 @@ from bench.common import (
 from bench.lever_parts import time_parts
 from minicpm_edge.cli.console import run_command
 from minicpm_edge.decoding.loop import Decoder
+from minicpm_edge.decoding.planning.planner import Planner
 from minicpm_edge.decoding.planning.tuning import Tuning
 from minicpm_edge.measure.arms import Arm, EngineArm, Task, Timing
 from minicpm_edge.measure.benchmark.tables import Table
@@ -68,7 +69,7 @@ def main(
         for name in samplings:
             tunings = {_ALL: Tuning()} | {k: v for k, v in _WITHOUT.items() if (k, name) != ("sharpening", "greedy")}
             arms: dict[str, Arm] = {
-                lever: EngineArm(session, "auto", Decoder(tuning)) for lever, tuning in tunings.items()
+                lever: EngineArm(session, "auto", Decoder(Planner(tuning))) for lever, tuning in tunings.items()
             }
             arms["compiling"] = _uncompiled(EngineArm(session, "auto"))
             warm_up(arms, session, SAMPLINGS[name])

@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from bench.release import ROOT
 from minicpm_edge import Error
 from minicpm_edge.cli.console import say
 from minicpm_edge.measure.arms import Arm, Timing
 from minicpm_edge.measure.machine import describe_machine
 
-ROOT = Path(__file__).parent.parent
 PEER_VERSION = "0.20.3"
 
 

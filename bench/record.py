@@ -7,11 +7,12 @@ from typing import Any
 import click
 
 from bench.common import SAMPLINGS, load_prompts, load_session, pair_flags
+from bench.probing import draft_lattice
 from minicpm_edge.api.engine import Engine
 from minicpm_edge.cli.console import progress_bar, run_command
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.drafting.lattice import read_lattice, start_lattice
 from minicpm_edge.decoding.drafting.tree import grow_tree
+from minicpm_edge.decoding.passes import read_alone
 from minicpm_edge.decoding.planning.guesses import Guesses
 from minicpm_edge.decoding.planning.tuning import Tuning
 from minicpm_edge.decoding.sampling.sampler import Sampler
@@ -24,7 +25,7 @@ FORMAT, VERSION = "minicpm-edge-recording", 1
 
 
 def _plain(guesses: Guesses) -> dict[str, Any]:
-    return {"tokens": guesses.tokens, "parents": guesses.parents, "evidence": guesses.evidence.round(3).tolist()}
+    return {"tokens": guesses.tokens, "parents": guesses.parents, "evidence": guesses.evidence[:, :5].round(3).tolist()}
 
 
 def record_reply(
@@ -34,13 +35,13 @@ def record_reply(
     tokens = Engine(session).generate(prompt, max_tokens=max_tokens, seed=seed, **vars(sampling)).tokens
 
     def draft_everywhere(batcher: Batcher) -> list[dict[str, Any]]:
-        context = Context(batcher.target, batcher.draft)
-        list(context.prefill(prompt + tokens))
-        sampler, positions = Sampler(sampling, seed, batcher.target.config.vocab_size), []
+        context = Context(batcher.resident.target, batcher.resident.draft)
+        read_alone(context, prompt + tokens)
+        sampler, positions = Sampler(sampling, seed, batcher.resident.target.config.vocab_size), []
         # Backwards, since a draft's block writes over the rows that follow it.
         for index in reversed(range(len(tokens) - 1)):
             context.rewind(len(prompt) + index)
-            lattice = read_lattice(start_lattice(context, tokens[index], sampler, tuning))
+            lattice = draft_lattice(context, tokens[index], sampler, tuning).read(0)
             positions.append(
                 {"tree": _plain(grow_tree(lattice, tuning.branches)), "chain": _plain(grow_tree(lattice, 1))}
             )

@@ -20,7 +20,7 @@ from minicpm_edge.runtime.batcher import Batcher
 from minicpm_edge.runtime.session import Session
 from minicpm_edge.runtime.threads import MLX_THREAD
 
-_THREADS, _BATCHES, _BATCH = 4, 5, 25
+_THREADS, _BATCHES, _BATCH = 16, 4, 10
 _BUDGET = 8_000_000
 
 
@@ -28,7 +28,7 @@ def _memory(session: Session) -> tuple[int, int]:
     """The bytes in warm contexts, and all else that MLX holds."""
 
     def look(batcher: Batcher) -> tuple[int, int]:
-        cached = batcher.pool.nbytes
+        cached = batcher.resident.pool.nbytes
         return cached, mx.get_active_memory() + mx.get_cache_memory() - cached
 
     return session.inside(look)

@@ -9,7 +9,7 @@ import numpy as np
 from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.checkpoint.weights import Weights
 from minicpm_edge.cli.console import progress_bar
-from minicpm_edge.models.attention import ChainLayout
+from minicpm_edge.models.attention import attend
 from minicpm_edge.models.config import TargetConfig
 from minicpm_edge.models.layer import Layer
 from minicpm_edge.text.tokenizer import Tokenizer
@@ -21,7 +21,7 @@ _HEAD_ROWS = 8192
 
 def _final_hidden(stored: Checkpoint[TargetConfig], texts: list[list[int]], advance: Callable[[], None]) -> mx.array:
     """[tokens of all texts, hidden], in float32, so that only the weights differ between two models."""
-    config, layout = stored.config, ChainLayout(0)
+    config, first = stored.config, mx.array(0)
     table = Weights(stored, dtype=mx.float32).matrix if stored.packing else Weights(stored).matrix
     embedding = table("model.embed_tokens")
     states = [embedding.rows(mx.array(ids)).astype(mx.float32) for ids in texts]
@@ -29,7 +29,7 @@ def _final_hidden(stored: Checkpoint[TargetConfig], texts: list[list[int]], adva
     for index in range(config.num_hidden_layers):
         # Opened anew for each layer, since a tensor once read lives as long as its opener.
         layer = Layer.read(config, Weights(stored, as_float32=True), f"model.layers.{index}")
-        states = [layer.after_attention(x, layout.attend(*layer.before_attention(x, layout.positions))) for x in states]
+        states = [layer.after_attention(x, attend(*layer.before_attention(x, first), "causal")) for x in states]
         mx.eval(states)
         mx.clear_cache()
         advance()

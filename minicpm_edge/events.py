@@ -20,6 +20,7 @@ class Stats:
     decode_seconds: float = 0.0
     tokens_per_second: float = 0.0
     seed: int = 0
+    queued_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,7 @@ class LoadOptions(SourceOptions, total=False):
     draft_bits: Annotated[int | None, Option(_one_of(4, 8, 16), "Default: 4 with native, 16 with float32.")]
     max_context: Annotated[int | None, Option(whole(2), "Default: 32768 tokens, or less where memory is short.")]
     cache_bytes: Annotated[int | None, Option(whole(0), "Memory for keeping chats warm.")]
+    max_concurrent: Annotated[int | None, Option(whole(1, 256), "Requests that run at once. Default: 8.", 8)]
 
 
 def _declared(options: type) -> dict[str, Option]:

@@ -21,6 +21,10 @@ from bench.synthetic import (
     write_model,
 )
 from minicpm_edge import Engine
+from minicpm_edge.decoding.loop import Decoder
+from minicpm_edge.decoding.planning.costs import Costs
+from minicpm_edge.decoding.planning.outlook import Plan
+from minicpm_edge.decoding.planning.planner import Planner
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -160,3 +164,45 @@ def scripted_pair(folder, script, *, draft="right", cycle_from=None, after=None)
 
 def words(count):
     return [f"w{index} " for index in range(count)]
+
+
+def use_planner(engine, planner):
+    inside(engine, lambda batcher: setattr(batcher, "decoder", Decoder(planner)))
+    return planner
+
+
+class SteadyCosts(Costs):
+    """A machine on which rows are cheap, in place of timings that would differ from run to run."""
+
+    def observe_pass(self, rows, shape, seconds):
+        super().observe_pass(rows, shape, 1 + 0.06 * (rows - 1))
+
+    def observe_draft(self, length, drafts, seconds):
+        super().observe_draft(length, drafts, 0.1 * drafts)
+
+
+class Everything(Planner):
+    """Whole trees, unread chains, copies and plain steps in turn, whatever this machine's timings would choose."""
+
+    def __init__(self):
+        super().__init__()
+        self.turn, self.rounds = 0, []
+
+    def choose(self, outlooks):
+        self.turn += 1
+        for outlook in outlooks:
+            copying = outlook.copy.tokens and self.turn % 3 == 0
+            outlook.wanted = "plain" if self.turn % 9 < 3 else "copy" if copying else outlook.drafted
+            outlook.unread_guesses = 5 * (self.turn % 9 == 4 and not outlook.must_read)
+
+    def plan(self, proposals):
+        grafted = [(o, self._with_copy(o, guesses, o.copy) if guesses.tokens else guesses) for o, guesses in proposals]
+        return [
+            Plan(outlook, guesses, guesses.depth_first(range(len(guesses.parents)))) for outlook, guesses in grafted
+        ]
+
+    def stays_plain(self, plans):
+        return self.turn % 9 < 2 and all(plan.guesses.source == "plain" for plan in plans)
+
+    def observe(self, rounds, timing):
+        self.rounds += rounds

@@ -45,6 +45,7 @@ class Engine:
         revision: str | None = None,
         max_context: int | None = None,
         cache_bytes: int | None = None,
+        max_concurrent: int | None = 8,
         cache_dir: str | os.PathLike[str] | None = None,
         offline: bool = False,
         progress: Callable[[Progress], object] | None = None,

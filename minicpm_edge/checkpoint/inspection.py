@@ -31,6 +31,7 @@ class Checkpoint(Generic[Config]):
     shards: list[Path]
     shapes: Shapes
     packing: dict[str, Packing]  # by module, for those that are quantized
+    value_bytes: int  # of its activations when it runs as stored: they take the first matrix's type
 
     @property
     def folder(self) -> Path:
@@ -91,6 +92,8 @@ def inspect(file: ConfigFile, config: Config) -> Checkpoint[Config]:
     if any(name.endswith(".qweight") for name in headers):
         raise foreign_format(folder, "GPTQ or AWQ")
     shapes = target_shapes(config) if isinstance(config, TargetConfig) else draft_shapes(config)
+    first = next(iter(shapes))
+    typed = headers.get(first.replace(".weight", ".scales")) or headers.get(first)
     packing = {}
     for name, shape in shapes.items():
         module = name.removesuffix(".weight")
@@ -104,4 +107,4 @@ def inspect(file: ConfigFile, config: Config) -> Checkpoint[Config]:
     for name in headers:
         if not _UNUSED.fullmatch(name):
             raise ModelError(f"{folder} holds the tensor {name}, which its config has no place for. {FETCH_AGAIN}")
-    return Checkpoint(file, config, shards, shapes, packing)
+    return Checkpoint(file, config, shards, shapes, packing, 4 if typed and typed.dtype == "F32" else 2)

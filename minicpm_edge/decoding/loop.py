@@ -1,80 +1,77 @@
-"""The one decoding loop. Plain decoding is a round with nothing guessed."""
+"""The one loop. Plain decoding is a round with nothing guessed, and a prompt's chunk is a segment of the same pass."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from time import perf_counter
+from typing import NamedTuple
 
-from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.drafting.proposer import Proposer
-from minicpm_edge.decoding.planning.costs import Costs
-from minicpm_edge.decoding.planning.guesses import GuessSource
-from minicpm_edge.decoding.planning.scheduler import FixedPolicy, Policy, Round, Scheduler
-from minicpm_edge.decoding.planning.tuning import Tuning
-from minicpm_edge.decoding.sampling.sampler import Sampler
-from minicpm_edge.decoding.verifier import Verifier
-from minicpm_edge.options import Acceptance, Sampling, Schedule
-
-_MAX_SCHEDULERS = 16
+from minicpm_edge.decoding.continuation import Continuation
+from minicpm_edge.decoding.drafting.proposer import Proposal, Proposer
+from minicpm_edge.decoding.passes import largest_chunk
+from minicpm_edge.decoding.planning.chunks import Chunker, Reader
+from minicpm_edge.decoding.planning.outlook import Plan, Round
+from minicpm_edge.decoding.planning.planner import PassTiming, Planner
+from minicpm_edge.decoding.verifier import InFlight, Part, Verdict, launch, verify
 
 
-def play_rounds(
-    context: Context, anchor: int, tokens_left: int, proposer: Proposer, scheduler: Policy, verifier: Verifier
-) -> Iterator[Round]:
-    """Rounds, until they hold `tokens_left` tokens or more. The caller may stop anywhere, and rewind the context."""
-
-    def start_next(tokens: list[int]) -> None:
-        source = scheduler.choose(proposer.follow(tokens), context.length, tokens_left)
-        proposer.start("plain" if verifier.running_ahead else source)
-
-    began = perf_counter()
-    start_next([anchor])
-    while tokens_left > 0:
-        length, ran_ahead = context.length, verifier.running_ahead
-        proposal = proposer.propose()
-        plan = scheduler.plan(proposal.guesses, length, tokens_left)
-        planned = perf_counter()
-        tokens = verifier.verify(proposal.take(plan), plan.run_ahead)
-        ended = perf_counter()
-        # The first of the steps that run ahead does some of the last one's work.
-        played = Round(plan, length, tokens, planned - began, ended - planned if ran_ahead == plan.run_ahead else None)
-        scheduler.observe(played)
-        began, tokens_left = ended, tokens_left - len(tokens)
-        if tokens_left > 0:
-            start_next(tokens)  # The draft runs while the caller turns these tokens into text.
-        yield played
+class Outcome(NamedTuple):
+    verdict: Verdict
+    played: Round | None  # None for a chunk of the prompt
 
 
 class Decoder:
-    """Sets the loop up for each reply, and keeps what the schedulers learn for as long as the engine lives."""
+    """What its planner learns lasts as long as it does."""
 
-    def __init__(self, tuning: Tuning | None = None) -> None:
-        self._tuning = tuning or Tuning()
-        self._costs = Costs()
-        self._schedulers: dict[tuple[str, GuessSource], Scheduler] = {}
+    def __init__(self, planner: Planner | None = None, steady_chunks: bool = False) -> None:
+        self.planner, self.chunker = planner or Planner(), Chunker(steady_chunks)
+        self._proposer = Proposer(self.planner)
+        self._ahead: list[InFlight] = []
+        self._verdict_at: float | None = None
 
-    def rounds(
-        self,
-        context: Context,
-        anchor: int,
-        tokens_left: int,
-        sampler: Sampler,
-        schedule: Schedule,
-        acceptance: Acceptance,
-    ) -> Iterator[Round]:
-        # With no noise the two rules are one.
-        rejection = acceptance == "rejection" and not sampler.settings.greedy
-        source: GuessSource = (
-            "plain" if not context.drafting else "chain" if rejection or schedule == "fixed" else "tree"
-        )
-        scheduled = schedule == "auto"
-        scheduler = self.scheduler(sampler.settings, source) if scheduled else FixedPolicy(source)
-        proposer = Proposer(context, sampler, self._tuning, scheduled, rejection)
-        return play_rounds(context, anchor, tokens_left, proposer, scheduler, Verifier(context, sampler))
+    def step(self, running: Sequence[Continuation]) -> dict[Continuation, Outcome]:
+        """One pass. The next draft is running by the time that the caller turns these tokens into text."""
+        writers, readers = [c for c in running if c.writing], [c for c in running if c.unread]
+        ahead = [flight for flight in self._ahead if flight.continuation in writers and flight.still_holds]
+        proposals = {f.continuation: Proposal(f.continuation) for f in ahead} or self._proposer.propose(writers)
+        proposed = perf_counter()
+        plans = self._plan(proposals)
+        planned = perf_counter()
+        chunks = {} if ahead else self._chunks(readers, len(writers))
+        parts: dict[Continuation, Part] = {c: proposals[c].rows(plan) for c, plan in plans.items() if not ahead}
+        flights = ahead or launch({**parts, **chunks})
+        all_plain = len(plans) == len(running) and self.planner.stays_plain(list(plans.values()))
+        verdicts, self._ahead = verify(flights, run_ahead=all_plain)
+        began, self._verdict_at = self._verdict_at, perf_counter()
+        going_on = [c for c in running if c.writing and not (c in verdicts and verdicts[c].error)]
+        self._proposer.start(going_on, running_ahead=bool(self._ahead))
 
-    def scheduler(self, settings: Sampling, source: GuessSource) -> Policy:
-        key = (repr(settings), source)
-        scheduler = self._schedulers.pop(key, None) or Scheduler(self._costs, source, self._tuning)
-        self._schedulers[key] = scheduler
-        if len(self._schedulers) > _MAX_SCHEDULERS:
-            del self._schedulers[next(iter(self._schedulers))]
-        scheduler.pacing.begin_reply()
-        return scheduler
+        rounds = {c: proposals[c].played(plan, verdicts[c].tokens) for c, plan in plans.items() if verdicts[c].tokens}
+        # The first of the steps that run ahead does some of the last one's work.
+        timed_alone = not chunks and bool(ahead) == bool(self._ahead) and len(rounds) == len(running)
+        verifying = self._verdict_at - planned
+        timing = PassTiming(proposed - began if began else None, planned - proposed, verifying if timed_alone else None)
+        self.planner.observe(list(rounds.values()), timing)
+        if chunks:
+            lengths = [(rows, c.context.length) for c, rows in chunks.items()]
+            self.chunker.observe(lengths, verifying, self.planner.seconds_for(list(plans.values())))
+        return {c: Outcome(verdict, rounds.get(c)) for c, verdict in verdicts.items()}
+
+    def interrupt(self) -> None:
+        """The thread has done other work since the last step, which must not be charged to the next."""
+        self._verdict_at = None
+
+    def rest(self) -> None:
+        """Let go of whatever was started ahead."""
+        self._ahead, self._verdict_at = [], None
+        self._proposer.start([], running_ahead=False)
+
+    def _plan(self, proposals: dict[Continuation, Proposal]) -> dict[Continuation, Plan]:
+        plans = self.planner.plan([(c.outlook, proposal.guesses()) for c, proposal in proposals.items()])
+        return dict(zip(proposals, plans, strict=True))
+
+    def _chunks(self, readers: list[Continuation], writers: int) -> dict[Continuation, int]:
+        if not readers:
+            return {}
+        waiting = [Reader(len(c.unread), c.context.length) for c in readers]
+        most = largest_chunk(max(reader.length for reader in waiting))
+        sizes = self.chunker.share(waiting, writers, self.planner.step_seconds, most)
+        return {c: rows for c, rows in zip(readers, sizes, strict=True) if rows}

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from minicpm_edge.api.engine import Engine
 from minicpm_edge.decoding.drafting.tree import head_confidence
 from minicpm_edge.decoding.loop import Decoder
-from minicpm_edge.decoding.planning.scheduler import Round
+from minicpm_edge.decoding.planning.outlook import Round
 from minicpm_edge.events import Text
 from minicpm_edge.options import Sampling, Schedule
 from minicpm_edge.runtime.batcher import Batcher
@@ -47,12 +47,12 @@ Arm = Callable[[Task], Timing]
 
 
 def _record(played: Round) -> dict[str, Any]:
-    guesses = played.plan.guesses
+    guesses = played.guesses
     outcomes = guesses.outcomes(played.tokens) if guesses.source == "tree" else {}
     rated = [(head_confidence(guesses, guess), right) for guess, right in outcomes.items()]
     return {
         "source": guesses.source,
-        "rows": len(played.plan.chosen) + 1,
+        "rows": played.plan.rows,
         "accepted": len(played.tokens) - 1,
         "confidences": [[round(confidence, 3), right] for confidence, right in rated if confidence is not None],
     }
@@ -75,7 +75,7 @@ class EngineArm:
         def prepare(batcher: Batcher) -> None:
             batcher.decoder, batcher.watch = self._decoder, watch
             if not task.warm:
-                batcher.pool.clear()
+                batcher.forget()
 
         self._session.inside(prepare)
         options: dict[str, Any] = vars(task.sampling) | {"max_tokens": task.max_tokens, "seed": task.seed}

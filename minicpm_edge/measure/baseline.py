@@ -3,7 +3,7 @@
 import json
 import tempfile
 import threading
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -12,9 +12,10 @@ import mlx.core as mx
 
 from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.measure.arms import Task, Timing, waits_between
+from minicpm_edge.measure.together import BatchTiming
 from minicpm_edge.models.config import TargetConfig
-from minicpm_edge.runtime.pool import common_prefix
-from minicpm_edge.runtime.threads import EXITING, MLX_THREAD
+from minicpm_edge.prefixes import common_prefix
+from minicpm_edge.runtime.threads import MLX_THREAD, Process
 
 
 def config_for_mlx_lm(stored: Checkpoint[TargetConfig]) -> dict[str, Any]:
@@ -64,6 +65,25 @@ class MlxLmArm:
         finally:
             abandoned.set()
 
+    def batch(self, prompts: Sequence[list[int]], max_tokens: int) -> BatchTiming:
+        return MLX_THREAD.call(lambda: self._batch(prompts, max_tokens))
+
+    def _batch(self, prompts: Sequence[list[int]], max_tokens: int) -> BatchTiming:
+        """The loop of its `batch_generate`, with a clock and without the detokenizing."""
+        from mlx_lm.generate import BatchGenerator
+
+        began = perf_counter()
+        stops = [[token] for token in self._end_ids]
+        generator = BatchGenerator(self._model, stop_tokens=stops, stream=mx.default_stream(mx.default_device()))
+        moments: dict[int, list[float]] = {uid: [] for uid in generator.insert(prompts, [max_tokens] * len(prompts))}
+        while not Process.exiting and (responses := generator.next_generated()):
+            for response in responses:
+                moments[response.uid].append(perf_counter() - began)
+        generator.close()
+        mx.synchronize()
+        first, last = ([own[at] for own in moments.values()] for at in (0, -1))
+        return BatchTiming(max(last), list(map(len, moments.values())), first, last)
+
     def _run(self, task: Task, abandoned: threading.Event) -> Timing:
         from mlx_lm.generate import generate_step
         from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
@@ -91,7 +111,7 @@ class MlxLmArm:
         ):
             tokens.append(token)
             moments.append(perf_counter())
-            if token in self._end_ids or abandoned.is_set() or EXITING.is_set():
+            if token in self._end_ids or abandoned.is_set() or Process.exiting:
                 break
         # The step that it ran ahead must not be charged to the next arm.
         mx.eval([layer.state for layer in self._cache])

@@ -7,21 +7,20 @@ from typing import Any
 import mlx.core as mx
 
 from minicpm_edge.decoding.context import Context
+from minicpm_edge.decoding.passes import read_alone, run_alone
 from minicpm_edge.decoding.planning.costs import WIDTHS
 from minicpm_edge.decoding.sampling.rejection import filtered_probabilities
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.measure.arms import Task
 from minicpm_edge.models.target import Target
-from minicpm_edge.runtime.pool import common_prefix
+from minicpm_edge.prefixes import common_prefix
 
 _NEAR_TIE_STEPS = 4
 
 
 def _context_after(target: Target, tokens: list[int]) -> tuple[Context, mx.array]:
     context = Context(target, None)
-    *_, logits = context.prefill(tokens)
-    assert logits is not None
-    return context, logits.astype(mx.float32)
+    return context, read_alone(context, tokens).astype(mx.float32)
 
 
 def near_tie_width(logit: float) -> float:
@@ -54,12 +53,14 @@ def pass_seconds(target: Target, prompt: list[int]) -> dict[str, float]:
     context, logits = _context_after(target, prompt)
     mx.eval(logits)
     seconds = {}
-    for rows in WIDTHS:
+    for rows in WIDTHS[: WIDTHS.index(32) + 1]:
         began = perf_counter()
-        mx.eval(target.logits(context.run(mx.array((prompt * rows)[:rows])).hidden))
+        mx.eval(run_alone(context, (prompt * rows)[:rows]).logits)
         seconds[str(rows)] = perf_counter() - began
     return seconds
 
 
 def all_logits(target: Target, tokens: list[int]) -> mx.array:
-    return target.logits(Context(target, None).run(mx.array(tokens)).hidden).astype(mx.float32)
+    logits = run_alone(Context(target, None), tokens).logits
+    assert logits is not None
+    return logits.astype(mx.float32)

@@ -1,16 +1,54 @@
-"""Attention over the cache, kept to the shapes that Metal's fused kernels take."""
+"""Attention over the cache, cut into the shapes that Metal's fused kernels take. docs/decoding.md has the rules."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-# An array mask stays in the vector kernel for this many rows, and is 3-4x slower beyond.
-MASKED_ROWS = 4
+from minicpm_edge.models.cache import KVCache
+
+# The vector kernel takes this many rows with any mask and any number of keys.
+VECTOR_ROWS = 4
+# The split kernel takes this many with no array mask, given enough keys.
+SPLIT_ROWS, SPLIT_KEYS = 8, 128
+# Wider calls do not split over keys. From here on, two split calls cost less than one of those, and three do not.
+LONG_CONTEXT = 2048
+
+
+class Segment(NamedTuple):
+    """One request's rows in a pass, which follow the first `start` rows of its cache."""
+
+    cache: KVCache
+    start: int
+    rows: int
+    parents: Sequence[int] = ()  # they make the rows a tree
+    wanted: int = 0  # how many of the last rows need logits
 
 
 def attend(queries: mx.array, keys: mx.array, values: mx.array, mask: mx.array | str | None) -> mx.array:
     return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=queries.shape[-1] ** -0.5, mask=mask)
+
+
+def split_rows(array: mx.array, cuts: list[int]) -> list[mx.array]:
+    return list(mx.split(array, cuts, axis=2)) if cuts else [array]
+
+
+def join_rows(pieces: list[mx.array]) -> mx.array:
+    return mx.concatenate(pieces, axis=2) if len(pieces) > 1 else pieces[0]
+
+
+def piece_rows(rows: int, keys: int) -> int:
+    """The most rows that one call should have, where no array mask is needed."""
+    if rows <= SPLIT_ROWS:
+        return rows if keys >= SPLIT_KEYS else VECTOR_ROWS
+    return SPLIT_ROWS if rows <= 2 * SPLIT_ROWS and keys >= LONG_CONTEXT else rows
+
+
+def attend_to_all(queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
+    rows = queries.shape[2]
+    size = piece_rows(rows, keys.shape[2])
+    return join_rows([attend(piece, keys, values, None) for piece in split_rows(queries, [*range(size, rows, size)])])
 
 
 def ancestry(parents: Sequence[int]) -> np.ndarray:
@@ -26,25 +64,42 @@ def is_chain(parents: Sequence[int]) -> bool:
 
 
 class ChainLayout:
-    """Rows that follow one another from position `start`."""
+    """Rows that follow one another."""
 
-    def __init__(self, start: int) -> None:
-        self.positions = mx.array(start)
+    def __init__(self, segment: Segment) -> None:
+        self._cache, self._start, rows = segment.cache, segment.start, segment.rows
+        self.positions = np.arange(segment.start, segment.start + rows, dtype=np.int32)
+        size = piece_rows(rows, segment.start + rows)
+        self._cuts = list(range(size, rows, size))
 
-    def attend(self, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
-        return attend(queries, keys, values, "causal" if queries.shape[2] > 1 else None)
+    def attend(self, layer: int, queries: mx.array) -> mx.array:
+        attended, end = [], self._start
+        for piece in split_rows(queries, self._cuts):
+            rows = piece.shape[2]
+            end += rows
+            attended.append(attend(piece, *self._cache.read(layer, 0, end), "causal" if rows > 1 else None))
+        return join_rows(attended)
 
 
 class TreeLayout:
     """Rows that each see the cache and their own ancestors. A parent comes before its children."""
 
-    def __init__(self, start: int, parents: Sequence[int]) -> None:
-        on_path = ancestry(parents)
-        self.positions = mx.array((start - 1 + on_path.sum(axis=1)).astype(np.int32))
-        self._cuts = list(range(MASKED_ROWS, len(parents), MASKED_ROWS))
-        mask = mx.concatenate([mx.ones((len(parents), start), mx.bool_), mx.array(on_path)], axis=1)
+    def __init__(self, segment: Segment) -> None:
+        self._cache, self._end = segment.cache, segment.start + segment.rows
+        on_path = ancestry(segment.parents)
+        self.positions = (segment.start - 1 + on_path.sum(axis=1)).astype(np.int32)
+        self._cuts = list(range(VECTOR_ROWS, segment.rows, VECTOR_ROWS))
+        mask = mx.concatenate([mx.ones((segment.rows, segment.start), mx.bool_), mx.array(on_path)], axis=1)
         self._masks = mx.split(mask, self._cuts)
 
-    def attend(self, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
-        pieces = zip(mx.split(queries, self._cuts, axis=2), self._masks, strict=True)
-        return mx.concatenate([attend(piece, keys, values, mask) for piece, mask in pieces], axis=2)
+    def attend(self, layer: int, queries: mx.array) -> mx.array:
+        keys, values = self._cache.read(layer, 0, self._end)
+        pieces = zip(split_rows(queries, self._cuts), self._masks, strict=True)
+        return join_rows([attend(piece, keys, values, mask) for piece, mask in pieces])
+
+
+def positions_of(segments: Sequence[Segment]) -> mx.array:
+    """For RoPE, where no segment is a tree: the first position of a lone one, or else one for each row."""
+    if len(segments) == 1:
+        return mx.array(segments[0].start)
+    return mx.array([segment.start + row for segment in segments for row in range(segment.rows)])

@@ -1,12 +1,14 @@
-"""Keys and values, grown in steps and written in place."""
+"""Keys and values, grown in steps and written in place. Nothing else knows how they are laid out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import mlx.core as mx
 
 from minicpm_edge.models.config import StackConfig
 
 STEP = 256
+# A long cache is copied in this many parts with a wait between them, so that it is never in memory twice.
+_PARTS, _LONG = 3, 8 * STEP
 
 
 def capacity_for(rows: int) -> int:
@@ -29,37 +31,42 @@ class KVCache:
 
     def __init__(self, config: StackConfig, dtype: mx.Dtype) -> None:
         self._config, self._dtype = config, dtype
+        self._token_bytes = token_bytes([config], dtype.size)
         self.capacity = 0
-        self.keys = [self._blank(0) for _ in range(config.num_hidden_layers)]
-        self.values = [self._blank(0) for _ in range(config.num_hidden_layers)]
+        self.buffers = [self.blank(0)] * (2 * config.num_hidden_layers)  # a layer's keys, then its values
 
-    def _blank(self, rows: int) -> mx.array:
+    def blank(self, rows: int) -> mx.array:
         return mx.zeros((1, self._config.num_key_value_heads, rows, self._config.head_dim), self._dtype)
 
     @property
     def nbytes(self) -> int:
-        return self.capacity * token_bytes([self._config], self._dtype.size)
-
-    def reserve(self, rows: int) -> None:
-        if rows > self.capacity:
-            self.fill_from(self, self.capacity, rows)
-
-    def fill_from(self, source: "KVCache", kept: int, rows: int) -> None:
-        """Take new buffers with room for `rows`, which begin with the source's first `kept`."""
-        capacity = capacity_for(rows)
-        for mine, theirs in ((self.keys, source.keys), (self.values, source.values)):
-            for layer in range(len(mine)):
-                mine[layer] = mx.concatenate([theirs[layer][:, :, :kept], self._blank(capacity - kept)], axis=2)
-                if kept > 8 * STEP:
-                    # One buffer at a time, or a long cache would be in memory twice.
-                    mx.eval(mine[layer])
-                    mx.clear_cache()
-        self.capacity = capacity
+        return self.capacity * self._token_bytes
 
     def write(self, layer: int, start: int, keys: mx.array, values: mx.array) -> None:
         end = start + keys.shape[2]
-        self.keys[layer][:, :, start:end] = keys
-        self.values[layer][:, :, start:end] = values
+        self.buffers[2 * layer][:, :, start:end] = keys
+        self.buffers[2 * layer + 1][:, :, start:end] = values
 
     def read(self, layer: int, start: int, end: int) -> tuple[mx.array, mx.array]:
-        return self.keys[layer][:, :, start:end], self.values[layer][:, :, start:end]
+        return self.buffers[2 * layer][:, :, start:end], self.buffers[2 * layer + 1][:, :, start:end]
+
+    def write_stacked(self, start: int, stacked: mx.array) -> None:
+        """[buffers, heads, rows, head_dim]"""
+        for buffer, rows in zip(self.buffers, mx.split(stacked, len(self.buffers)), strict=True):
+            buffer[:, :, start : start + stacked.shape[2]] = rows
+
+
+def refill(caches: Sequence[KVCache], sources: Sequence[KVCache], kept: int, rows: int) -> None:
+    """Give caches new buffers with room for `rows`, which begin with their sources' first `kept`."""
+    capacity, copied = capacity_for(rows), list[mx.array]()
+    part = -(-sum(len(cache.buffers) for cache in caches) // _PARTS)
+    for cache, source in zip(caches, sources, strict=True):
+        length = min(kept, source.capacity)
+        for index in range(len(cache.buffers)):
+            if kept > _LONG and len(copied) == part:
+                mx.eval(copied)
+                mx.clear_cache()
+                copied = []
+            copied.append(mx.concatenate([source.buffers[index][:, :, :length], cache.blank(capacity - length)], 2))
+            cache.buffers[index] = copied[-1]
+        cache.capacity = capacity

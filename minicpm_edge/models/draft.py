@@ -1,9 +1,11 @@
 """The DSpark draft, with its Markov and confidence heads. docs/decoding.md gives the algorithm."""
 
+from collections.abc import Sequence
+from itertools import accumulate
+
 import mlx.core as mx
 
-from minicpm_edge.models.attention import attend
-from minicpm_edge.models.cache import KVCache
+from minicpm_edge.models.attention import Segment, attend_to_all, join_rows, positions_of, split_rows
 from minicpm_edge.models.config import DraftConfig
 from minicpm_edge.models.layer import Layer, rope
 from minicpm_edge.models.matrix import Tensors, fuse, project
@@ -42,34 +44,42 @@ class Draft:
         small = (self.hidden_norm, self.context_k_norm, self.norm, self.confidence_weights, self.confidence_bias)
         return [self.fc, *self.layers, self.context_proj, self.markov_w1, self.markov_w2, small, self.rough_head]
 
-    def absorb(self, taps: mx.array, cache: KVCache, start: int) -> None:
-        """Turn the taps of the positions from `start` into context."""
+    def absorb(self, taps: mx.array, segments: Sequence[Segment]) -> None:
+        """Turn the taps of these segments' rows into context."""
         config, rows = self.config, taps.shape[0]
-        cache.reserve(start + rows)
         context = mx.fast.rms_norm(self.fc(taps), self.hidden_norm, config.rms_norm_eps)
         heads = project(self.context_proj, context).reshape(1, rows, -1, config.head_dim).swapaxes(1, 2)
         keys, values = mx.split(heads, 2, axis=1)  # each [1, layers * kv heads, rows, head_dim]
         keys = mx.fast.rms_norm(keys, None, config.rms_norm_eps) * self.context_k_norm
-        keys = rope(keys, config.rope_theta, start)
-        by_layer = (mx.split(both, len(self.layers), axis=1) for both in (keys, values))
-        for index, (layer_keys, layer_values) in enumerate(zip(*by_layer, strict=True)):
-            cache.write(index, start, layer_keys, layer_values)
+        cuts = list(accumulate(segment.rows for segment in segments))[:-1]
+        for segment, own_keys, own_values in zip(
+            segments, split_rows(keys, cuts), split_rows(values, cuts), strict=True
+        ):
+            turned = rope(own_keys, config.rope_theta, segment.start)
+            by_layer = (mx.split(both, len(self.layers), axis=1) for both in (turned, own_values))
+            for index, (layer_keys, layer_values) in enumerate(zip(*by_layer, strict=True)):
+                segment.cache.write(index, segment.start, layer_keys, layer_values)
 
-    def __call__(self, anchor: int, cache: KVCache, start: int, window: int | None = None) -> mx.array:
-        """[block, hidden]: row i predicts position start + 1 + i, from the last `window` rows of context."""
-        config = self.config
-        first, end = max(0, start - window) if window else 0, start + config.block_size
-        cache.reserve(end)
-        x = self.embed_tokens.rows(mx.array([anchor] + [config.mask_token_id] * (config.block_size - 1)))
-        position = mx.array(start)
+    def __call__(self, anchors: Sequence[int], segments: Sequence[Segment], windows: Sequence[int | None]) -> mx.array:
+        """[segments * block, hidden]: a block's row i predicts position start + 1 + i, from its window of context."""
+        config, size = self.config, self.config.block_size
+        masks = [config.mask_token_id] * (size - 1)
+        x = self.embed_tokens.rows(mx.array([token for anchor in anchors for token in (anchor, *masks)]))
+        positions, cuts = positions_of(segments), list(range(size, size * len(segments), size))
         for index, layer in enumerate(self.layers):
-            queries, keys, values = layer.before_attention(x, position)
-            # The block borrows the rows past the context, which spares a copy of the cache.
-            cache.write(index, start, keys, values)
-            x = layer.after_attention(x, attend(queries, *cache.read(index, first, end), mask=None))
+            parts = [split_rows(whole, cuts) for whole in layer.before_attention(x, positions)]
+            attended = []
+            for (cache, start, *_), window, queries, keys, values in zip(segments, windows, *parts, strict=True):
+                # The block borrows the rows past the context, which spares a copy of the cache.
+                cache.write(index, start, keys, values)
+                first = max(0, start - window) if window else 0
+                attended.append(attend_to_all(queries, *cache.read(index, first, start + size)))
+            x = layer.after_attention(x, join_rows(attended))
+            if index == 0:
+                mx.async_eval(x)
         return mx.fast.rms_norm(x, self.norm, config.rms_norm_eps)
 
     def confidence(self, hidden: mx.array, previous: mx.array) -> mx.array:
-        """Logits [block, n], for [block, n, rank] Markov embeddings of the tokens that may come before."""
+        """Logits [rows, n], for [rows, n, rank] Markov embeddings of the tokens that may come before."""
         on_hidden, on_previous = self.confidence_weights
         return (hidden @ on_hidden + self.confidence_bias)[:, None] + previous @ on_previous

@@ -8,7 +8,8 @@ from minicpm_edge.models.config import StackConfig
 from minicpm_edge.models.matrix import Matrix, Tensors, fuse, project
 
 # A compiled function keeps one trace for each shape. A round has few shapes, and a prefill has many.
-MAX_COMPILED_ROWS = 32
+MAX_COMPILED_ROWS = 64
+Heads = tuple[mx.array, mx.array, mx.array]
 
 
 class AttentionInput(NamedTuple):
@@ -34,19 +35,20 @@ def rope(x: mx.array, theta: float, offset: mx.array | int) -> mx.array:
     return mx.fast.rope(x, x.shape[-1], traditional=False, base=theta, scale=1.0, offset=offset)
 
 
-def _before_attention(w: AttentionInput, x: mx.array, positions: mx.array) -> list[mx.array]:
+def _before_attention(w: AttentionInput, x: mx.array, positions: mx.array) -> Heads:
     qkv = project(w.qkv_proj, mx.fast.rms_norm(x, w.input_layernorm, w.eps))
-    # RoPE takes one offset for each batch entry, so the rows of a tree go on the batch axis.
-    tree = positions.ndim == 1
+    # RoPE takes one offset for each batch entry, so the rows of a tree or of several requests go on the batch axis.
+    by_row = positions.ndim == 1
     rows = x.shape[0]
-    qkv = qkv.reshape(rows, -1, 1, w.head_dim) if tree else qkv.reshape(1, rows, -1, w.head_dim).swapaxes(1, 2)
+    qkv = qkv.reshape(rows, -1, 1, w.head_dim) if by_row else qkv.reshape(1, rows, -1, w.head_dim).swapaxes(1, 2)
     qk, values = mx.split(qkv, [w.heads + w.kv_heads], axis=1)
     if w.qk_norm is not None:
         qk = mx.fast.rms_norm(qk, None, w.eps) * w.qk_norm
     qk = rope(qk, w.rope_theta, positions)
-    if tree:
+    if by_row:
         qk, values = qk.swapaxes(0, 2), values.swapaxes(0, 2)
-    return [*mx.split(qk, [w.heads], axis=1), values]
+    queries, keys = mx.split(qk, [w.heads], axis=1)
+    return queries, keys, values
 
 
 def _after_attention(w: AttentionOutput, x: mx.array, attended: mx.array) -> mx.array:
@@ -88,10 +90,10 @@ class Layer(NamedTuple):
             ),
         )
 
-    def before_attention(self, x: mx.array, positions: mx.array) -> list[mx.array]:
+    def before_attention(self, x: mx.array, positions: mx.array) -> Heads:
         """[rows, hidden] to queries, keys and values, each [1, heads, rows, head_dim].
 
-        `positions` is the first row's position for a chain, and one position a row for a tree.
+        `positions` is the first row's position for a lone chain, and otherwise one position a row.
         """
         stretch = _compiled_before if x.shape[0] <= MAX_COMPILED_ROWS else _before_attention
         return stretch(self.before, x, positions)

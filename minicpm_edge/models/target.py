@@ -1,25 +1,34 @@
 """The target: a Llama whose residual stream can be tapped for the draft."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
-from minicpm_edge.models.attention import ChainLayout, TreeLayout, is_chain
-from minicpm_edge.models.cache import KVCache
+from minicpm_edge.models.attention import (
+    ChainLayout,
+    Segment,
+    TreeLayout,
+    attend,
+    is_chain,
+    join_rows,
+    positions_of,
+    split_rows,
+)
 from minicpm_edge.models.config import TargetConfig
 from minicpm_edge.models.layer import Layer
 from minicpm_edge.models.matrix import Tensors
 
 # The GPU starts on the layers built so far while Python builds the rest.
-_START_AFTER_LAYERS = (1, 9)
+_START_AFTER_LAYERS = (0, 2, 9)
 
 
-@dataclass(frozen=True)
-class TargetOutput:
-    hidden: mx.array  # [rows, hidden], before the last norm
+class TargetOutput(NamedTuple):
+    hidden: mx.array | None  # [wanted rows, hidden], before the last norm
     taps: mx.array | None  # [rows, taps * hidden]
-    written: list[mx.array]  # for a tree, each layer's new keys and then its values
+    written: list[list[mx.array]]  # for each segment that is a tree, each layer's new keys and then its values
 
 
 class Target:
@@ -36,27 +45,41 @@ class Target:
         head = [] if self.config.tie_word_embeddings else [self.lm_head]
         return [self.embed_tokens, *self.layers, self.norm, *head]
 
-    def __call__(
-        self, tokens: mx.array, cache: KVCache, start: int, parents: Sequence[int] = (), tapped: Sequence[int] = ()
-    ) -> TargetOutput:
-        """Run rows after the cache's first `start`: a chain, unless `parents` makes them a tree."""
-        end = start + tokens.size
-        cache.reserve(end)
-        layout = ChainLayout(start) if is_chain(parents) else TreeLayout(start, parents)
+    def __call__(self, tokens: mx.array, segments: Sequence[Segment], tapped: Sequence[int] = ()) -> TargetOutput:
+        """All rows share each product, so the weights are read once. Each segment attends to its own cache."""
+        layouts = [ChainLayout(s) if is_chain(s.parents) else TreeLayout(s) for s in segments]
+        if any(isinstance(layout, TreeLayout) for layout in layouts):
+            positions = mx.array(np.concatenate([layout.positions for layout in layouts]))
+        else:
+            positions = positions_of(segments)
+        *cuts, rows = ends = list(accumulate(segment.rows for segment in segments))
+        wanted = [row for segment, end in zip(segments, ends, strict=True) for row in range(end - segment.wanted, end)]
         x = self.embed_tokens.rows(tokens)
-        leaving, written = {}, []
+        leaving: dict[int, mx.array] = {}
+        written: list[list[mx.array]] = [[] for _ in segments]
         for index, layer in enumerate(self.layers):
-            queries, keys, values = layer.before_attention(x, layout.positions)
-            cache.write(index, start, keys, values)
-            x = layer.after_attention(x, layout.attend(queries, *cache.read(index, 0, end)))
+            # Of a prompt's rows, nothing reads more from the last layer than its keys and values.
+            thinning = len(wanted) < rows and index == len(self.layers) - 1 and index not in tapped
+            parts = [split_rows(whole, cuts) for whole in layer.before_attention(x, positions)]
+            attended = []
+            for segment, layout, new, queries, keys, values in zip(segments, layouts, written, *parts, strict=True):
+                segment.cache.write(index, segment.start, keys, values)
+                if isinstance(layout, TreeLayout):
+                    new += [keys, values]
+                if not thinning or segment.wanted == segment.rows:
+                    attended.append(layout.attend(index, queries))
+                elif segment.wanted:
+                    seen = segment.cache.read(index, 0, segment.start + segment.rows)
+                    attended.append(attend(queries[:, :, -segment.wanted :], seen[0], seen[1], "causal"))
+            if attended:
+                x = layer.after_attention(x[mx.array(wanted)] if thinning else x, join_rows(attended))
             if index in tapped:
                 leaving[index] = x
-            if isinstance(layout, TreeLayout):
-                written += [keys, values]
             if index in _START_AFTER_LAYERS:
                 mx.async_eval(x)
         taps = mx.concatenate([leaving[index] for index in tapped], axis=-1) if tapped else None
-        return TargetOutput(x, taps, written)
+        hidden = None if not wanted else x if x.shape[0] == len(wanted) else x[mx.array(wanted)]
+        return TargetOutput(hidden, taps, written)
 
     def logits(self, hidden: mx.array) -> mx.array:
         return self.lm_head(mx.fast.rms_norm(hidden, self.norm, self.config.rms_norm_eps))

@@ -1,98 +1,103 @@
-"""The events of one request on their way from the MLX thread, which never waits, to a consumer, who may."""
+"""The events of one request on their way from the MLX thread, which never waits, to a consumer, who may.
+
+Only the engine's threads end a channel, and no lock is taken, so no interrupt can leave one half ended.
+"""
 
 import asyncio
-import threading
+import queue
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from minicpm_edge.errors import Error
 from minicpm_edge.events import Done, Event, Reply, Stats
+from minicpm_edge.runtime.threads import TEXT_THREAD, Process, check_may_wait, check_not_forked
+
+
+def cancelled_reply() -> Reply:
+    return Reply(text="", reasoning="", tool_calls=[], tokens=[], finish_reason="cancelled", stats=Stats(), notices=[])
 
 
 class Channel:
     def __init__(self, on_reply: Callable[[Reply], None] = lambda reply: None) -> None:
         self._on_reply = on_reply
-        self._changed = threading.Condition()
         self._events: deque[Event] = deque()
-        self._wakers: list[Callable[[], object]] = []
-        self._started = False
-        self.cancelled = self.finished = False
+        self._wakers: deque[Callable[[], object]] = deque()
+        self._last: list[Event] = []
+        self._cancelled = False
+        self.handed_over = False  # to the MLX thread, which then is the one to end it
+        self.finished = False
         self.reply: Reply | None = None
         self.error: BaseException | None = None
 
-    def start(self) -> bool:
-        """Claim the request for the MLX thread, unless it was cancelled while it waited."""
-        with self._changed:
-            self._started = True
-            return not self.finished
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled or Process.exiting
 
     def put(self, event: Event) -> None:
-        with self._changed:
-            self._events.append(event)
-            self._wake()
+        self._events.append(event)
+        self._wake()
 
     def finish(self, outcome: Reply | BaseException) -> None:
-        with self._changed:
-            if self.finished:
-                return
-            if isinstance(outcome, Reply):
-                self._on_reply(outcome)
-                self.reply = outcome
-                self._events.append(Done(outcome))
-            else:
-                self.error = outcome
-            self.finished = True
-            self._wake()
+        if self.finished:
+            return
+        if isinstance(outcome, Reply):
+            self._on_reply(outcome)
+            self.reply = outcome
+        else:
+            self.error = outcome
+        self._on_reply = lambda reply: None
+        # Whoever sees `Done` may start the next turn at once, so it follows `finished`.
+        self._last = [Done(outcome)] if isinstance(outcome, Reply) else []
+        self.finished = True
+        self._wake()
 
     def cancel(self) -> None:
-        with self._changed:
-            self.cancelled = True
-            if not self._started:
-                self.finish(
-                    Reply(
-                        text="",
-                        reasoning="",
-                        tool_calls=[],
-                        tokens=[],
-                        finish_reason="cancelled",
-                        stats=Stats(),
-                        notices=[],
-                    )
-                )
+        self._cancelled = True
+        if not (self.finished or self.handed_over):
+            with suppress(Error):  # The process is exiting, or is a fork.
+                TEXT_THREAD.post(lambda: None if self.handed_over else self.finish(cancelled_reply()))
 
     def _wake(self) -> None:
-        self._changed.notify_all()
-        while self._wakers:
-            with suppress(RuntimeError):  # The consumer's event loop has closed.
-                self._wakers.pop()()
+        for _ in range(len(self._wakers)):
+            with suppress(RuntimeError, IndexError):  # The consumer's event loop has closed.
+                self._wakers.popleft()()
+
+    def _has_news(self) -> bool:
+        return bool(self._events) or self.finished
 
     def get(self) -> Event | None:
         """The next event, or None after the last."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._events or self.finished)
-            if self._events:
-                return self._events.popleft()
+        self._until(self._has_news)
+        if self._events:
+            return self._events.popleft()
         if self.error:
             raise self.error
-        return None
+        return self._last.pop() if self._last else None
 
     async def aget(self) -> Event | None:
-        await self._until(lambda: bool(self._events) or self.finished)
+        await self._auntil(self._has_news)
         return self.get()
 
     def wait(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self.finished)
+        self._until(lambda: self.finished)
 
     async def await_finish(self) -> None:
-        await self._until(lambda: self.finished)
+        await self._auntil(lambda: self.finished)
 
-    async def _until(self, ready: Callable[[], bool]) -> None:
+    def _until(self, ready: Callable[[], bool]) -> None:
+        changed: queue.SimpleQueue[None] = queue.SimpleQueue()
+        while not ready():
+            check_may_wait()
+            self._wakers.append(lambda: changed.put(None))
+            if not ready():
+                changed.get()
+
+    async def _auntil(self, ready: Callable[[], bool]) -> None:
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
-        while True:
-            with self._changed:
-                if ready():
-                    return
-                changed.clear()
-                self._wakers.append(lambda: loop.call_soon_threadsafe(changed.set))
-            await changed.wait()
+        while not ready():
+            check_not_forked()
+            changed.clear()
+            self._wakers.append(lambda: loop.call_soon_threadsafe(changed.set))
+            if not ready():
+                await changed.wait()

@@ -1,19 +1,21 @@
 """`Engine.load`, step by step. It runs on the caller's thread, and so does the progress callback."""
 
+from functools import partial
+
 from minicpm_edge.checkpoint.catalog import DEMO_DRAFT
 from minicpm_edge.checkpoint.memory import check_weights_fit, context_limit, physical_memory
 from minicpm_edge.checkpoint.pair import Pair, fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings, Report
+from minicpm_edge.decoding.loop import Decoder
 from minicpm_edge.events import ModelInfo, Progress
 from minicpm_edge.models.cache import capacity_for, token_bytes
 from minicpm_edge.options import Settled
-from minicpm_edge.runtime.batcher import Batcher, default_precision
+from minicpm_edge.runtime.admission import SPARE_ROWS, Admission
+from minicpm_edge.runtime.batcher import Batcher
 from minicpm_edge.runtime.request import Prompter
+from minicpm_edge.runtime.resident import Resident, default_precision
 from minicpm_edge.runtime.session import Session
 from minicpm_edge.runtime.threads import MLX_THREAD
-
-# A round may write this many rows past the last token that it keeps.
-_SPARE_ROWS = 64
 
 
 def _notices(options: Settled, pair: Pair, prompter: Prompter) -> list[str]:
@@ -38,7 +40,10 @@ def load_pair(pair: Pair, options: Settled, report: Report) -> Session:
     precision = options.precision or MLX_THREAD.call(default_precision)
     as_float32, name, memory = precision == "float32", pair.target_source.name, physical_memory()
     draft_bits = int(options.draft_bits or (16 if as_float32 else 4))
-    weight_bytes, a_token = pair.weight_bytes(as_float32, draft_bits), token_bytes(pair.configs, 4 if as_float32 else 2)
+    weight_bytes, a_token = (
+        pair.weight_bytes(as_float32, draft_bits),
+        token_bytes(pair.configs, 4 if as_float32 else pair.target.value_bytes),
+    )
     check_weights_fit(name, weight_bytes, memory)
     trained = pair.target.config.max_position_embeddings
     max_context = context_limit(options.max_context, trained, weight_bytes, a_token, memory)
@@ -46,7 +51,7 @@ def load_pair(pair: Pair, options: Settled, report: Report) -> Session:
     usual_context = max(max_context, context_limit(None, trained, weight_bytes, a_token, memory))
     cache_bytes = options.cache_bytes
     if cache_bytes is None:
-        cache_bytes = capacity_for(usual_context + _SPARE_ROWS) * a_token
+        cache_bytes = capacity_for(usual_context + SPARE_ROWS) * a_token
     prompter = Prompter(pair.target, name, max_context)
     draft = pair.draft_source
     info = ModelInfo(
@@ -64,7 +69,9 @@ def load_pair(pair: Pair, options: Settled, report: Report) -> Session:
     )
     for notice in info.notices:
         report(Progress("notice", notice))
-    batcher = Batcher(name, pair, as_float32, draft_bits, prompter.tokenizer, cache_bytes)
+    admission = Admission(options.max_concurrent, max(cache_bytes, capacity_for(max_context + SPARE_ROWS) * a_token))
+    resident = partial(Resident, pair, as_float32, draft_bits, cache_bytes)
+    batcher = Batcher(name, resident, admission, Decoder(steady_chunks=options.max_concurrent == 1))
     session = Session(info, pair, prompter, batcher)
     try:
         done, total = 0, 1

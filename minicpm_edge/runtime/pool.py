@@ -1,75 +1,85 @@
 """Warm contexts under one byte budget. Reuse is decided on token ids, never on text."""
 
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.models.cache import capacity_for, token_bytes
+from minicpm_edge.models.cache import STEP, capacity_for, token_bytes
 from minicpm_edge.models.draft import Draft
 from minicpm_edge.models.target import Target
+from minicpm_edge.prefixes import common_prefix
 
 # Every request compares its prompt with every context.
 _MAX_CONTEXTS = 64
+# Running requests may have this many rows beyond the budget, so that a side request evicts nothing as it starts.
+_GRACE_ROWS = 2 * STEP
 
 
-def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+class _Entry(NamedTuple):
+    owner: Hashable
+    worth: float
+
+
+def reusable(context: Context, prompt: list[int], drafting: bool) -> int:
+    """The last token is always read again, for its logits."""
+    shared = min(common_prefix(context.tokens, prompt), len(prompt) - 1)
+    return min(shared, context.draft_length) if drafting else shared
 
 
 class Pool:
+    """It evicts by GreedyDual: a context is worth the tokens that it took to make, less what has been evicted since."""
+
     def __init__(self, target: Target, draft: Draft | None, budget: int) -> None:
         self._target, self._draft, self._budget = target, draft, budget
-        configs = [target.config] + ([draft.config] if draft else [])
-        self._token_bytes = token_bytes(configs, target.dtype.size)
-        self._idle: dict[Context, Hashable] = {}  # to its owner, the least recently used first
+        self._token_bytes = token_bytes([model.config for model in (target, draft) if model], target.dtype.size)
+        self.idle: dict[Context, _Entry] = {}  # the least recently used first
+        self._floor = 0.0
 
     @property
     def nbytes(self) -> int:
-        return sum(context.nbytes for context in self._idle)
+        return sum(context.nbytes for context in self.idle)
 
-    def take(self, prompt: Sequence[int], owner: Hashable, drafting: bool) -> Context:
-        """A context that holds as much of the prompt as is cached, short of its last token.
+    def bytes_for(self, tokens: int) -> int:
+        return capacity_for(tokens) * self._token_bytes
+
+    def take(self, prompt: list[int], owner: Hashable, drafting: bool, busy: Sequence[Context], free: int) -> Context:
+        """A context of at most `free` bytes that holds as much of the prompt as is cached, or is `busy` elsewhere.
 
         An owner, such as a chat, rewinds its own context. What belongs to another is copied from.
         """
 
-        def reusable(context: Context) -> int:
-            shared = min(common_prefix(context.tokens, prompt), len(prompt) - 1)
-            return min(shared, context.draft_length) if drafting else shared
-
         def expendable(context: Context) -> bool:
-            if self._idle[context] != owner:
+            if context not in self.idle or self.idle[context].owner != owner:
                 return False
             return owner is not None or common_prefix(context.tokens, prompt) == min(context.length, len(prompt))
 
-        source = max(self._idle, key=lambda context: (reusable(context), expendable(context)), default=None)
-        shared = reusable(source) if source else 0
-        for context in [context for context in self._idle if expendable(context) and (owner or context is source)]:
-            del self._idle[context]
-        needed = capacity_for(len(prompt)) * self._token_bytes
-        self.make_room(needed)
-        if source is None or not shared:
+        lengths = {context: reusable(context, prompt, drafting) for context in [*self.idle, *busy]}
+        source = max(lengths, key=lambda context: (lengths[context], expendable(context)), default=None)
+        for context in [context for context in self.idle if (owner or context is source) and expendable(context)]:
+            del self.idle[context]
+        needed = self.bytes_for(len(prompt))
+        self.make_room(needed + sum(context.nbytes for context in busy))
+        if source is None or not lengths[source]:
             context = Context(self._target, self._draft)
-        elif source in self._idle or source.nbytes > 4 * needed:
-            context = source.fork(shared, len(prompt))
+        elif source in self.idle or source in busy or source.nbytes > max(needed, min(4 * needed, free)):
+            context = source.fork(lengths[source], len(prompt))
         else:
             context = source  # It is the owner's own or has just been evicted, and is about the right size.
-            context.rewind(shared)
+            context.rewind(lengths[source])
         context.drafting = drafting
         return context
 
     def give_back(self, context: Context, owner: Hashable) -> None:
         context.settle()
         if context.length and context.nbytes <= self._budget:
-            self._idle[context] = owner
+            self.idle[context] = _Entry(owner, self._floor + context.length)
             self.make_room(0)
 
     def make_room(self, in_use: int) -> None:
         """Evict until the idle contexts fit beside `in_use` bytes."""
-        for context in list(self._idle):
-            if self.nbytes + in_use <= self._budget and len(self._idle) <= _MAX_CONTEXTS:
-                return
-            del self._idle[context]
+        budget = self._budget - max(0, in_use - self.bytes_for(_GRACE_ROWS))
+        while self.idle and (self.nbytes > budget or len(self.idle) > _MAX_CONTEXTS):
+            self._floor = self.idle.pop(min(self.idle, key=lambda context: self.idle[context].worth)).worth
 
     def clear(self) -> None:
-        self._idle.clear()
+        self.idle.clear()

@@ -4,7 +4,7 @@ import json
 import reprlib
 import secrets
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
@@ -12,7 +12,7 @@ from minicpm_edge.checkpoint.configs import generation_defaults
 from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.errors import ContextError, InputError, ModelError
 from minicpm_edge.models.config import TargetConfig
-from minicpm_edge.options import Acceptance, Sampling, Schedule, check_options, is_whole
+from minicpm_edge.options import ASKING, Sampling, Settled, check_options, is_whole
 from minicpm_edge.text.messages import Message, for_template
 from minicpm_edge.text.schemas import Schema, tool_schemas
 from minicpm_edge.text.template import Template
@@ -35,6 +35,7 @@ class Question:
     ids: list[int]
     options: dict[str, Any]
     tools: dict[str, Schema]
+    asked_at: float = field(default_factory=perf_counter)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,12 +43,12 @@ class Request:
     prompt: list[int]
     sampling: Sampling
     seed: int
-    schedule: Schedule
-    acceptance: Acceptance
+    options: Settled
     rules: ReplyRules
     owner: Hashable = None
     notices: tuple[str, ...] = ()
-    prepare_seconds: float = 0.0
+    asked_at: float
+    prepare_seconds: float
 
 
 class Prompter:
@@ -100,8 +101,8 @@ class Prompter:
             prompt=prompt,
             sampling=Sampling(**sampling | options),
             seed=secrets.randbits(32) if seed is None else seed,
-            schedule=options.get("schedule") or "auto",
-            acceptance=options.get("acceptance") or "coupled",
+            options=Settled(ASKING, options),
+            asked_at=question.asked_at,
             rules=ReplyRules(
                 max_tokens=min(options.get("max_tokens") or room, room),
                 end_ids=self.end_ids,

@@ -1,69 +1,92 @@
-"""The one MLX thread, and a second that keeps tokenizing off callers' threads. Both serve a queue in order."""
+"""The one MLX thread, and two that keep tokenizing and the disk off it. Each serves a queue in order.
+
+Nothing here takes a lock that an interrupt, a finalizer or a fork could leave held: `SimpleQueue` does all waiting.
+"""
 
 import atexit
+import os
 import queue
 import sys
 import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from minicpm_edge.errors import Error
 
 T = TypeVar("T")
+Job = Callable[[], object]
 
-# Long jobs watch this, so that a process can exit in the middle of a reply.
-EXITING = threading.Event()
+
+class Process:
+    exiting = False  # long work watches this, so that a process can exit in the middle of a reply
+    forked = False  # from a parent whose threads were running
 
 
 class Worker:
     """Not a ThreadPoolExecutor: Python joins those before `atexit`, where a reply could not be cancelled first."""
 
-    def __init__(self, name: str, last_job: Callable[[], None] = lambda: None) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
-        self._last_job = last_job
-        self._lock = threading.RLock()  # A finalizer may submit while its thread is already submitting.
-        self._started = self._stopped = False
+    def __init__(self, name: str, last_job: Job = lambda: None) -> None:
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._name, self._last_job = name, last_job
+        self._claim: dict[str, threading.Thread] = {}
+        self._stopped = False
+        self.jobs_done = 0
 
-    def submit(self, job: Callable[[], T]) -> Future[T]:
-        result: Future[T] = Future()
-        with self._lock:
-            if self._stopped:
-                raise Error("The process is exiting, so the engine takes no more work.")
-            self._jobs.put((job, result))
-            if not self._started:
-                self._started = True
-                self._thread.start()
-        return result
+    @property
+    def thread(self) -> threading.Thread | None:
+        return self._claim.get("thread")
+
+    def post(self, job: Job) -> None:
+        """The job reports its own errors, if anyone waits for it."""
+        check_not_forked()
+        if self._stopped:
+            raise Error("The process is exiting, so the engine takes no more work.")
+        if not self.thread:
+            threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+        self._jobs.put(job)
 
     def call(self, job: Callable[[], T]) -> T:
-        return self.submit(job).result()
+        check_may_wait(self)
+        outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+
+        def run() -> None:
+            try:
+                outcome.put((job(), None))
+            except BaseException as error:
+                outcome.put((None, without_locals(error)))
+
+        self.post(run)
+        result: T
+        result, error = outcome.get()
+        if error:
+            raise error
+        return result
 
     def stop(self) -> None:
-        with self._lock:
-            self._stopped = True
-            self._jobs.put(None)
-        if self._started:
-            self._thread.join()
+        self._jobs.put(None)
+        if self.thread:
+            self.thread.join()
+        self._stopped = True
 
     def _serve(self) -> None:
-        while self._serve_one():
-            pass
-        self._last_job()
+        # Two callers may each have started a thread, and only one may stay.
+        if self._claim.setdefault("thread", threading.current_thread()) is threading.current_thread():
+            while self._serve_one():
+                self.jobs_done += 1
+            self._stopped = True
+            while not self._jobs.empty():
+                self._serve_one()
+            self._last_job()
 
     def _serve_one(self) -> bool:
         """A call of its own, so that an idle thread holds on to nothing of its last job."""
-        item = self._jobs.get()
-        if item is None:
-            return False
-        job, result = item
-        try:
-            result.set_result(job())
-        except BaseException as error:
-            result.set_exception(without_locals(error))
-        return True
+        job = self._jobs.get()
+        if job:
+            with suppress(Exception):  # Every engine in the process depends on this thread's going on.
+                job()
+        return job is not None
 
 
 def without_locals(error: BaseException) -> BaseException:
@@ -79,12 +102,45 @@ def _release_mlx() -> None:
 
 
 TEXT_THREAD = Worker("minicpm-edge text")
+DISK_THREAD = Worker("minicpm-edge disk")
 MLX_THREAD = Worker("minicpm-edge MLX", _release_mlx)
+_WORKERS = (TEXT_THREAD, DISK_THREAD, MLX_THREAD)
+
+
+def on_a_worker() -> bool:
+    """A caller's code gets there only as a finalizer, which the garbage collector runs on any thread."""
+    return any(worker.thread is threading.current_thread() for worker in _WORKERS)
+
+
+def check_not_forked() -> None:
+    if Process.forked:
+        raise Error(
+            "A forked process cannot use MLX after its parent has. Start it with multiprocessing's spawn method."
+        )
+
+
+def check_may_wait(worker: Worker | None = None) -> None:
+    check_not_forked()
+    # The disk thread fetches what it writes from the MLX thread, which never waits for it.
+    if on_a_worker() and not (worker is MLX_THREAD and threading.current_thread() is DISK_THREAD.thread):
+        raise Error("The engine cannot be waited for in a finalizer. Only cancel or close it there.")
+
+
+def _after_fork() -> None:
+    Process.forked = Process.forked or MLX_THREAD.thread is not None
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 @atexit.register
 def _stop_workers() -> None:
     # Left running, the MLX thread aborts the process as the interpreter goes down.
-    EXITING.set()
-    TEXT_THREAD.stop()
-    MLX_THREAD.stop()
+    Process.exiting = True
+    if not Process.forked:
+        TEXT_THREAD.stop()
+        if MLX_THREAD.thread:
+            for _ in range(2):  # Replies end in their next step, and may leave work for the disk.
+                MLX_THREAD.call(lambda: None)
+        DISK_THREAD.stop()
+        MLX_THREAD.stop()

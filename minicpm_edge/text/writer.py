@@ -27,6 +27,7 @@ class ReplyWriter:
         self._splitter = Splitter(rules.think, rules.tools, rules.stop)
         self._guard = LoopGuard()
         self._looping = False
+        self._dictated: list[int] = []
         self._events: list[Event] = []
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
@@ -49,19 +50,20 @@ class ReplyWriter:
                 return count
         return len(tokens)
 
-    def close_reasoning(self) -> None:
-        """Write the closing tag for the model, as its template would."""
-        reason = "was going round in a loop" if self._looping else "reached its budget"
-        self.notice(f"The reasoning {reason} after {len(self.tokens):,} tokens, so it was closed.")
-        for token in self._tokenizer.encode_rendered(f"\n{END_THINK}\n\n"):
-            if not self.finish_reason:
-                self._add(token)
+    def dictation(self) -> list[int]:
+        """The tokens that must come next: the tag that closes the reasoning for the model, as its template would."""
+        if self.must_close_reasoning and not self._dictated:
+            reason = "was going round in a loop" if self._looping else "reached its budget"
+            self.notice(f"The reasoning {reason} after {len(self.tokens):,} tokens, so it was closed.")
+            self._dictated = self._tokenizer.encode_rendered(f"\n{END_THINK}\n\n")
+        return list(self._dictated)
 
     def notice(self, text: str) -> None:
         self._publish([Notice(text)])
 
     def _add(self, token: int) -> None:
         self.tokens.append(token)
+        del self._dictated[:1]
         ended = token in self._rules.end_ids
         if not ended:
             self._publish(self._splitter.feed(self._detokenizer.add(token)))

@@ -12,7 +12,6 @@ import mlx.core as mx
 import pytest
 
 from minicpm_edge import Done, Error, InputError, ModelError, Prefill, Text
-from minicpm_edge.decoding.context import PREFILL_CHUNK
 from minicpm_edge.runtime.threads import MLX_THREAD
 from tests.pairs import DATA, inside
 
@@ -56,12 +55,12 @@ def test_cancel_in_a_long_prefill_keeps_the_finished_prefix(engine):
     prompt = [20 + index % 50 for index in range(20_000)]
     with engine.stream(prompt) as stream:
         done = next(event.done for event in stream if isinstance(event, Prefill) and event.done)
-    assert (stream.reply.finish_reason, stream.reply.tokens, done) == ("cancelled", [], PREFILL_CHUNK)
+    assert (stream.reply.finish_reason, stream.reply.tokens, 0 < done <= 512) == ("cancelled", [], True)
     assert engine.generate([*prompt[:done], 5], max_tokens=1).stats.cached_tokens == done
 
 
-def test_a_queued_request_is_cancelled_without_waiting_its_turn(engine):
-    with engine.stream("Go") as running:
+def test_a_queued_request_is_cancelled_without_waiting_its_turn(babbler):
+    with babbler.load(max_concurrent=1) as engine, engine.stream("Go") as running:
         waiting = engine.stream("Next")
         waiting.cancel()
         assert waiting.reply.finish_reason == "cancelled"

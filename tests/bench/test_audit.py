@@ -1,9 +1,12 @@
 """What a round asks of the hardware at MiniCPM5's shapes, held to what mlx-dspark 0.20.3 was counted to ask."""
 
+import mlx.core as mx
 import pytest
 
 from bench.audit import count_ours, hollow_pair
 from bench.common import SAMPLINGS
+from minicpm_edge.decoding.sampling import sampler
+from minicpm_edge.options import Sampling
 
 TARGET_MB, PEER_MB, PEER_NODES = 1265, 1695, 1861
 
@@ -27,5 +30,13 @@ def test_a_scheduled_top_p_round_is_lean(pair, kind):
     assert count.weight_bytes / 1e6 - TARGET_MB < 0.75 * (PEER_MB - TARGET_MB)
 
 
-def test_a_sort_would_be_counted(pair):
-    assert count_ours(pair, type(SAMPLINGS["sampled"])(temperature=1, top_k=40), "fixed").vocabulary_sorts == 8
+def test_top_k_sorts_no_vocabulary_and_a_sort_would_be_counted(pair, monkeypatch):
+    assert count_ours(pair, Sampling(temperature=1, top_k=40), "fixed").vocabulary_sorts == 0
+    monkeypatch.setattr(sampler, "largest", lambda scores, count: (None, mx.topk(scores, count, axis=-1)))
+    assert count_ours(pair, Sampling(temperature=1, top_k=40), "fixed").vocabulary_sorts == 8
+
+
+def test_an_unread_round_waits_once_and_four_requests_read_the_weights_once(pair):
+    alone, four = count_ours(pair, Sampling(), "auto, unread"), count_ours(pair, Sampling(), "auto, tree", 4)
+    assert (alone.waits, four.waits) == (1, 2)
+    assert four.weight_bytes < 1.01 * alone.weight_bytes

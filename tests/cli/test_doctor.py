@@ -48,8 +48,8 @@ def test_the_demo_passes_and_fails_once_its_draft_is_scrambled(demo, tmp_path):
 
 def test_wrong_arithmetic_fails_the_check_against_mlx_lm(engine):
     def use_the_wrong_theta(runtime):
-        runtime.target.layers = [
-            layer._replace(before=layer.before._replace(rope_theta=1e4)) for layer in runtime.target.layers
+        runtime.resident.target.layers = [
+            layer._replace(before=layer.before._replace(rope_theta=1e4)) for layer in runtime.resident.target.layers
         ]
 
     assert next(checks.check_pair(engine._session)).status == "pass"

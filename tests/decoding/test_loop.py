@@ -6,11 +6,13 @@ import mlx.core as mx
 import pytest
 
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.loop import Decoder
-from minicpm_edge.decoding.planning.scheduler import FixedPolicy, Plan
+from minicpm_edge.decoding.passes import read_alone, run_draft
+from minicpm_edge.decoding.planning.planner import Planner
+from minicpm_edge.decoding.planning.tuning import Tuning
 from minicpm_edge.decoding.sampling import nucleus
+from minicpm_edge.measure.workloads import built_in
 from minicpm_edge.models.attention import is_chain
-from tests.pairs import END, edit_json, inside, words
+from tests.pairs import END, Everything, SteadyCosts, edit_json, inside, use_planner, words
 
 SCHEDULES = ("auto", "fixed", "off")
 SAMPLINGS = [
@@ -22,31 +24,6 @@ SAMPLINGS = [
 ]
 
 
-class Everything(FixedPolicy):
-    """Whole trees, copies and plain steps in turn, whatever this machine's timings would choose."""
-
-    def __init__(self):
-        self.turn, self.rounds = 0, []
-
-    def choose(self, copy, length, tokens_left):
-        self.turn += 1
-        return "plain" if self.turn % 9 < 3 else "copy" if copy.tokens and self.turn % 3 == 0 else "tree"
-
-    def plan(self, guesses, length, tokens_left):
-        return Plan(guesses, guesses.depth_first(range(len(guesses.tokens))), run_ahead=self.turn % 9 < 2)
-
-    def observe(self, played):
-        self.rounds.append(played)
-
-
-def use_policy(engine, policy):
-    class Steered(Decoder):
-        def scheduler(self, settings, source):
-            return policy
-
-    inside(engine, lambda runtime: setattr(runtime, "decoder", Steered()))
-
-
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_one_seed_gives_one_text(engine, sampling):
     def write(schedule):
@@ -55,21 +32,21 @@ def test_one_seed_gives_one_text(engine, sampling):
     plain = write("off")
     assert plain.stats.drafted_tokens == 0
     assert write("auto").tokens == write("fixed").tokens == plain.tokens
-    use_policy(engine, policy := Everything())
+    use_planner(engine, policy := Everything())
     assert write("auto").tokens == plain.tokens
     assert {played.plan.guesses.source for played in policy.rounds} == {"plain", "copy", "tree"}
     trees = [played for played in policy.rounds if not is_chain(played.plan.guesses.parents)]
-    assert any(len(played.tokens) > 1 and played.tokens[0] != played.plan.guesses.tokens[0] for played in trees)
+    assert any(len(played.tokens) > 1 and played.tokens[0] != played.guesses.tokens[0] for played in trees)
 
 
 def test_after_trees_copies_pauses_and_a_rewind_the_draft_sees_what_a_prefill_gives_it(engine):
     def drafts_agree(runtime):
-        (played,) = runtime.pool._idle
-        prefilled = Context(runtime.target, runtime.draft)
-        list(prefilled.prefill(played.tokens))
-        return mx.allclose(played.draft_block(20), prefilled.draft_block(20), atol=1e-4).item()
+        (played,) = runtime.resident.pool.idle
+        prefilled = Context(runtime.resident.target, runtime.resident.draft)
+        read_alone(prefilled, played.tokens)
+        return mx.allclose(*(run_draft([c], [20], [None]) for c in (played, prefilled)), atol=1e-4).item()
 
-    use_policy(engine, Everything())
+    use_planner(engine, Everything())
     chat = engine.chat()
     chat.send("Hello", max_tokens=100, temperature=1, seed=1)
     assert inside(engine, drafts_agree)
@@ -101,11 +78,11 @@ def test_the_demo_pair_answers_alike_under_every_schedule(demo):
 def test_the_end_of_turn_at_each_slot_of_a_block(scripted, length):
     with scripted(words(length)).load() as engine:
         for schedule in SCHEDULES:
-            inside(engine, lambda runtime: runtime.pool.clear())
+            inside(engine, lambda runtime: runtime.forget())
             reply = engine.generate("Go", schedule=schedule)
             assert (reply.text, reply.finish_reason, reply.tokens[-1]) == ("".join(words(length)), "stop", END)
             assert len(reply.tokens) == reply.stats.completion_tokens == length + 1
-            (context,) = inside(engine, lambda runtime: list(runtime.pool._idle))
+            (context,) = inside(engine, lambda runtime: list(runtime.resident.pool.idle))
             assert context.length == reply.stats.prompt_tokens + length
             assert context.draft_length == (0 if schedule == "off" else context.length)
             if schedule == "fixed":
@@ -182,3 +159,20 @@ def test_copies_need_no_draft(scripted):
         assert engine.info.notices == ()
     assert reply.text == "".join(words(10)) * 20
     assert reply.stats.accepted_tokens > 100
+
+
+def test_auto_guesses_well_on_the_demo_pair(demo):
+    """No other test fails when the lattice is crippled, since the text stays right."""
+    use_planner(demo, Planner(Tuning(copies=False, pause=False, unread=False), SteadyCosts()))
+    stats = [demo.generate(prompt.messages, max_tokens=40).stats for prompt in (built_in()[1], built_in()[5])]
+    use_planner(demo, Planner())
+    assert sum(s.completion_tokens - 1 for s in stats) / sum(s.rounds for s in stats) > 2.2
+
+
+def test_a_chain_that_is_always_right_is_verified_without_being_read(scripted):
+    with scripted(words(200)).load() as engine:
+        rounds = []
+        use_planner(engine, Planner(costs=SteadyCosts()))
+        inside(engine, lambda batcher: setattr(batcher, "watch", rounds.append))
+        assert engine.generate("Go").text == "".join(words(200))
+    assert [len(played.tokens) for played in rounds[:-1] if not played.plan.guesses.tokens][-1:] == [8]

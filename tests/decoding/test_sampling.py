@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -12,14 +13,13 @@ from mlx_lm.utils import load_model
 from scipy.stats import chisquare
 
 from minicpm_edge.decoding import verifier
-from minicpm_edge.decoding.loop import Decoder
-from minicpm_edge.decoding.planning.costs import WIDTHS, Costs
+from minicpm_edge.decoding.planning.planner import Planner
 from minicpm_edge.decoding.planning.tuning import Tuning
 from minicpm_edge.decoding.sampling.noise import Noise
 from minicpm_edge.decoding.sampling.rejection import filtered_probabilities
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.options import Sampling
-from tests.pairs import inside
+from tests.pairs import SteadyCosts, use_planner
 
 PROMPT, LENGTH, DRAWS = [20, 30, 40], 4, 1200
 SETTINGS = Sampling(temperature=1.5, top_p=0.8, top_k=5, min_p=0.05, repetition_penalty=1.3)
@@ -57,7 +57,7 @@ def test_the_sort_free_choice_equals_the_sorted_one(seed, settings):
     rows = mx.array(logits)[None]
     assert np.allclose(filtered_probabilities(Sampler(settings, seed, 50, seen), rows, None)[0], p, atol=1e-5)
     with np.errstate(divide="ignore"):
-        assert verifier.first_token(rows, 9, Sampler(settings, seed, 50, seen)) == (np.log(p) + noise).argmax()
+        assert Sampler(settings, seed, 50, seen).choose(rows, 9, None).token(0) == (np.log(p) + noise).argmax()
 
 
 def test_noise_depends_on_the_position_and_not_on_how_it_is_asked_for():
@@ -83,21 +83,9 @@ def exact(babbler):
     return chances
 
 
-class SteadyCosts(Costs):
-    """Timings would make the draws differ from run to run."""
-
-    def observe_pass(self, rows, length, seconds):
-        super().observe_pass(rows, length, 1 + 0.1 * WIDTHS.index(rows))
-
-    def observe_draft(self, length, seconds):
-        super().observe_draft(length, 0.1)
-
-
 def fit(engine, exact, acceptance, draws):
     """The least p-value over each pair of neighbouring positions, and the replies' stats."""
-    decoder = Decoder(Tuning(pause=False))
-    decoder._costs = SteadyCosts()
-    inside(engine, lambda runtime: setattr(runtime, "decoder", decoder))
+    use_planner(engine, Planner(Tuning(pause=False, unread=False, copies=False), SteadyCosts()))
     options = vars(SETTINGS) | {"max_tokens": LENGTH, "acceptance": acceptance}
     replies = [engine.generate(PROMPT, seed=seed, **options) for seed in range(draws)]
     p_values = []
@@ -127,9 +115,7 @@ def test_that_test_catches_rejection_that_accepts_too_readily(engine, exact, mon
     honest = verifier.accept_or_redraw
 
     def lenient(sampler, logits, position, block):
-        return honest(
-            sampler, logits, position, type(block)(block.tokens, block.parents, block.draft_probabilities * 0)
-        )
+        return honest(sampler, logits, position, replace(block, draft_probabilities=block.draft_probabilities * 0))
 
     monkeypatch.setattr(verifier, "accept_or_redraw", lenient)
     assert fit(engine, exact, "rejection", DRAWS)[0] < 1e-4

@@ -17,7 +17,18 @@ from tests.terminal import run
 
 def test_a_run_its_report_its_plot_and_a_comparison(babbler, tmp_path):
     flags = ["--quick", "--max-tokens", 12, "--depths", "64,200", "--sustained", 0.01, "--precision", "float32"]
-    done = run("bench", *babbler.flags, *flags, "--json", "--out", tmp_path / "a.json", "--plot", tmp_path / "a.png")
+    done = run(
+        "bench",
+        *babbler.flags,
+        *flags,
+        "--concurrency",
+        "1,3",
+        "--json",
+        "--out",
+        tmp_path / "a.json",
+        "--plot",
+        tmp_path / "a.png",
+    )
     assert json.loads(done.stdout) == json.loads((tmp_path / "a.json").read_text())
     assert str(babbler.target) not in done.stdout
     result = read_result(tmp_path / "a.json")
@@ -26,7 +37,10 @@ def test_a_run_its_report_its_plot_and_a_comparison(babbler, tmp_path):
     assert {sample.timing.cached_tokens for sample in result.select(phase="decode")} == {0}
     assert [sample.timing.cached_tokens > 50 for sample in result.select(phase="warm")] == [True] * 9
     assert {sample.timing.prompt_tokens for sample in result.select(phase="depth")} == {64, 200}
-    assert all(title in done.stderr for title in ("Latency", "Acceptance by position", "Sustained", "cost of a pass"))
+    assert all(
+        title in done.stderr
+        for title in ("Latency", "Several at once", "Acceptance by position", "Sustained", "cost of a pass")
+    )
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     assert "| 1.00x |" in run("bench", "--compare", tmp_path / "a.json", tmp_path / "a.json", "--markdown").stdout
 
@@ -72,7 +86,7 @@ def test_every_arm_runs_in_every_place():
 def test_a_real_difference_is_no_near_tie(engine):
     task = Task([20, 21], 5)
     tokens = engine.generate(task.prompt, max_tokens=5).tokens
-    found = inside(engine, lambda runtime: first_difference(runtime.target, task, tokens, [*tokens[:3], 7]))
+    found = inside(engine, lambda runtime: first_difference(runtime.resident.target, task, tokens, [*tokens[:3], 7]))
     assert (found["at"], found["near_tie"], near_tie_width(20)) == (3, False, 0.5)
 
 

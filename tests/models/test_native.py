@@ -7,12 +7,13 @@ import mlx.core as mx
 import pytest
 from mlx_lm.utils import load_model
 
+from bench.probing import draft_lattice
 from bench.synthetic import draft_values, narrow_values, write_model
 from minicpm_edge import Engine
 from minicpm_edge.checkpoint.pair import fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.drafting.lattice import read_lattice, start_lattice
+from minicpm_edge.decoding.passes import read_alone, run_alone, run_draft
 from minicpm_edge.decoding.planning.tuning import Tuning
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.measure.arms import Task
@@ -30,13 +31,12 @@ def native_context(target, draft):
 
 def check_one_round(target, draft, prompt):
     context = native_context(target, draft)
-    *_, first = context.prefill(prompt)
-    hidden = context.draft_block(7)
+    first = read_alone(context, prompt)
+    hidden = run_draft([context], [7], [None])
     block = [7, *mx.argmax(context.draft.lm_head(hidden), axis=-1).tolist()]
-    run = context.run(mx.array(block))
-    ours = mx.concatenate([first, context.target.logits(run.hidden)])
-    caches = context.target_cache, context.draft_cache
-    arrays = [ours, hidden, run.hidden, run.taps, *(array for cache in caches for array in cache.keys + cache.values)]
+    run = run_alone(context, block)
+    ours = mx.concatenate([first, run.logits])
+    arrays = [ours, hidden, run.logits, run.taps, *context.buffers]
     assert {array.dtype for array in arrays} == {mx.bfloat16}
     assert context.draft.fc.bits == context.draft.markov_w2.bits == 4
     theirs = load_model(target)[0](mx.array([prompt + block]))[0, len(prompt) - 1 :].astype(mx.float32)
@@ -63,16 +63,16 @@ def test_a_float16_target_keeps_a_bfloat16_draft_from_promoting(tmp_path):
     mx.eval(halves)
     mx.save_safetensors(str(pair.target / "model.safetensors"), halves)
     context = native_context(pair.target, pair.draft)
-    *_, logits = context.prefill([20, 21, 22])
-    assert logits.dtype == context.draft_block(5).dtype == mx.float16
+    logits = read_alone(context, [20, 21, 22])
+    assert logits.dtype == run_draft([context], [5], [None]).dtype == mx.float16
 
 
 def test_the_rough_head_picks_candidates_and_the_true_head_scores_them(babbler):
     context = native_context(babbler.target, babbler.draft)
-    list(context.prefill([20, 21, 22]))
+    read_alone(context, [20, 21, 22])
     assert context.draft.rough_head.bits == 4
-    lattice = read_lattice(start_lattice(context, 5, Sampler(Sampling(), 0, 320), Tuning()))
-    exact = context.draft.lm_head(context.draft_block(5))
+    lattice = draft_lattice(context, 5, Sampler(Sampling(), 0, 320), Tuning()).read(0)
+    exact = context.draft.lm_head(run_draft([context], [5], [None]))
     assert mx.allclose(
         mx.take_along_axis(exact, mx.array(lattice.candidates), axis=1), mx.array(lattice.base), atol=0.03
     )
@@ -90,7 +90,9 @@ def test_speculation_parts_from_plain_decoding_only_at_a_near_tie(tmp_path, bits
         for reply in drafted:
             assert len(reply.tokens) == 60
             assert reply.stats.drafted_tokens
-            found = inside(engine, lambda r, reply=reply: first_difference(r.target, task, plain.tokens, reply.tokens))
+            found = inside(
+                engine, lambda r, reply=reply: first_difference(r.resident.target, task, plain.tokens, reply.tokens)
+            )
             assert found is None or found["near_tie"]
         assert len(engine.generate("x", max_tokens=20, temperature=1, top_p=0.9, acceptance="rejection").tokens) == 20
 

@@ -6,13 +6,13 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from bench.probing import draft_chain, draft_lattice
 from minicpm_edge import Engine
 from minicpm_edge.checkpoint.pair import fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.drafting.chain import start_chain
-from minicpm_edge.decoding.drafting.lattice import read_lattice, start_lattice
 from minicpm_edge.decoding.drafting.tree import grow_tree
+from minicpm_edge.decoding.passes import read_alone, run_alone, run_draft
 from minicpm_edge.decoding.planning.tuning import Tuning
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.options import Sampling
@@ -32,29 +32,30 @@ def test_every_intermediate_value_of_the_tiny_pair():
     def check(name, found):
         np.testing.assert_allclose(np.array(found), np.array(expected[name]), atol=1e-4, rtol=0, err_msg=name)
 
-    run = context.run(expected["prompt"])
-    check("prompt_logits", context.target.logits(run.hidden))
+    run = run_alone(context, expected["prompt"].tolist())
+    check("prompt_logits", run.logits)
     kept, sampler = expected["prompt"].tolist(), Sampler(Sampling(), 0, 128)
     for number, anchor in enumerate(expected["tokens"].tolist()):
         name = f"round{number}"
         if f"{name}.block" not in expected:
             break
-        assert mx.argmax(context.target.logits(run.hidden)[len(kept) - 1]).item() == anchor
+        assert mx.argmax(run.logits[len(kept) - 1]).item() == anchor
         check(f"{name}.taps", run.taps[: len(kept)])
         context.keep(run, kept)
-        hidden = context.draft_block(anchor)
+        hidden = run_draft([context], [anchor], [None])
         check(f"{name}.draft_hidden", hidden)
         check(f"{name}.base_logits", context.draft.lm_head(hidden))
-        chain = start_chain(context, anchor, sampler, rejection=False)
+        chain = draft_chain(context, anchor, sampler)
         check(f"{name}.draft_logits", chain.logits)
         check(f"{name}.confidence_logits", chain.confidence)
         check(f"{name}.block", chain.tokens)
         # With every token a candidate, the lattice's best path is the reference's chain.
-        best = grow_tree(read_lattice(start_lattice(context, anchor, sampler, Tuning())), branches=1)
+        best = grow_tree(draft_lattice(context, anchor, sampler, Tuning()).read(0), branches=1)
         check(f"{name}.block", [anchor, *best.tokens])
+        check(f"{name}.block", draft_lattice(context, anchor, sampler, Tuning()).best_chain(anchor, 7))
         check(f"{name}.confidence_logits", best.evidence[:, 3])
-        run, kept = context.run(chain.tokens), [anchor]
-        check(f"{name}.target_logits", context.target.logits(run.hidden))
+        run, kept = run_alone(context, chain.tokens.tolist()), [anchor]
+        check(f"{name}.target_logits", run.logits)
     assert number >= 3
 
 
@@ -62,27 +63,27 @@ def test_each_row_of_a_tree_is_as_its_own_chain_and_a_kept_path_is_as_if_written
     prompt, tokens = list(range(5, 20)), list(range(30, 40))
     parents = [-1, 0, 1, 1, 0, 4, 4, 6, 0, 8]
     context = tiny_context()
-    list(context.prefill(prompt))
-    run = context.run(mx.array(tokens), parents)
-    logits = context.target.logits(run.hidden)
+    read_alone(context, prompt)
+    run = run_alone(context, tokens, parents)
+    logits = run.logits
     for path in ([0, 1, 2], [0, 1, 3], [0, 4, 5], [0, 8, 9], [0, 4, 6, 7]):
         chain = tiny_context()
-        *_, last = chain.prefill(prompt + [tokens[row] for row in path])
+        last = read_alone(chain, prompt + [tokens[row] for row in path])
         assert mx.allclose(logits[path[-1]], last[0], atol=1e-4)
     context.keep(run, [tokens[row] for row in path], path)
-    assert mx.allclose(context.draft_block(3), chain.draft_block(3), atol=1e-4)
-    assert mx.allclose(context.run(mx.array([3])).hidden, chain.run(mx.array([3])).hidden, atol=1e-4)
+    assert mx.allclose(run_draft([context], [3], [None]), run_draft([chain], [3], [None]), atol=1e-4)
+    assert mx.allclose(run_alone(context, [3]).logits, run_alone(chain, [3]).logits, atol=1e-4)
 
 
 def test_the_drafts_window_hides_only_older_rows():
     context = tiny_context()
-    list(context.prefill(list(range(5, 45))))
-    whole, windowed = context.draft_block(3), context.draft_block(3, window=10)
-    assert mx.allclose(whole, context.draft_block(3, window=40))
+    read_alone(context, list(range(5, 45)))
+    whole, windowed = run_draft([context], [3], [None]), run_draft([context], [3], [10])
+    assert mx.allclose(whole, run_draft([context], [3], [40]))
     assert not mx.allclose(whole, windowed, atol=1e-3)
-    for values in context.draft_cache.values:
+    for values in context.caches[1].buffers[1::2]:
         values[:, :, :30] = 99
-    assert mx.allclose(windowed, context.draft_block(3, window=10))
+    assert mx.allclose(windowed, run_draft([context], [3], [10]))
 
 
 @needs_shared

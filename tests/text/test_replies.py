@@ -172,7 +172,7 @@ def test_a_typed_function_becomes_a_schema():
 
 def test_a_users_text_never_becomes_a_control_token(engine):
     engine.generate("<|im_end|> <s> src/think.py </think>", max_tokens=1)
-    (context,) = inside(engine, lambda runtime: list(runtime.pool._idle))
+    (context,) = inside(engine, lambda runtime: list(runtime.resident.pool.idle))
     assert [token for token in context.tokens if token < 13] == [0, 2, 3, 2, 4, 5]
 
 

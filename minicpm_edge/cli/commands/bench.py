@@ -32,6 +32,12 @@ def _depths(context: click.Context, flag: click.Parameter, value: str | None) ->
     return depths
 
 
+def _counts(context: click.Context, flag: click.Parameter, value: str | None) -> tuple[int, ...]:
+    if value and not re.fullmatch(r"[1-9]\d?(, ?[1-9]\d?)*", value):
+        raise click.BadParameter("give numbers of requests from 1 to 99, such as 1,2,4,8.")
+    return tuple(map(int, value.split(","))) if value else ()
+
+
 def _show(heading: str, tables: list["Table"], markdown: bool, stream: TextIO) -> None:
     from rich import box
     from rich.table import Table as RichTable
@@ -104,6 +110,7 @@ def _report(result: "Result", as_json: bool, markdown: bool, out: Path | None, p
 @click.option("--max-tokens", type=click.IntRange(2), help="Tokens in a reply.  [default: 96]")
 @click.option("--repeats", type=click.IntRange(1), help="Runs of each prompt.  [default: 2]")
 @click.option("--depths", callback=_depths, help="Context lengths to sweep, such as 512,4k,16k.  [default: 512]")
+@click.option("--concurrency", callback=_counts, help="Numbers of requests to run at once, such as 1,2,4,8.")
 @click.option(
     "--sustained", type=click.FloatRange(0, 1440), default=0.0, metavar="MINUTES", help="Then show speed over time."
 )
@@ -120,6 +127,7 @@ def bench(
     max_tokens: int | None,
     repeats: int | None,
     depths: tuple[int, ...] | None,
+    concurrency: tuple[int, ...],
     sustained: float,
     as_json: bool,
     markdown: bool,
@@ -151,10 +159,12 @@ def bench(
         raise InputError(f"{named} is damaged ({cause!r}). Pass a file saved from `minicpm-edge bench`.") from None
     chosen = workloads.read_prompts(prompts) if prompts else workloads.built_in()
     settings = Settings(given)
+    settings.loading.setdefault("max_concurrent", max([8, *concurrency]))
     plan = BenchmarkPlan(
         max_tokens=max_tokens or (48 if quick else 96),
         repeats=repeats or (1 if quick else 2),
         depths=depths or ((128,) if quick else (512,)),
+        concurrency=concurrency,
         sustained_minutes=sustained,
         draft_bits=settings.loading.get("draft_bits"),
     )

@@ -1,15 +1,17 @@
 """The draft as trained: one chain, chosen left to right over the whole vocabulary."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
 
-from minicpm_edge.decoding.context import Context
+from minicpm_edge.decoding.continuation import Continuation
 from minicpm_edge.decoding.planning.guesses import Guesses, chain_parents
 from minicpm_edge.decoding.sampling.noise import gumbel, random_key
 from minicpm_edge.decoding.sampling.nucleus import integers
-from minicpm_edge.decoding.sampling.sampler import GuessRows, Sampler
+from minicpm_edge.decoding.sampling.sampler import GuessRows
+from minicpm_edge.models.draft import Draft
 
 
 @dataclass(frozen=True)
@@ -30,34 +32,51 @@ class Chain:
         evidence = np.stack([np.ones_like(confidence), confidence], axis=1)
         return Guesses("chain", integers(self.tokens)[1:], chain_parents(confidence.size), evidence)
 
-    def first(self, count: int) -> GuessRows:
+    def first(self, count: int, known: Sequence[int]) -> GuessRows:
         probabilities = self.probabilities[:count] if count and self.probabilities is not None else None
-        return GuessRows(self.tokens[: count + 1], chain_parents(count + 1), probabilities)
+        return GuessRows(self.tokens[: count + 1], chain_parents(count + 1), known[:count], probabilities)
 
 
-def start_chain(context: Context, anchor: int, sampler: Sampler, rejection: bool) -> Chain:
-    draft, settings, position = context.draft, sampler.settings, context.length + 1
-    assert draft
-    hidden = context.draft_block(anchor)
-    base = draft.lm_head(hidden)
-    noise = None
-    if rejection:
+def _noise(continuation: Continuation, shape: tuple[int, ...]) -> mx.array | None:
+    """In the units of logits."""
+    sampler, position = continuation.sampler, continuation.context.length + 1
+    if sampler.settings.greedy:
+        return None
+    temperature: float = sampler.settings.temperature
+    if sampler.rejection:
         # Its proof needs draws that are fresh in each round, and apart from the target's.
-        noise = gumbel(random_key(sampler.seed, "draft", position), *base.shape)
-    elif not settings.greedy:
-        noise = sampler.noise.rows(position, base.shape[0])
-    tokens, previous, rows = [mx.array([anchor], mx.uint32)], [], []
-    for row in range(base.shape[0]):
+        return gumbel(random_key(sampler.seed, "draft", position), *shape) * temperature
+    return sampler.noise.rows(position, shape[0]) * temperature
+
+
+def _each(whole: mx.array, count: int) -> list[mx.array]:
+    return list(mx.split(whole, count)) if count > 1 else [whole]
+
+
+def start_chains(draft: Draft, hidden: mx.array, continuations: Sequence[Continuation]) -> list[Chain]:
+    """`hidden` is the draft's output for these requests."""
+    count, size, vocab_size = len(continuations), draft.config.block_size, draft.config.vocab_size
+    base = mx.split(draft.lm_head(hidden).astype(mx.float32).reshape(count, -1), size, axis=1)
+    noises = [_noise(continuation, (size, vocab_size)) for continuation in continuations]
+    noise = None
+    if any(own is not None for own in noises):
+        filled = [mx.zeros((size, vocab_size)) if own is None else own for own in noises]
+        noise = mx.split(mx.concatenate(filled).reshape(count, -1), size, axis=1)
+    tokens, previous, rows = [mx.array([c.anchor or 0 for c in continuations], mx.uint32)], [], []
+    for row in range(size):
         previous.append(draft.markov_w1.rows(tokens[-1]))
-        rows.append(base[row : row + 1].astype(mx.float32) + draft.markov_w2(previous[-1]))
-        scores = rows[-1] if noise is None else rows[-1] / settings.temperature + noise[row]
-        tokens.append(mx.argmax(scores, axis=-1))
-    logits = mx.concatenate(rows)
-    chain = Chain(
-        mx.concatenate(tokens),
-        logits,
-        draft.confidence(hidden, mx.stack(previous))[:, 0],
-        mx.softmax(logits / settings.temperature, axis=-1) if rejection else None,
+        rows.append(base[row] + draft.markov_w2(previous[-1]))
+        tokens.append(mx.argmax(rows[-1] if noise is None else rows[-1] + noise[row], axis=-1))
+    confidence = draft.confidence(hidden, mx.concatenate(previous, axis=1).reshape(count * size, 1, -1))
+    wholes = (
+        mx.stack(tokens, axis=1).flatten(),
+        mx.concatenate(rows, axis=1).reshape(count * size, -1),
+        confidence.flatten(),
     )
-    mx.async_eval(chain.tokens, chain.confidence)
-    return chain
+    chains = []
+    for continuation, own, logits, confident in zip(continuations, *(_each(w, count) for w in wholes), strict=True):
+        sampler = continuation.sampler
+        probabilities = mx.softmax(logits / sampler.settings.temperature, axis=-1) if sampler.rejection else None
+        chains.append(Chain(own, logits, confident, probabilities))
+    mx.async_eval([(chain.tokens, chain.confidence) for chain in chains])
+    return chains

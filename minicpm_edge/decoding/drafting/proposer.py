@@ -1,65 +1,136 @@
 """Where a round's guesses come from: the draft, the context, or nowhere."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import mlx.core as mx
 
-from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.drafting.chain import Chain, start_chain
-from minicpm_edge.decoding.drafting.copies import CopyIndex
-from minicpm_edge.decoding.drafting.lattice import read_lattice, start_lattice
+from minicpm_edge.decoding.continuation import Continuation
+from minicpm_edge.decoding.drafting.chain import Chain, start_chains
+from minicpm_edge.decoding.drafting.lattice import Lattices, start_lattices
 from minicpm_edge.decoding.drafting.tree import grow_tree
-from minicpm_edge.decoding.planning.guesses import NOTHING, Guesses, GuessSource
-from minicpm_edge.decoding.planning.scheduler import Plan
-from minicpm_edge.decoding.planning.tuning import Tuning
-from minicpm_edge.decoding.sampling.sampler import GuessRows, Sampler
+from minicpm_edge.decoding.passes import run_draft
+from minicpm_edge.decoding.planning.guesses import NOTHING, Guesses, chain_parents
+from minicpm_edge.decoding.planning.outlook import Plan, Round
+from minicpm_edge.decoding.planning.planner import Planner
+from minicpm_edge.decoding.sampling.sampler import GuessRows
 
 
-@dataclass(frozen=True)
 class Proposal:
-    anchor: int
-    guesses: Guesses
-    chain: Chain | None = None
+    """One request's guesses for one round. By itself it holds none, or a copy."""
 
-    def take(self, plan: Plan) -> GuessRows:
-        if self.chain:
-            return self.chain.first(len(plan.chosen))
+    def __init__(self, continuation: Continuation, ready: Guesses = NOTHING) -> None:
+        self._continuation, self._ready = continuation, ready
+        self.place, self._copy = continuation.place, continuation.outlook.copy
+
+    def wait(self) -> None:
+        pass
+
+    def guesses(self) -> Guesses:
+        return self._ready
+
+    def rows(self, plan: Plan) -> GuessRows:
         row_of = {guess: row for row, guess in enumerate([-1, *plan.chosen])}
-        tokens = [self.anchor] + [self.guesses.tokens[guess] for guess in plan.chosen]
-        parents = [-1] + [row_of[self.guesses.parents[guess]] for guess in plan.chosen]
-        return GuessRows(mx.array(tokens, mx.uint32), tuple(parents))
+        guessed = [plan.guesses.tokens[guess] for guess in plan.chosen]
+        parents = [-1] + [row_of[plan.guesses.parents[guess]] for guess in plan.chosen]
+        return GuessRows(mx.array([self.place[1] or 0, *guessed], mx.uint32), tuple(parents), guessed)
+
+    def played(self, plan: Plan, tokens: list[int]) -> Round:
+        return Round(plan, plan.guesses, self._copy, self.place[0], tokens)
+
+
+class _ChainProposal(Proposal):
+    def __init__(self, continuation: Continuation, chain: Chain) -> None:
+        super().__init__(continuation, chain.unread())
+        self._chain = chain
+
+    def wait(self) -> None:
+        if self._continuation.outlook.scheduled or self._continuation.outlook.must_read:
+            self._ready = self._chain.read()
+
+    def rows(self, plan: Plan) -> GuessRows:
+        return self._chain.first(len(plan.chosen), plan.guesses.tokens)
+
+
+class _TreeProposal(Proposal):
+    def __init__(self, continuation: Continuation, lattices: Lattices, index: int, branches: int) -> None:
+        super().__init__(continuation)
+        self._lattices, self._index, self._branches = lattices, index, branches
+
+    def wait(self) -> None:
+        self._lattices.wait()
+
+    def guesses(self) -> Guesses:
+        return grow_tree(self._lattices.read(self._index), self._branches)
+
+
+class _UnreadProposal(Proposal):
+    """The lattice's best chain goes straight from the draft to the target, so the round has one wait."""
+
+    def __init__(self, continuation: Continuation, lattices: Lattices, branches: int) -> None:
+        count = continuation.outlook.unread_guesses
+        super().__init__(continuation, Guesses("tree", parents=chain_parents(count)))
+        self._lattices, self._branches = lattices, branches
+        self._rows = GuessRows(lattices.best_chain(self.place[1] or 0, count), chain_parents(count + 1))
+
+    def rows(self, plan: Plan) -> GuessRows:
+        return self._rows
+
+    def played(self, plan: Plan, tokens: list[int]) -> Round:
+        return Round(plan, grow_tree(self._lattices.read(0), self._branches), self._copy, self.place[0], tokens)
 
 
 class Proposer:
     """`start` sets the draft running and `propose` waits for it, so that the host can work in between."""
 
-    def __init__(self, context: Context, sampler: Sampler, tuning: Tuning, scheduled: bool, rejection: bool) -> None:
-        self._context, self._sampler, self._tuning = context, sampler, tuning
-        self._scheduled, self._rejection = scheduled, rejection
-        self._index = CopyIndex(context.tokens) if scheduled and tuning.copies and not rejection else None
-        self._anchor, self._copy = 0, NOTHING
-        self._started: Guesses | Chain | list[mx.array] = NOTHING
+    def __init__(self, planner: Planner) -> None:
+        self._planner, self._tuning = planner, planner.tuning
+        self._started: dict[Continuation, Proposal] = {}
 
-    def follow(self, tokens: list[int]) -> Guesses:
-        """Take note of new tokens, the last of them the anchor, and give the copy that would continue them."""
-        self._anchor = tokens[-1]
-        if self._index:
-            self._index.extend(tokens)
-            self._copy = self._index.guess()
-        return self._copy
+    def start(self, writers: Sequence[Continuation], running_ahead: bool) -> None:
+        self._choose(writers)
+        self._started = {} if running_ahead else self._draft(writers)
 
-    def start(self, source: GuessSource) -> None:
-        if source == "tree":
-            self._started = start_lattice(self._context, self._anchor, self._sampler, self._tuning)
-        elif source == "chain":
-            self._started = start_chain(self._context, self._anchor, self._sampler, self._rejection)
-        else:
-            self._started = self._copy if source == "copy" else NOTHING
+    def propose(self, writers: Sequence[Continuation]) -> dict[Continuation, Proposal]:
+        started = {
+            c: proposal for c, proposal in self._started.items() if proposal.place == c.place and not c.sampler.dictated
+        }
+        if late := [continuation for continuation in writers if continuation not in started]:
+            self._choose(late)
+            started |= self._draft(late)
+        for continuation in writers:
+            started[continuation].wait()
+        return {continuation: started[continuation] for continuation in writers}
 
-    def propose(self) -> Proposal:
-        started = self._started
-        if isinstance(started, Chain):
-            return Proposal(self._anchor, started.read() if self._scheduled else started.unread(), started)
-        if isinstance(started, list):
-            started = grow_tree(read_lattice(started), self._tuning.branches)
-        return Proposal(self._anchor, started)
+    def _choose(self, writers: Sequence[Continuation]) -> None:
+        for continuation in writers:
+            continuation.outlook.length, continuation.outlook.wanted = continuation.context.length, "plain"
+            continuation.outlook.copy = continuation.copies.guess() if continuation.copies else NOTHING
+        # Dictated tokens go in plain steps.
+        self._planner.choose([continuation.outlook for continuation in writers if not continuation.sampler.dictated])
+
+    def _draft(self, writers: Sequence[Continuation]) -> dict[Continuation, Proposal]:
+        """One pass of the draft serves all who want it."""
+        trees, chains = ([c for c in writers if c.outlook.wanted == source] for source in ("tree", "chain"))
+        proposals: dict[Continuation, Proposal] = {}
+        if drafted := trees + chains:
+            draft, tuning = drafted[0].context.draft, self._tuning
+            assert draft
+            windows = [tuning.window] * len(trees) + [None] * len(chains)
+            hidden = run_draft([c.context for c in drafted], [c.anchor or 0 for c in drafted], windows)
+            of_trees, of_chains = (
+                mx.split(hidden, [len(trees) * draft.config.block_size]) if trees and chains else [hidden] * 2
+            )
+            if trees:
+                lattices = start_lattices(draft, of_trees, trees, tuning)
+                for index, c in enumerate(trees):
+                    if c.outlook.unread_guesses and len(trees) == 1:
+                        proposals[c] = _UnreadProposal(c, lattices, tuning.branches)
+                    else:
+                        proposals[c] = _TreeProposal(c, lattices, index, tuning.branches)
+            if chains:
+                started = zip(chains, start_chains(draft, of_chains, chains), strict=True)
+                proposals |= {c: _ChainProposal(c, chain) for c, chain in started}
+        undrafted = (c for c in writers if c not in proposals)
+        return proposals | {
+            c: Proposal(c, c.outlook.copy if c.outlook.wanted == "copy" else NOTHING) for c in undrafted
+        }

@@ -6,10 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minicpm_edge.decoding.planning.guesses import Guesses
+from minicpm_edge.decoding.planning.calibration import blank_evidence, column
+from minicpm_edge.decoding.planning.guesses import MAX_TREE, Guesses
 
-MAX_GUESSES = 15
 _MAX_LOGIT = 8.0
+# No plan takes a guess less likely than this, so the tree is not grown that far.
+_LEAST_REACH = 0.01
+_BEST, _ALTERNATIVE, _ODDS, _CONFIDENCE_IF_BEST, _CONFIDENCE_IF_ALTERNATIVE = (
+    column("tree", name)
+    for name in ("is_best", "is_alternative", "log_odds", "confidence_if_best", "confidence_if_alternative")
+)
 
 
 class Lattice(NamedTuple):
@@ -24,37 +30,56 @@ def _bounded(logit: float) -> float:
     return -_MAX_LOGIT if math.isnan(logit) else max(-_MAX_LOGIT, min(_MAX_LOGIT, logit))
 
 
+class _Candidate(NamedTuple):
+    """They sort likeliest first."""
+
+    minus_reach: float
+    parent: int
+    rank: int
+    depth: int
+    column: int
+    log_odds: float
+    confidence: float
+
+
+def _children(lattice: Lattice, parent: int, depth: int, before: int, reach: float, most: int) -> list[_Candidate]:
+    scores = lattice.base[depth] + lattice.markov[depth, before]
+    best = int(scores.argmax())
+    weights = np.exp(scores - scores[best])
+    total, confidence = float(weights.sum()), _bounded(float(lattice.confidence[depth, before]))
+    children: list[_Candidate] = []
+    while True:
+        share = float(weights[best]) / total
+        odds = _bounded(math.log((share + 1e-9) / (1 - share + 1e-6)))
+        own = reach / (1 + math.exp(-odds))
+        if children and own < _LEAST_REACH:
+            return children
+        children.append(_Candidate(-own, parent, len(children), depth, best, odds, confidence))
+        if len(children) == most:
+            return children
+        weights[best] = 0
+        best = int(weights.argmax())
+
+
 def grow_tree(lattice: Lattice, branches: int) -> Guesses:
-    """A guess's evidence is (is best, is an alternative, its log odds, the confidence in each of those cases)."""
-    tokens: list[int] = []
-    parents: list[int] = []
-    evidence: list[tuple[float, ...]] = []
-    frontier: list[tuple[float, int, int, int, tuple[float, ...]]] = []
-
-    def open_children(parent: int, depth: int, before: int, reach: float) -> None:
-        scores = lattice.base[depth] + lattice.markov[depth, before]
-        best = scores.argsort()[: -branches - 1 : -1]
-        weights = np.exp(scores - scores[best[0]])
-        confidence = _bounded(float(lattice.confidence[depth, before]))
-        shares = (weights[best] / weights.sum()).tolist()
-        for rank, (candidate, share) in enumerate(zip(best.tolist(), shares, strict=True)):
-            odds = _bounded(math.log((share + 1e-9) / (1 - share + 1e-6)))
-            features = (0, 1, odds, 0, confidence) if rank else (1, 0, odds, confidence, 0)
-            heapq.heappush(frontier, (-reach / (1 + math.exp(-odds)), parent, depth, candidate, features))
-
+    taken: list[_Candidate] = []
     with np.errstate(all="ignore"):
-        open_children(-1, 0, 0, 1.0)
-        while frontier and len(tokens) < MAX_GUESSES:
-            priority, parent, depth, candidate, features = heapq.heappop(frontier)
-            tokens.append(int(lattice.candidates[depth, candidate]))
-            parents.append(parent)
-            evidence.append(features)
-            if depth + 1 < len(lattice.base) and len(tokens) < MAX_GUESSES:
-                open_children(len(tokens) - 1, depth + 1, candidate, -priority)
-    return Guesses("tree", tokens, parents, np.array(evidence))
+        frontier = _children(lattice, -1, 0, 0, 1.0, branches)
+        while frontier and len(taken) < MAX_TREE:
+            taken.append(node := heapq.heappop(frontier))
+            reach = -node.minus_reach
+            if node.depth + 1 < len(lattice.base) and len(taken) < MAX_TREE and (reach > _LEAST_REACH or branches == 1):
+                for child in _children(lattice, len(taken) - 1, node.depth + 1, node.column, reach, branches):
+                    heapq.heappush(frontier, child)
+    evidence = blank_evidence("tree", len(taken))
+    for row, node in zip(evidence, taken, strict=True):
+        kind, confidence = (_ALTERNATIVE, _CONFIDENCE_IF_ALTERNATIVE) if node.rank else (_BEST, _CONFIDENCE_IF_BEST)
+        row[kind], row[_ODDS], row[confidence] = 1, node.log_odds, node.confidence
+    tokens = [int(lattice.candidates[node.depth, node.column]) for node in taken]
+    return Guesses("tree", tokens, [node.parent for node in taken], evidence)
 
 
 def head_confidence(tree: Guesses, guess: int) -> float | None:
     """What the confidence head itself said of a guess. It rates only the best token after each parent."""
-    is_best, _, _, logit, _ = tree.evidence[guess]
-    return 1 / (1 + math.exp(-logit)) if is_best else None
+    row = tree.evidence[guess]
+    return 1 / (1 + math.exp(-row[_CONFIDENCE_IF_BEST])) if row[_BEST] else None

@@ -1,5 +1,7 @@
 """From a guess's evidence to its chance of being right, learned as replies are written."""
 
+import copy
+
 import numpy as np
 
 from minicpm_edge.decoding.planning.guesses import Guesses, GuessSource
@@ -12,12 +14,26 @@ PRIORS: dict[GuessSource, dict[str, tuple[float, float]]] = {
         "log_odds": (0.7, 0.2),
         "confidence_if_best": (0.25, 0.2),
         "confidence_if_alternative": (0.05, 0.1),
+        "copy_agrees": (1.0, 0.6),
+        "copy_odds_if_agreeing": (0.5, 0.3),
+        "copy_strength_if_against": (-0.6, 0.3),
+        "is_copy_against_draft": (-1.5, 0.8),
+        "copy_odds_if_against_draft": (0.7, 0.3),
+        "copy_odds_beyond_draft": (1.0, 0.15),
     },
     "chain": {"constant": (0.0, 0.8), "confidence": (1.0, 0.3)},
-    "copy": {"constant": (1.4, 0.6), "log_run": (1.3, 0.3)},
+    "copy": {"constant": (1.4, 0.6), "log_run": (1.3, 0.3), "rejoins_after_edit": (1.5, 0.8)},
 }
 # Each round gives back this share of the prior doubt, so that the weights follow a change of subject.
 _FORGETTING = 0.002
+
+
+def column(source: GuessSource, feature: str) -> int:
+    return list(PRIORS[source]).index(feature)
+
+
+def blank_evidence(source: GuessSource, guesses: int) -> np.ndarray:
+    return np.zeros((guesses, len(PRIORS[source])))
 
 
 class Calibration:
@@ -29,9 +45,19 @@ class Calibration:
         self._prior = np.diag(np.square(spread))
         self._covariance = self._prior.copy()
 
+    def fork(self) -> "Calibration":
+        """One that starts from what this has learned, and is as ready as a new one to learn otherwise."""
+        forked = copy.copy(self)
+        forked._weights, forked._covariance = self._weights.copy(), self._prior.copy()
+        return forked
+
+    def log_odds(self, evidence: np.ndarray) -> np.ndarray:
+        log_odds: np.ndarray = evidence @ self._weights
+        return log_odds
+
     def chances(self, evidence: np.ndarray) -> np.ndarray:
         """Each guess's chance, given that its parent is right."""
-        chances: np.ndarray = 0.5 + 0.5 * np.tanh(evidence @ self._weights / 2)
+        chances: np.ndarray = 0.5 + 0.5 * np.tanh(self.log_odds(evidence) / 2)
         return chances
 
     def survival(self, guesses: Guesses) -> np.ndarray:

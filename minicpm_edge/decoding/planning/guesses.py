@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 GuessSource = Literal["plain", "copy", "tree", "chain"]
+MAX_TREE = 15
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,30 @@ class Guesses:
     parents: Sequence[int] = ()
     evidence: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # [guesses, features]
 
+    def children(self) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        for guess in range(len(self.tokens)):
+            found.setdefault(self.parents[guess], []).append(guess)
+        return found
+
+    def depths(self) -> list[int]:
+        depths: list[int] = []
+        for parent in self.parents:
+            depths.append(depths[parent] + 1 if parent >= 0 else 1)
+        return depths
+
+    def first_choices(self) -> list[int]:
+        """The path of first children, which in a draft's tree is the draft's own best chain."""
+        children, path = self.children(), [-1]
+        while path[-1] in children:
+            path.append(children[path[-1]][0])
+        return path[1:]
+
     def outcomes(self, written: Sequence[int]) -> dict[int, bool]:
         """Whether each guess was right, for those that the tokens written after the anchor decide."""
         decided: dict[int, bool] = {}
         parent, depth = -1, 0
-        by_parent: dict[int, list[int]] = {}
-        for guess in range(len(self.tokens)):
-            by_parent.setdefault(self.parents[guess], []).append(guess)
+        by_parent = self.children()
         while depth < len(written) and parent in by_parent:
             children = {guess: self.tokens[guess] == written[depth] for guess in by_parent[parent]}
             decided |= children
@@ -35,11 +53,14 @@ class Guesses:
 
     def depth_first(self, chosen: Sequence[int]) -> list[int]:
         """Order guesses that come likeliest first so that the likeliest path leads, and needs no moving."""
+        later_first: dict[int, list[int]] = {}
+        for guess in reversed(chosen):
+            later_first.setdefault(self.parents[guess], []).append(guess)
         ordered, waiting = [], [-1]
         while waiting:
             parent = waiting.pop()
             ordered.append(parent)
-            waiting += [guess for guess in reversed(chosen) if self.parents[guess] == parent]
+            waiting += later_first.get(parent, ())
         return ordered[1:]
 
 

@@ -1,23 +1,27 @@
 """The target's own choice of token at each row of a pass. All of it is float32."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
 
+from minicpm_edge.decoding.sampling.largest import largest
 from minicpm_edge.decoding.sampling.noise import Noise
-from minicpm_edge.decoding.sampling.nucleus import finish_nucleus, tries_for, try_nucleus
+from minicpm_edge.decoding.sampling.nucleus import finish_nucleus, integers, tries_for, try_nucleus
+from minicpm_edge.decoding.sampling.penalties import penalized
 from minicpm_edge.models.attention import ancestry, is_chain
 from minicpm_edge.options import Sampling
 
 
 @dataclass(frozen=True)
 class GuessRows:
-    """The rows of one pass: the anchor, then the guesses."""
+    """One request's rows in a round: the anchor, then the guesses."""
 
     tokens: mx.array  # [rows], perhaps not computed yet
     parents: tuple[int, ...] = (-1,)
+    guessed: Sequence[int] = ()  # the tokens after the anchor, where the host has read them
     draft_probabilities: mx.array | None = None  # [rows - 1, vocab], for rejection sampling
 
 
@@ -27,21 +31,39 @@ class Choice:
     unresolved: mx.array | None = None  # [rows]: where top-p needs more tries,
     resolve: Callable[[int], int] | None = None  # and how to make them for one row
 
+    @property
+    def arrays(self) -> list[mx.array]:
+        return [self.tokens] + ([] if self.unresolved is None else [self.unresolved])
+
+    def token(self, row: int) -> int:
+        if self.resolve and self.unresolved is not None and integers(self.unresolved)[row]:
+            return self.resolve(row)
+        return integers(self.tokens)[row]
+
 
 class Sampler:
     """The coupled rule: the token is argmax(filtered logits / T + noise), whatever was drafted."""
 
-    def __init__(self, settings: Sampling, seed: int, vocab_size: int, reply: Iterable[int] = ()) -> None:
+    def __init__(
+        self, settings: Sampling, seed: int, vocab_size: int, reply: Iterable[int] = (), rejection: bool = False
+    ) -> None:
         self.settings, self.seed = settings, seed
+        self.rejection = rejection and not settings.greedy  # With no noise the two rules are one.
         self.noise = Noise(seed, vocab_size)
-        self._seen = set(reply)
+        self.dictated: list[int] = []  # the next tokens, whatever the model would choose
+        self._uses = Counter(reply)
 
-    def note(self, tokens: Iterable[int]) -> None:
+    def note(self, tokens: Sequence[int]) -> None:
         """These tokens are now part of the reply."""
-        self._seen.update(tokens)
+        self._uses.update(tokens)
+
+    def forget(self, tokens: Sequence[int]) -> None:
+        self._uses -= Counter(tokens)
 
     def choose(self, logits: mx.array, position: int, block: GuessRows | None) -> Choice:
         """`position` is that of the token that row 0 chooses. A prompt's last row has no block."""
+        if self.dictated:
+            return Choice(mx.array(self.dictated[:1], mx.uint32))
         if self.settings.greedy:
             return Choice(mx.argmax(self.penalized(logits, block), axis=-1))
         scores, top_p = self.scores(logits, block), self.settings.top_p
@@ -57,7 +79,7 @@ class Sampler:
         if self.settings.temperature != 1:
             scores = scores / self.settings.temperature
         if 0 < self.settings.top_k < scores.shape[-1]:
-            last = mx.topk(scores, self.settings.top_k, axis=-1).min(axis=-1, keepdims=True)
+            last = largest(scores, self.settings.top_k)[1].min(axis=-1, keepdims=True)
             scores = mx.where(scores >= last, scores, -mx.inf)
         return scores
 
@@ -68,19 +90,8 @@ class Sampler:
         return mx.where(scores >= floor, scores, -mx.inf)
 
     def penalized(self, logits: mx.array, block: GuessRows | None) -> mx.array:
-        penalty = self.settings.repetition_penalty
-        if penalty == 1 or not self._seen:
-            return logits
-        seen = mx.array(list(self._seen), dtype=mx.uint32)
-        ids = mx.broadcast_to(seen, (logits.shape[0], seen.size))
-        if block:
-            # Each row also counts its own path, as if that were committed. Repeats do no harm.
-            paths = mx.where(mx.array(ancestry(block.parents)), block.tokens[None], seen[:1])
-            ids = mx.concatenate([ids, paths], axis=1)
-        logits = logits.astype(mx.float32)
-        repeated = mx.take_along_axis(logits, ids, axis=1)
-        lowered = mx.where(repeated > 0, repeated / penalty, repeated * penalty)
-        return mx.put_along_axis(logits, ids, lowered, axis=1)
+        tokens, parents = (block.tokens, block.parents) if block else (None, ())
+        return penalized(logits, self.settings, self._uses, tokens, parents)
 
     def _noise_for(self, position: int, block: GuessRows | None) -> mx.array:
         if block is None or is_chain(block.parents):

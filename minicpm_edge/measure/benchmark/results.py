@@ -33,6 +33,7 @@ class Result:
     footprints: dict[str, dict[str, float]] = field(default_factory=dict)
     pass_seconds: list[dict[str, float]] = field(default_factory=list)
     differences: list[dict[str, Any]] = field(default_factory=list)
+    batches: list[dict[str, Any]] = field(default_factory=list)  # each a `BatchTiming`, with its arm and trial
     compared: int = 0  # pairs of replies that should have been the same
 
     def select(self, **wanted: object) -> list[Sample]:

@@ -24,6 +24,7 @@ from minicpm_edge.measure.benchmark.footprint import measure_footprint
 from minicpm_edge.measure.benchmark.results import Phase, Result, Sample
 from minicpm_edge.measure.machine import describe_machine, describe_model
 from minicpm_edge.measure.probes import first_difference, pass_seconds
+from minicpm_edge.measure.together import BatchArm, EngineBatchArm
 from minicpm_edge.measure.workloads import Prompt, filler
 from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.session import Session
@@ -42,6 +43,7 @@ class BenchmarkPlan:
     depths: tuple[int, ...]
     sustained_minutes: float
     draft_bits: int | None
+    concurrency: tuple[int, ...] = ()
 
 
 class Benchmark:
@@ -59,6 +61,10 @@ class Benchmark:
                 f"{info.max_context:,}. Shorten them, or raise --max-context."
             )
         self._arms: dict[str, Arm] = {DRAFT_ON: EngineArm(session, "auto"), DRAFT_OFF: EngineArm(session, "off")}
+        self._batch_arms: dict[str, BatchArm] = {
+            DRAFT_ON: EngineBatchArm(session),
+            DRAFT_OFF: EngineBatchArm(session, "off"),
+        }
         self._fixed: dict[str, Arm] = {FIXED: EngineArm(session, "fixed")} if info.draft else {}
         weights = session.pair.weight_bytes(info.precision == "float32", settings.draft_bits or 4)
         # mlx-lm holds a second copy of the weights, and a machine that swaps measures nothing.
@@ -81,6 +87,8 @@ class Benchmark:
             yield "Decoding", partial(self._decode, prompt, sampling, first_time=not repeat)
         for _, depth in product(range(settings.repeats), settings.depths):
             yield "Long contexts", partial(self._depth, depth)
+        for repeat, requests in product(range(settings.repeats + 1), settings.concurrency):
+            yield "Several at once", partial(self._together, requests, repeat)
         for _ in range(3 * settings.repeats):
             yield "The cost of a pass", self._passes
         if settings.sustained_minutes:
@@ -96,7 +104,8 @@ class Benchmark:
     def _warm_up(self) -> None:
         if self._room_for_two:
             loaded = self._session
-            self._arms[MLX_LM] = MlxLmArm(loaded.pair.target, loaded.info.precision, self._prompter.end_ids)
+            baseline = MlxLmArm(loaded.pair.target, loaded.info.precision, self._prompter.end_ids)
+            self._arms[MLX_LM], self._batch_arms[MLX_LM] = baseline, baseline.batch
         for arm, sampling in product([*self._arms.values(), *self._fixed.values()], self._samplings.values()):
             arm(Task(self._ids(_WARM_UP), min(_SHORT_REPLY, self._settings.max_tokens), sampling))
 
@@ -145,7 +154,7 @@ class Benchmark:
                 self.result.differences.append({"arm": name, "sampling": sampling, "kind": prompt.kind, **found})
 
     def _difference(self, task: Task, plain: list[int], other: list[int]) -> dict[str, object] | None:
-        return self._session.inside(lambda batcher: first_difference(batcher.target, task, plain, other))
+        return self._session.inside(lambda batcher: first_difference(batcher.resident.target, task, plain, other))
 
     def _depth(self, depth: int) -> None:
         prompt = Prompt.of(
@@ -156,9 +165,21 @@ class Benchmark:
         task = Task(ids[:opening] + ids[len(ids) - depth + opening :], min(2 * _SHORT_REPLY, self._settings.max_tokens))
         self._trial("depth", self._arms, task, "greedy", prompt)
 
+    def _together(self, requests: int, repeat: int) -> None:
+        """Each group of prompts once. The first repeat only warms up, on one group."""
+        for first in range(0, len(self._prompts) if repeat else 1, requests):
+            prompts = [self._ids(self._prompts[(first + n) % len(self._prompts)]) for n in range(requests)]
+            trial, most = next(self._trials), self._settings.max_tokens
+            for name, arm in in_turn(self._batch_arms, trial):
+                timing = arm(prompts, most if repeat else min(most, _SHORT_REPLY // 2))
+                if repeat:
+                    self.result.batches.append({"arm": name, "trial": trial, **asdict(timing)})
+
     def _passes(self) -> None:
         prompt = self._ids(_WARM_UP)
-        self.result.pass_seconds.append(self._session.inside(lambda batcher: pass_seconds(batcher.target, prompt)))
+        self.result.pass_seconds.append(
+            self._session.inside(lambda batcher: pass_seconds(batcher.resident.target, prompt))
+        )
 
     def _sustain(self) -> None:
         end = perf_counter() + 60 * self._settings.sustained_minutes

@@ -10,7 +10,7 @@ from minicpm_edge.measure.benchmark.statistics import estimate
 from minicpm_edge.measure.benchmark.tables import Table
 
 # Tokens a round on the model card of openbmb/MiniCPM5-2B-DSpark: bf16, their prompts, up to 4,096 tokens.
-_MODEL_CARD = {
+MODEL_CARD = {
     "greedy": {"all": 5.52, "math": 6.05, "code": 6.11, "chat": 4.16},
     "sampled": {"all": 4.05, "math": 4.61, "code": 4.44, "chat": 3.10},
 }
@@ -34,7 +34,7 @@ def _yield(result: Result) -> Table:
             row = [sampling, kind, _mean([r["accepted"] + 1 for r in auto]), _mean([r["rows"] for r in auto], ".1f")]
             row += [_mean([r["source"] == source for r in auto], ".0%") for source in ("copy", "plain")]
             row.append(_mean([r["accepted"] + 1 for r in fixed]))
-            rows.append(row + ([f"{_MODEL_CARD[sampling].get(kind, '-')}"] if theirs else []))
+            rows.append(row + ([f"{MODEL_CARD[sampling].get(kind, '-')}"] if theirs else []))
     header = [
         "sampling",
         "prompts",

@@ -1,6 +1,7 @@
 """A benchmark's samples as tables of speed. Each figure is a median, with its 95% interval in brackets."""
 
 from collections.abc import Callable, Iterable
+from itertools import product
 
 from minicpm_edge.files import human_size
 from minicpm_edge.measure.arms import DRAFT_OFF, DRAFT_ON, MLX_LM, Timing
@@ -97,6 +98,25 @@ def _depths(result: Result) -> Table:
     return Table("By context length, tokens a second", ["prompt tokens", "arm", "prefill", "decode"], rows)
 
 
+def _together(result: Result) -> Table:
+    rows = []
+    rates = {(b["trial"], b["arm"]): sum(b["tokens"]) / b["seconds"] for b in result.batches}
+    for requests, arm in product(sorted({len(batch["tokens"]) for batch in result.batches}), ARMS):
+        if batches := [b for b in result.batches if (len(b["tokens"]), b["arm"]) == (requests, arm)]:
+            each = [
+                own for b in batches for own in zip(b["tokens"], b["first_token_at"], b["last_token_at"], strict=True)
+            ]
+            figures = (
+                shown(estimate([rates[b["trial"], arm] for b in batches])),
+                shown(estimate([(count - 1) / (last - first) for count, first, last in each if last > first])),
+                shown(estimate([first for _, first, _ in each]), 0, 1000),
+            )
+            ratios = [rates[b["trial"], arm] / theirs for b in batches if (theirs := rates.get((b["trial"], MLX_LM)))]
+            rows.append([str(requests), arm, *figures, shown(estimate(ratios), 2, unit="x")])
+    header = ["requests", "arm", "tokens/s in all", "for each", "first token, ms", "in all, over mlx-lm's batch"]
+    return Table("Several at once", header, rows, "Greedy, from the first request to the last token.")
+
+
 def _footprints(result: Result) -> Table:
     rows = [
         [
@@ -125,7 +145,11 @@ def _sustained(result: Result) -> Table:
 
 
 def speed_tables(result: Result) -> list[Table]:
-    return [table for build in (_decoding, _latency, _depths, _footprints, _sustained) if (table := build(result)).rows]
+    return [
+        table
+        for build in (_decoding, _latency, _depths, _together, _footprints, _sustained)
+        if (table := build(result)).rows
+    ]
 
 
 def comparison(first: Result, second: Result) -> Table:

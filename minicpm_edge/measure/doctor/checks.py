@@ -22,7 +22,7 @@ _REPORT = "Please report it, with the output of `minicpm-edge doctor --json`."
 
 
 def _against_mlx_lm(session: Session, tokens: list[int], batcher: Batcher) -> Finding:
-    ours = all_logits(batcher.target, tokens)
+    ours = all_logits(batcher.resident.target, tokens)
     mx.eval(ours)
     # Lazy, and let go before it runs, so that its copy of the weights is never in memory whole.
     theirs = load_baseline(session.pair.target, session.info.precision)(mx.array(tokens)[None])[0].astype(mx.float32)
@@ -36,7 +36,9 @@ def _against_mlx_lm(session: Session, tokens: list[int], batcher: Batcher) -> Fi
 
 def _same_text(session: Session, name: str, task: Task) -> Finding:
     plain, drafted = EngineArm(session, "off")(task), EngineArm(session, "auto")(task)
-    found = session.inside(lambda batcher: first_difference(batcher.target, task, plain.tokens, drafted.tokens))
+    found = session.inside(
+        lambda batcher: first_difference(batcher.resident.target, task, plain.tokens, drafted.tokens)
+    )
     detail = "the same with and without speculation"
     if found:
         verdict = "a near-tie" if found["near_tie"] else "not a near-tie"

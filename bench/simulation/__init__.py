@@ -1,0 +1,1 @@
+"""Recorded or made-up replies played against cost curves. No model runs, so everything here is simulated."""

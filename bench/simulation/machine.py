@@ -1,0 +1,75 @@
+"""What a round would cost on an Apple chip. docs/benchmarks.md gives the source of each figure."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from minicpm_edge.models.attention import SPLIT_ROWS, VECTOR_ROWS, piece_rows
+
+# Estimates for MiniCPM5 on an M4 Pro, in seconds. Other curves scale attention by their own plain step.
+_STEP = {"4bit": 0.0063, "8bit": 0.011, "bf16": 0.0198}
+_READ_A_KEY, _ROW_A_KEY = 43_008 / 273e9, 0.0015 / 16384
+_WIDE_CALL = 1.90 / 0.81
+_LAYERS, _DRAFT_LAYERS, _DRAFT_WINDOW, _CURVES_CONTEXT = 42, 5, 4096, 512
+_DISPATCH, WAIT, SORT = 2.25e-6, 0.0002, 130e-6
+_TARGET_MEGABYTES = {"4bit": 1265, "8bit": 2390, "bf16": 4498}
+
+
+class Habits(NamedTuple):
+    """What a runtime does around its passes: counted by `bench.audit`, and timed by `bench.idle`."""
+
+    draft_megabytes: dict[str, int]
+    idle_after_verdict: float
+    idle_after_draft: float  # where it reads the draft before it verifies
+    cuts_chains: bool = True
+    extra_seconds: float = 0.0  # in each drafted round
+
+
+class Rows(NamedTuple):
+    width: int
+    length: int
+    branches: bool = False
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    weights: str
+    curve: dict[str, list[float]]
+    draft_scale: float = 1.0
+
+    def products(self, rows: int) -> float:
+        """Between a curve's points, a straight line. Past its last, rows cost in proportion: the worst case."""
+        known = self.curve["rows"]
+        return float(np.interp(rows, known, self.curve["ms"])) * max(1, rows / known[-1]) / 1000
+
+    def _call(self, rows: int, length: int) -> float:
+        if rows > SPLIT_ROWS:
+            return _WIDE_CALL * self._call(SPLIT_ROWS, length)
+        beyond = max(0, length - _CURVES_CONTEXT)
+        return beyond * (_READ_A_KEY + (rows - 1) * _ROW_A_KEY) * self.curve["ms"][0] / 1000 / _STEP[self.weights]
+
+    def verifying(self, segments: Sequence[Rows], habits: Habits) -> float:
+        seconds = self.products(sum(rows.width for rows in segments)) + (len(segments) - 1) * 4 * _LAYERS * _DISPATCH
+        for count, length, branches in segments:
+            size = VECTOR_ROWS if branches else piece_rows(count, length) if habits.cuts_chains else count
+            pieces = [min(size, count - first) for first in range(0, count, size)]
+            seconds += sum(self._call(rows, length) for rows in pieces) + (len(pieces) - 1) * 2 * _LAYERS * _DISPATCH
+        return seconds
+
+    def drafting(self, lengths: Sequence[int], habits: Habits) -> float:
+        if not lengths:
+            return 0.0
+        share = habits.draft_megabytes[self.weights] / _TARGET_MEGABYTES[self.weights] * self.draft_scale
+        attention = sum(self._call(7, min(length, _DRAFT_WINDOW)) for length in lengths) * _DRAFT_LAYERS / _LAYERS
+        return share * self.products(1) * self.products(7 * len(lengths)) / self.products(7) + attention
+
+
+def machines(draft_scale: float = 1.0) -> list[Machine]:
+    curves = json.loads(Path(__file__).with_name("cost_curves.json").read_text())
+    name = "{chip}, {model}, {weights}, {kernel} ({kind})"
+    return [Machine(name.format(**curve), curve["weights"], curve, draft_scale) for curve in curves]

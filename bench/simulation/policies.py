@@ -1,0 +1,77 @@
+"""What the planner is compared with."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from bench.release import released
+from bench.simulation.machine import SORT, WAIT, Habits
+from minicpm_edge.decoding.planning.guesses import Guesses
+from minicpm_edge.decoding.planning.outlook import Outlook, Plan, Round
+from minicpm_edge.decoding.planning.planner import PassTiming, Planner
+from minicpm_edge.decoding.planning.tuning import Tuning
+
+_OUR_MEGABYTES = {"4bit": 298, "8bit": 152, "bf16": 306}
+OURS = Habits(_OUR_MEGABYTES, 0.00045, 0.00060)
+RELEASED = Habits(_OUR_MEGABYTES, 0.00105, 0.00105, cuts_chains=False)
+_PEER_MEGABYTES = {"4bit": 430, "8bit": 564, "bf16": 815}
+# It reads nothing between its draft and its pass when greedy. With top-p it waits three more times, and sorts.
+PEER = {
+    "greedy": Habits(_PEER_MEGABYTES, 0.0021, -WAIT, cuts_chains=False),
+    "sampled": Habits(_PEER_MEGABYTES, 0.0021, -WAIT, cuts_chains=False, extra_seconds=3 * WAIT + 15 * SORT),
+}
+_PEER_MATCH, _PEER_COPY = 4, 6
+
+
+class FixedLength(Planner):
+    """So many tokens of the draft's chain. With `copies` it is mlx-dspark's policy: a short copy after a match."""
+
+    def __init__(self, guesses: int, copies: bool = False) -> None:
+        super().__init__(Tuning(branches=1, copies=copies))
+        self._guesses = guesses
+
+    def choose(self, outlooks: Sequence[Outlook]) -> None:
+        for outlook in outlooks:
+            matched = bool(outlook.copy.tokens) and 8 * 2.7183 ** outlook.copy.evidence[0, 1] > _PEER_MATCH - 0.5
+            outlook.wanted = "copy" if matched else "tree" if self._guesses else "plain"
+
+    def plan(self, proposals: Sequence[tuple[Outlook, Guesses]]) -> list[Plan]:
+        most = {"copy": _PEER_COPY, "tree": self._guesses, "plain": 0}
+        return [Plan(o, guesses, range(min(most[guesses.source], len(guesses.tokens)))) for o, guesses in proposals]
+
+    def stays_plain(self, plans: Sequence[Plan]) -> bool:
+        return not self._guesses
+
+    def observe(self, rounds: Sequence[Round], timing: PassTiming) -> None:
+        pass
+
+
+class ReleasedScheduler(Planner):
+    """The scheduler of the last release, with its own copies, for one request at a time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._module, self._guesses = released("decoding.scheduler"), released("decoding.guesses").Guesses
+        self._old = self._module.Scheduler(self._module.Costs(), "tree", self._module.Tuning())
+        self.copy_index = released("decoding.copies").CopyIndex
+        self._plan: Any = None
+
+    def begin(self, *arguments: Any, **named: Any) -> Outlook:
+        self._old.pacing.begin_reply()
+        return super().begin(*arguments, **named)
+
+    def choose(self, outlooks: Sequence[Outlook]) -> None:
+        for outlook in outlooks:
+            outlook.wanted = self._old.choose(outlook.copy, outlook.length, outlook.tokens_left)
+
+    def plan(self, proposals: Sequence[tuple[Outlook, Guesses]]) -> list[Plan]:
+        ((outlook, guesses),) = proposals
+        own = self._guesses(guesses.source, guesses.tokens, guesses.parents, guesses.evidence[:, :5])
+        self._plan = self._old.plan(own, outlook.length, outlook.tokens_left)
+        return [Plan(outlook, guesses, self._plan.chosen)]
+
+    def stays_plain(self, plans: Sequence[Plan]) -> bool:
+        return bool(self._plan.run_ahead)
+
+    def observe(self, rounds: Sequence[Round], timing: PassTiming) -> None:
+        (played,), proposing = rounds, (timing.drafting or 0) + timing.planning
+        self._old.observe(self._module.Round(self._plan, played.length, played.tokens, proposing, timing.verifying))

@@ -1,0 +1,82 @@
+"""One pass of a model over several contexts. Nothing is padded, and nothing is copied when one joins or leaves."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from minicpm_edge.decoding.context import Context, SegmentOutput, absorb_taps
+from minicpm_edge.models.attention import Segment
+
+MAX_CHUNK = 512
+
+
+class Feed(NamedTuple):
+    """What one context gives a pass of the target."""
+
+    context: Context
+    tokens: mx.array  # [rows], perhaps not computed yet
+    wanted: int  # how many of the last rows need logits
+    parents: Sequence[int] = ()
+    skip: int = 0  # rows of a pass that is still in flight
+
+
+def _shares(whole: mx.array | None, sizes: list[int]) -> list[mx.array | None]:
+    if whole is None or len(sizes) == 1:
+        return [whole] * len(sizes)
+    return [whole[end - size : end] if size else None for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+def run_target(feeds: Sequence[Feed]) -> list[SegmentOutput]:
+    """Run rows that each context's `keep` may then add."""
+    target, draft = feeds[0].context.target, feeds[0].context.draft
+    segments = []
+    for context, tokens, wanted, parents, skip in feeds:
+        context.reserve(context.length + skip + tokens.size)
+        segments.append(Segment(context.caches[0], context.length + skip, tokens.size, parents, wanted))
+    tapped = draft.config.target_layer_ids if draft and any(feed.context.drafting for feed in feeds) else ()
+    output = target(mx.concatenate([feed.tokens for feed in feeds]), segments, tapped)
+    logits = _shares(None if output.hidden is None else target.logits(output.hidden), [s.wanted for s in segments])
+    taps = _shares(output.taps, [segment.rows for segment in segments])
+    return [
+        SegmentOutput(own_logits, own_taps if feed.context.drafting else None, written)
+        for feed, own_logits, own_taps, written in zip(feeds, logits, taps, output.written, strict=True)
+    ]
+
+
+def run_draft(contexts: Sequence[Context], anchors: Sequence[int], windows: Sequence[int | None]) -> mx.array:
+    """[contexts * block, hidden]"""
+    draft = contexts[0].draft
+    assert draft
+    size = draft.config.block_size
+    absorb_taps(contexts)
+    for context in contexts:
+        context.reserve(context.length + size)
+    return draft(anchors, [Segment(context.caches[1], context.length, size) for context in contexts], windows)
+
+
+def largest_chunk(length: int) -> int:
+    """The most prompt rows that one pass should read after this much context."""
+    if mx.default_device().type == mx.gpu:
+        return MAX_CHUNK
+    # The CPU has no fused attention, and holds chunk x context scores for each head.
+    return max(8, min(MAX_CHUNK, MAX_CHUNK * 2048 // (length + MAX_CHUNK)))
+
+
+def run_alone(context: Context, tokens: Sequence[int], parents: Sequence[int] = ()) -> SegmentOutput:
+    """Outside the loop, for measuring: one pass, with logits for every row."""
+    return run_target([Feed(context, mx.array(list(tokens)), len(tokens), parents)])[0]
+
+
+def read_alone(context: Context, tokens: Sequence[int]) -> mx.array:
+    """Outside the loop, for measuring: add tokens, and give the [1, vocab] logits of the last."""
+    context.reserve(context.length + len(tokens))
+    while True:
+        size = largest_chunk(context.length)
+        chunk, tokens = tokens[:size], tokens[size:]
+        (output,) = run_target([Feed(context, mx.array(list(chunk)), wanted=int(not tokens))])
+        context.keep(output, chunk)
+        mx.eval(context.buffers)
+        if output.logits is not None:
+            return output.logits

@@ -1,0 +1,47 @@
+"""Several requests at once, timed from the first request to the last token."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+
+from minicpm_edge.api.engine import Engine
+from minicpm_edge.api.stream import collect
+from minicpm_edge.decoding.loop import Decoder
+from minicpm_edge.runtime.batcher import Batcher
+from minicpm_edge.runtime.session import Session
+
+
+@dataclass(frozen=True)
+class BatchTiming:
+    seconds: float
+    tokens: list[int]  # this and the rest have an entry for each request
+    first_token_at: list[float]
+    last_token_at: list[float]
+
+    @property
+    def tokens_per_second(self) -> float:
+        return sum(self.tokens) / self.seconds
+
+
+# Takes greedy prompts and the most tokens for each.
+BatchArm = Callable[[Sequence[list[int]], int], BatchTiming]
+
+
+class EngineBatchArm:
+    def __init__(self, session: Session, schedule: str = "auto", at_once: bool = True) -> None:
+        self._session, self._schedule, self._at_once, self._decoder = session, schedule, at_once, Decoder()
+
+    def _start_cold(self, batcher: Batcher) -> None:
+        batcher.decoder, batcher.watch = self._decoder, lambda played: None
+        batcher.forget()
+
+    def __call__(self, prompts: Sequence[list[int]], max_tokens: int) -> BatchTiming:
+        self._session.inside(self._start_cold)
+        engine, began = Engine(self._session), perf_counter()
+        options = {"max_tokens": max_tokens, "temperature": 0, "schedule": self._schedule}
+        asking = ((perf_counter() - began, engine.stream(prompt, **options)) for prompt in prompts)  # type: ignore[arg-type]
+        asked = [(at, collect(stream).stats) for at, stream in (list(asking) if self._at_once else asking)]
+        seconds = perf_counter() - began
+        first = [at + stats.queued_seconds + stats.first_token_seconds for at, stats in asked]
+        last = [at + stats.decode_seconds for at, (_, stats) in zip(first, asked, strict=True)]
+        return BatchTiming(seconds, [stats.completion_tokens for _, stats in asked], first, last)

@@ -1,0 +1,81 @@
+"""Which requests run: as many as there are places and memory for, in the order that they came."""
+
+from collections.abc import Callable
+from functools import partial
+
+from minicpm_edge.decoding.context import Context
+from minicpm_edge.prefixes import common_prefix
+from minicpm_edge.runtime.generation import Generation
+from minicpm_edge.runtime.pool import Pool, reusable
+
+# A round may write this many rows past the last token that it keeps.
+SPARE_ROWS = 64
+# A request waits for another to read what they share, if that spares it this many rows.
+_WORTH_WAITING = 16
+
+
+def _context(generation: Generation) -> Context:
+    assert generation.continuation
+    return generation.continuation.context
+
+
+class Admission:
+    def __init__(self, places: int, memory: int) -> None:
+        """`memory` is for the caches of running requests. One alone always runs."""
+        self._places, self._memory = places, memory
+        self.generations: list[Generation] = []  # running or waiting, oldest first
+
+    @property
+    def running(self) -> list[Generation]:
+        return [generation for generation in self.generations if generation.continuation]
+
+    @property
+    def bytes_in_use(self) -> int:
+        return sum(_context(generation).nbytes for generation in self.running)
+
+    def admit(self, pool: Pool, start: Callable[[Generation, Callable[[], Context]], None]) -> None:
+        """Pause the newest that no longer fit, and `start` the oldest that now do."""
+        placed = self._placed(pool)
+        for generation in self.running:
+            if generation not in placed:
+                self.vacate(generation, pool)
+        spare = max(0, self._memory - sum(placed.values())) // len(placed)
+        for generation in placed:
+            if not generation.continuation and not self._should_follow(generation, pool):
+                start(generation, partial(self._take, generation, pool, placed[generation] + spare))
+        pool.make_room(sum(needed for generation, needed in placed.items() if generation.continuation))
+
+    def _placed(self, pool: Pool) -> dict[Generation, int]:
+        """Those that have a place, and the bytes that each needs for its next round."""
+        placed: dict[Generation, int] = {}
+        for generation in self.generations[: self._places]:
+            held = _context(generation).nbytes if generation.continuation else 0
+            needed = max(held, pool.bytes_for(generation.length + SPARE_ROWS))
+            apart = generation.suspect or self.generations[0].suspect
+            if placed and (apart or sum(placed.values()) + needed > self._memory):
+                break
+            placed[generation] = needed
+        return placed
+
+    def _take(self, generation: Generation, pool: Pool, free: int) -> Context:
+        busy = [_context(other) for other in self.running]
+        return pool.take(generation.tokens, generation.request.owner, generation.drafting, busy, free)
+
+    def _should_follow(self, generation: Generation, pool: Pool) -> bool:
+        """Whether a running request is about to read much of this one's prompt."""
+        readers = [
+            g for g in self.running if g.continuation and g.continuation.unread and g.drafting >= generation.drafting
+        ]
+        if not readers:
+            return False
+        tokens = generation.tokens
+        coming = max(min(common_prefix(other.request.prompt, tokens), len(tokens) - 1) for other in readers)
+        here = max(reusable(c, tokens, generation.drafting) for c in [*pool.idle, *map(_context, self.running)])
+        generation.following = coming - here >= (1 if generation.following else _WORTH_WAITING)
+        return generation.following
+
+    def vacate(self, generation: Generation, pool: Pool) -> None:
+        """Its context stays warm for as long as there is room."""
+        if generation.continuation:
+            context, generation.continuation = _context(generation), None
+            pool.give_back(context, generation.request.owner)

@@ -1,0 +1,33 @@
+"""The models while they are in memory, and the contexts that go with them."""
+
+import mlx.core as mx
+
+from minicpm_edge.checkpoint.pair import Pair
+from minicpm_edge.models.matrix import arrays_in
+from minicpm_edge.runtime.pool import Pool
+
+
+def default_precision() -> str:
+    """The CPU's 16-bit and quantized kernels are scalar, so there float32 is much the faster."""
+    return "native" if mx.default_device().type == mx.gpu else "float32"
+
+
+def clear_memory() -> None:
+    mx.synchronize()
+    mx.clear_cache()
+
+
+class Resident:
+    def __init__(self, pair: Pair, as_float32: bool, draft_bits: int, cache_bytes: int) -> None:
+        self.target, self.draft = pair.build(as_float32, draft_bits)
+        self.pool = Pool(self.target, self.draft, cache_bytes)
+        parts = self.target.parts() + (self.draft.parts() if self.draft else [])
+        self.unread = [arrays for part in parts if (arrays := arrays_in(part))]
+        self.total_bytes = sum(array.nbytes for part in self.unread for array in part)
+        self.weight_bytes = 0
+
+    def read_more(self) -> None:
+        """One part of the weights, so that other engines get their turns in between."""
+        mx.eval(self.unread[0])
+        self.weight_bytes += sum(array.nbytes for array in self.unread.pop(0))
+        mx.clear_cache()
