@@ -16,7 +16,8 @@ from minicpm_edge.measure.arms import Arm, Task, Timing, in_turn
 from minicpm_edge.measure.benchmark.statistics import estimate
 from minicpm_edge.measure.benchmark.tables import Table
 from minicpm_edge.measure.machine import describe_machine
-from minicpm_edge.measure.workloads import Prompt, built_in, read_prompts
+from minicpm_edge.measure.prompt_files import read_prompts
+from minicpm_edge.measure.workloads import Prompt, built_in
 from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.session import Session
 

@@ -52,21 +52,25 @@ class Script:
         self.asked: list[mx.array] = []
         self.waits = 0
         self.spread = 1.0  # of made-up scores: wide ones give one clear path, and narrow ones a bush
-        self._ready: dict[int, mx.array] = {}
+        self._places: dict[int, int] = {}
+        self._ready = -1
         self._serial = itertools.count(1)
         self._made_up: dict[tuple[Any, ...], np.ndarray] = {}
 
     def reset(self) -> None:
-        self.asked, self.waits, self._ready = [], 0, {}
+        self.asked, self.waits, self._places, self._ready = [], 0, {}, -1
 
     def _start(self, *trees: Any) -> None:
-        self.asked += _arrays(trees)
+        for array in _arrays(trees):
+            self._places.setdefault(id(array), len(self.asked))
+            self.asked.append(array)
 
     def _wait(self, *trees: Any) -> None:
         self._start(trees)
-        fresh = {id(array): array for array in _arrays(trees) if id(array) not in self._ready}
-        self.waits += bool(fresh)
-        self._ready |= fresh
+        # The device works in order, so what was started before something that has been waited for is ready too.
+        last = max((self._places[id(array)] for array in _arrays(trees)), default=-1)
+        self.waits += last > self._ready
+        self._ready = max(self._ready, last)
 
     def _read(self, array: mx.array) -> np.ndarray:
         self._wait(array)

@@ -28,13 +28,13 @@ from minicpm_edge.checkpoint.memory import check_weights_fit, physical_memory
 from minicpm_edge.checkpoint.shapes import is_matrix
 from minicpm_edge.checkpoint.sources import TARGET_FILES, Wanted
 from minicpm_edge.cli.console import progress_bar, run_command, say
-from minicpm_edge.files import MAX_JSON_BYTES, read_text
+from minicpm_edge.files import read_model_text
 from minicpm_edge.measure.baseline import config_for_mlx_lm, load_in_mlx_lm
 from minicpm_edge.models.config import TargetConfig
-from minicpm_edge.runtime.request import Prompter
+from minicpm_edge.runtime.prompter import Prompter
 
-_TEXT_FILES = ("tokenizer.json", *TARGET_FILES.optional, "special_tokens_map.json")
-_WANTED = Wanted(TARGET_FILES.required, (*_TEXT_FILES[1:], *LICENCES))
+_TEXT_FILES = ("tokenizer.json", *TARGET_FILES.optional, *TARGET_FILES.rare)
+_WANTED = Wanted(TARGET_FILES.required, (*TARGET_FILES.optional, *LICENCES), TARGET_FILES.rare)
 _TABLES = ("model.embed_tokens", "lm_head")
 
 
@@ -150,7 +150,7 @@ def main(
         staging.copy(stored.folder, LICENCES)
         for name in filter(lambda name: (stored.folder / name).exists(), _TEXT_FILES):
             # As plain UTF-8, which is all that mlx-lm reads.
-            (staging.folder / name).write_text(read_text(stored.folder / name, MAX_JSON_BYTES), encoding="utf-8")
+            (staging.folder / name).write_text(read_model_text(stored.folder / name), encoding="utf-8")
         converted = inspect(staging.write_config(config), stored.config)
         figures: dict[str, Any] = {"bytes_before": stored.nbytes, "bytes_after": converted.nbytes}
         if report:

@@ -8,6 +8,7 @@ from minicpm_edge.errors import ContextError, DownloadError, Error, InputError, 
 from minicpm_edge.events import (
     Done,
     Event,
+    Memory,
     ModelInfo,
     Notice,
     Prefill,
@@ -16,6 +17,7 @@ from minicpm_edge.events import (
     Reply,
     Stats,
     Text,
+    TokenLogprob,
     ToolCall,
 )
 from minicpm_edge.options import Options
@@ -31,6 +33,7 @@ __all__ = [
     "Error",
     "Event",
     "InputError",
+    "Memory",
     "ModelError",
     "ModelInfo",
     "Notice",
@@ -42,6 +45,7 @@ __all__ = [
     "Stats",
     "Stream",
     "Text",
+    "TokenLogprob",
     "ToolCall",
 ]
 

@@ -1,6 +1,6 @@
 """What the engine tells its callers: plain, frozen values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
@@ -30,6 +30,16 @@ class ToolCall:
     arguments: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class TokenLogprob:
+    """The model's own odds of a token. The entries of `top` are its likeliest tokens there, and have no `top`."""
+
+    token: int
+    text: str
+    logprob: float
+    top: list["TokenLogprob"] = field(default_factory=list)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Reply:
     text: str
@@ -39,6 +49,9 @@ class Reply:
     finish_reason: FinishReason
     stats: Stats
     notices: list[str]
+    parsed: Any = None
+    logprobs: list[TokenLogprob] | None = None
+    stop_string: str | None = None
 
 
 @dataclass(frozen=True)
@@ -97,3 +110,12 @@ class ModelInfo:
     can_think: bool
     can_call_tools: bool
     notices: tuple[str, ...]
+    sampling: dict[str, Any] = field(default_factory=dict, hash=False)  # the defaults of the sampling options
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes that an engine holds."""
+
+    weights: int
+    caches: int

@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,18 +12,22 @@ from types import SimpleNamespace
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_type_hints
 
 from minicpm_edge.errors import InputError
+from minicpm_edge.limits import check_option_size
 
 Schedule = Literal["auto", "fixed", "off"]
 Acceptance = Literal["coupled", "rejection"]
-Tool = Mapping[str, Any] | Callable[..., Any]
+Tool = Any  # a function, a declaration, or a package's object for one
 Name = str | os.PathLike[str]
+_MAX_STOPS = 1024
+# The vendor's advice for this model, whose low-bit builds loop while thinking.
+THINKING_PENALTY = 1.05
 
 
 class Rule(NamedTuple):
     wanted: str
     holds: Callable[[Any], bool]
     plain: Callable[[Any], Any] = lambda value: value
-    # How a flag spells it: a type, a tuple of choices, `list` for a repeated string, or None for no flag.
+    # How a flag spells it: a type, a tuple of choices, `list` for a repeated string, `dict` for JSON, or None for no flag.
     spelling: Any = None
 
     def check(self, name: str, value: Any) -> Any:
@@ -41,7 +46,11 @@ def whole(least: int, most: float = math.inf) -> Rule:
 
 
 def _one_of(*choices: object) -> Rule:
-    return Rule("one of " + ", ".join(map(str, choices)), lambda value: value in choices, spelling=choices)
+    return Rule(
+        "one of " + ", ".join(map(str, choices)),
+        lambda value: isinstance(value, str | int) and value in choices,
+        spelling=choices,
+    )
 
 
 def _number(least: float, most: float, wanted: str = "") -> Rule:
@@ -53,19 +62,65 @@ def _number(least: float, most: float, wanted: str = "") -> Rule:
 
 def _are_stops(value: Any) -> bool:
     stops = value if isinstance(value, list | tuple) else [value]
-    return all(isinstance(stop, str) and stop for stop in stops)
+    return len(stops) <= _MAX_STOPS and all(_is_text(stop) and 0 < len(stop) <= _MAX_STOPS for stop in stops)
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and (value.isascii() or not re.search("[\ud800-\udfff]", value))
+
+
+def check_text(text: Any, what: str) -> str:
+    if not _is_text(text):
+        raise InputError(f"{what} is not a string, or holds bytes that are not valid text. Pass it as UTF-8.")
+    return str(text)
+
+
+def _named_tool(value: Any) -> Any:
+    """From OpenAI's objects. A name stays in one, so that a tool may be called `none`."""
+    inner = value.get("function", value) if isinstance(value, Mapping) else None
+    return {"name": inner["name"]} if isinstance(inner, Mapping) and isinstance(inner.get("name"), str) else None
+
+
+def _is_bias(value: Any) -> bool:
+    def is_id(key: Any) -> bool:
+        return is_whole(key) or (isinstance(key, str) and bool(re.fullmatch("[0-9]{1,10}", key)))
+
+    return isinstance(value, Mapping) and all(map(is_id, value)) and all(map(_number(-100, 100).holds, value.values()))
 
 
 _SWITCH = Rule("true or false", lambda value: isinstance(value, bool), spelling=bool)
-_TEXT = Rule("a string", lambda value: isinstance(value, str), spelling=str)
+_TEXT = Rule("a string of valid text", _is_text, spelling=str)
 _PATH = Rule("a string or a path", lambda value: isinstance(value, str | os.PathLike), spelling=str)
+_SWITCH_OR_PATH = Rule(
+    "true, false or a folder", lambda value: isinstance(value, bool | str | os.PathLike), spelling=bool
+)
 _STOPS = Rule(
-    "a string or a list of strings, none of them empty",
+    f"a string or a list of up to {_MAX_STOPS:,} strings, none of them empty or longer than that",
     _are_stops,
     lambda value: (value,) if isinstance(value, str) else tuple(value),
     list,
 )
 _TOOLS = Rule("a list of schemas or functions", lambda value: isinstance(value, list | tuple), tuple)
+_TOOL_CHOICE = Rule(
+    "auto, none, required, a tool's name, or OpenAI's object for one",
+    lambda value: isinstance(value, str) or bool(_named_tool(value)),
+    lambda value: _named_tool(value) or value,
+)
+_BIAS = Rule(
+    "a dict from token ids to numbers from -100 to 100",
+    _is_bias,
+    lambda value: {int(token): float(bias) for token, bias in value.items()},
+    dict,
+)
+_SCHEMA = Rule(
+    "a JSON schema as a dict, or a type", lambda value: not isinstance(value, str | bytes | list | float), spelling=dict
+)
+_CHOICES = Rule(
+    "a list of strings, none of them empty",
+    lambda value: isinstance(value, list | tuple) and bool(value) and all(_is_text(item) and item for item in value),
+    tuple,
+    list,
+)
 
 
 @dataclass(frozen=True)
@@ -88,6 +143,11 @@ class SamplingOptions(TypedDict, total=False):
     repetition_penalty: Annotated[
         float | None, Option(_number(0.01, 100), "1 is none. Default while thinking: 1.05.", 1.0)
     ]
+    presence_penalty: Annotated[float | None, Option(_number(-2, 2), "Lower every token that the reply has used.", 0.0)]
+    frequency_penalty: Annotated[float | None, Option(_number(-2, 2), "Lower a token for each time it was used.", 0.0)]
+    logit_bias: Annotated[
+        Mapping[Any, float] | None, Option(_BIAS, "Add to tokens' logits: JSON, from ids to numbers.")
+    ]
 
 
 class Options(SamplingOptions, total=False):
@@ -99,6 +159,16 @@ class Options(SamplingOptions, total=False):
     think: Annotated[bool | None, Option(_SWITCH, "Reason before answering.", False)]
     think_budget: Annotated[int | None, Option(whole(0), "Close the reasoning after this many tokens.")]
     tools: Annotated[Sequence[Tool] | None, Option(_TOOLS, "Functions that the model may call.", ())]
+    tool_choice: Annotated[str | Mapping[str, Any] | None, Option(_TOOL_CHOICE, "Whether and which to call.", "auto")]
+    schema: Annotated[Any, Option(_SCHEMA, "Hold the answer to a JSON schema: a file, or the JSON itself.")]
+    regex: Annotated[str | None, Option(_TEXT, "Hold the answer to a regular expression.")]
+    choices: Annotated[
+        Sequence[str] | None, Option(_CHOICES, "Hold the answer to one of these: repeat it, or use commas.")
+    ]
+    grammar: Annotated[str | None, Option(_TEXT, "Hold the answer to a Lark grammar: a file, or the grammar itself.")]
+    prefix: Annotated[str | None, Option(_TEXT, "Start the answer with this, and give what follows.", "")]
+    raw: Annotated[bool | None, Option(_SWITCH, "Continue the text, with no chat template.", False)]
+    logprobs: Annotated[int | None, Option(whole(0, 20), "Give each token's log probability, and this many others.")]
     schedule: Annotated[
         Schedule | None, Option(_one_of("auto", "fixed", "off"), "How to speculate. Default: auto.", "auto")
     ]
@@ -126,6 +196,8 @@ class LoadOptions(SourceOptions, total=False):
     max_context: Annotated[int | None, Option(whole(2), "Default: 32768 tokens, or less where memory is short.")]
     cache_bytes: Annotated[int | None, Option(whole(0), "Memory for keeping chats warm.")]
     max_concurrent: Annotated[int | None, Option(whole(1, 256), "Requests that run at once. Default: 8.", 8)]
+    prompt_cache: Annotated[bool | Name | None, Option(_SWITCH_OR_PATH, "Keep long prompts warm on disk. Default: on.")]
+    prompt_cache_bytes: Annotated[int | None, Option(whole(0), "The most that it may hold. Default: 2 GB.", 2 * 10**9)]
 
 
 def _declared(options: type) -> dict[str, Option]:
@@ -145,7 +217,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def check_options(given: Mapping[str, Any], declared: Mapping[str, Option] = ASKING) -> dict[str, Any]:
     """The options that are set, as plain values."""
-    for name in given:
+    for name, value in given.items():
+        check_option_size(value, name)
         if name not in declared:
             raise InputError(f"There is no option {name!r}. {suggest(name, declared)}")
     return {name: declared[name].rule.check(name, value) for name, value in given.items() if value is not None}

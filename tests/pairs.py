@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import threading
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -25,6 +26,7 @@ from minicpm_edge.decoding.loop import Decoder
 from minicpm_edge.decoding.planning.costs import Costs
 from minicpm_edge.decoding.planning.outlook import Plan
 from minicpm_edge.decoding.planning.planner import Planner
+from minicpm_edge.runtime.threads import MLX_THREAD, TEXT_THREAD
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -175,10 +177,10 @@ class SteadyCosts(Costs):
     """A machine on which rows are cheap, in place of timings that would differ from run to run."""
 
     def observe_pass(self, rows, shape, seconds):
-        super().observe_pass(rows, shape, 1 + 0.06 * (rows - 1))
+        super().observe_pass(rows, shape, 0.01 + 0.0006 * (rows / shape.segments - 1))
 
     def observe_draft(self, length, drafts, seconds):
-        super().observe_draft(length, drafts, 0.1 * drafts)
+        super().observe_draft(length, drafts, 0.001)
 
 
 class Everything(Planner):
@@ -206,3 +208,11 @@ class Everything(Planner):
 
     def observe(self, rounds, timing):
         self.rounds += rounds
+
+
+def at_once(engine, asks):
+    gate = threading.Event()
+    MLX_THREAD.post(gate.wait)
+    streams = [engine.stream(prompt, **options) for prompt, options in asks]
+    TEXT_THREAD.call(gate.set)
+    return streams

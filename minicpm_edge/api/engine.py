@@ -1,24 +1,28 @@
 """The API. Every method may be called from any thread."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack
 
+from minicpm_edge.api.asked import Asked
 from minicpm_edge.api.chat import Chat
 from minicpm_edge.api.stream import Stream, acollect, collect
 from minicpm_edge.errors import InputError, ModelError
-from minicpm_edge.events import ModelInfo, Progress, Reply
-from minicpm_edge.options import LOADING, Options, Settled, check_options
+from minicpm_edge.events import Memory, ModelInfo, Progress, Reply
+from minicpm_edge.limits import check_option_size
+from minicpm_edge.options import LOADING, Options, Settled, check_options, check_text
 from minicpm_edge.runtime.channel import Channel
-from minicpm_edge.text.saved import load_messages
+from minicpm_edge.runtime.threads import check_not_forked
 
 if TYPE_CHECKING:
     from minicpm_edge.runtime.session import Session
 
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+T = TypeVar("T")
+Prompt = str | Sequence[Any]
 
 
 def open_session(options: Mapping[str, Any], progress: Callable[[Progress], object] | None = None) -> "Session":
+    check_not_forked()
     try:
         from minicpm_edge.runtime.loading import load
     except ImportError as cause:
@@ -46,6 +50,8 @@ class Engine:
         max_context: int | None = None,
         cache_bytes: int | None = None,
         max_concurrent: int | None = 8,
+        prompt_cache: bool | str | os.PathLike[str] | None = False,
+        prompt_cache_bytes: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         offline: bool = False,
         progress: Callable[[Progress], object] | None = None,
@@ -60,24 +66,55 @@ class Engine:
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Start a reply, and return at once. Bad options raise here; a prompt that is too long, on reading."""
-        return Stream(self._session.submit(prompt, options, Channel()))
+        return self._ask(prompt, options, lambda stream: stream)
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
-        return collect(self.stream(prompt, **options))
+        return self._ask(prompt, options, collect)
 
     async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         return await acollect(self.stream(prompt, **options))
 
-    def count_tokens(self, prompt: Prompt, **options: Unpack[Options]) -> int:
-        """The length of the prompt as the model would read it, with its template, `think` and `tools`."""
-        prompter = self._session.prompter
-        return len(prompter.encode(prompter.check(prompt, options)))
+    def _ask(self, prompt: Prompt, options: Options, use: Callable[[Stream], T]) -> T:
+        asked, channel = Asked(options), Channel()
+        question = self._session.prompter.check(prompt, asked.options)
+        asked.prefix = question.prefix
+        try:
+            return use(Stream(self._session.submit(question, channel), asked.with_parsed))
+        except BaseException:  # An interrupt may land where no stream exists yet to cancel it.
+            channel.cancel()
+            raise
 
-    def chat(self, *, system: str | None = None, messages: Sequence[Mapping[str, Any]] | None = None) -> Chat:
+    def warm(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+        """Read a prompt while nothing else needs the model, and write nothing. It goes on if the stream is dropped."""
+        question = self._session.prompter.check(prompt, Asked(options).options)
+        return Stream(self._session.submit(question.only_read(), Channel()), outlives_us=True)
+
+    def count_tokens(self, prompt: Prompt, **options: Unpack[Options]) -> int:
+        """The length of the prompt as the model would read it, with its template, `think`, `tools` and `prefix`."""
+        return self._session.prompter.count(prompt, Asked(options).options)
+
+    def tokenize(self, text: str) -> list[int]:
+        """With no template. Text that spells a control token stays text."""
+        check_option_size(text, "The text")
+        return self._session.prompter.tokenizer.encode(check_text(text, "The text"))
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        if isinstance(ids, str) or not isinstance(ids, Iterable):
+            raise InputError("detokenize takes a list of token ids.")
+        return self._session.prompter.tokenizer.decode(self._session.prompter.check_ids(list(ids), "The list"))
+
+    def chat(self, *, system: str | None = None, messages: Sequence[Any] | None = None) -> Chat:
         return Chat(self._session, system=system, messages=messages)
 
     def load_chat(self, path: str | os.PathLike[str]) -> Chat:
-        return self.chat(messages=load_messages(path))
+        return Chat.opened(self._session, path)
+
+    def memory(self) -> Memory:
+        return self._session.memory()
+
+    def unload(self) -> None:
+        """Give all the memory back, now or once the running requests end. The next request loads the model again."""
+        self._session.unload()
 
     def close(self) -> None:
         """Cancel all requests, and give the memory back."""

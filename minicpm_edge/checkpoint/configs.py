@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from minicpm_edge.errors import InputError, ModelError
-from minicpm_edge.files import read_json
+from minicpm_edge.files import FETCH_AGAIN, read_model_json
 from minicpm_edge.models.config import DraftConfig, TargetConfig
 from minicpm_edge.options import SAMPLING, Sampling, check_options
 
-FETCH_AGAIN = "Download or convert the model again."
 CONVERSION_RECORD = "conversion.json"
 CONVERSION_VERSION = 1
 
@@ -52,9 +51,7 @@ _MAX_LAYERS, _MAX_BLOCK = 1024, 31
 class ConfigFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.values: dict[str, Any] = read_json(path, FETCH_AGAIN, ModelError)
-        if not isinstance(self.values, dict):
-            raise ModelError(f"{path} does not hold a JSON object. {FETCH_AGAIN}")
+        self.values = read_model_json(path)
 
     def invalid(self, key: str, value: Any, wanted: str) -> ModelError:
         if value is None:

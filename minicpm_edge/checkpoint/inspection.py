@@ -2,20 +2,21 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
-from minicpm_edge.checkpoint.configs import FETCH_AGAIN, ConfigFile, foreign_format
+from minicpm_edge.checkpoint.configs import ConfigFile, foreign_format
 from minicpm_edge.checkpoint.formats.safetensors import Header, local_shards, read_headers
 from minicpm_edge.checkpoint.shapes import Shapes, draft_shapes, is_matrix, target_shapes
 from minicpm_edge.errors import ModelError
+from minicpm_edge.files import FETCH_AGAIN
 from minicpm_edge.models.config import DraftConfig, TargetConfig
 
 Config = TypeVar("Config", TargetConfig, DraftConfig)
 
 _FLOATS = ("BF16", "F16", "F32")
-# Harmless extras: a table that RoPE recomputes, a tied head, and DeepSpec's copies of the target's tables.
+# Harmless extras: a table that RoPE recomputes, and DeepSpec's copies of the target's tables.
 _UNUSED = re.compile(r".*rotary_emb\.inv_freq|(lm_head|embed_tokens)\.(weight|scales|biases)")
 
 
@@ -44,6 +45,12 @@ class Checkpoint(Generic[Config]):
     @property
     def nbytes(self) -> int:
         return sum(shard.stat().st_size for shard in self.shards)
+
+    @property
+    def identity(self) -> str:
+        """It changes with the weights. Reading gigabytes to hash them would cost more than a warm prompt saves."""
+        files = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, self.shards)]
+        return repr((self.config, self.packing, files))
 
     @property
     def bits(self) -> int:
@@ -91,6 +98,9 @@ def inspect(file: ConfigFile, config: Config) -> Checkpoint[Config]:
         raise ModelError(f"Cannot read the weights in {folder}: {cause}. Check their permissions.") from None
     if any(name.endswith(".qweight") for name in headers):
         raise foreign_format(folder, "GPTQ or AWQ")
+    if isinstance(config, TargetConfig) and "lm_head.weight" in headers:
+        # A head that is stored is the one that was trained, whatever the config says of tying.
+        config = replace(config, tie_word_embeddings=False)  # type: ignore[arg-type]
     shapes = target_shapes(config) if isinstance(config, TargetConfig) else draft_shapes(config)
     first = next(iter(shapes))
     typed = headers.get(first.replace(".weight", ".scales")) or headers.get(first)

@@ -46,6 +46,10 @@ class Pair:
     def configs(self) -> list[StackConfig]:
         return [self.target.config] + ([self.draft.config] if self.draft else [])
 
+    def identity(self, as_float32: bool, draft_bits: int) -> str:
+        """All that the values in its caches depend on, besides the tokens."""
+        return repr((self.target.identity, self.draft and (self.draft.identity, draft_bits), as_float32))
+
     def build(self, as_float32: bool, draft_bits: int) -> "tuple[Target, Draft | None]":
         """The models, with their weights still unread."""
         from minicpm_edge.checkpoint.weights import Weights

@@ -29,10 +29,13 @@ class Wanted:
 
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
+    rare: tuple[str, ...] = ()  # a cached copy without these is not asked about again
 
 
 TARGET_FILES = Wanted(
-    ("config.json", "tokenizer.json"), ("tokenizer_config.json", "generation_config.json", "chat_template.jinja")
+    ("config.json", "tokenizer.json"),
+    ("tokenizer_config.json", "generation_config.json", "chat_template.jinja"),
+    ("special_tokens_map.json", "added_tokens.json", "chat_template.json"),
 )
 DRAFT_FILES = Wanted(("config.json",))
 
@@ -73,7 +76,7 @@ class Download(ModelSource):
         self._lacking = next((file for file in (*wanted.required, *shards) if file not in listing), None)
         self._absent = [file for file in wanted.optional if file not in listing]
         # The weights come last, so that a copy with all its weights has everything else too.
-        files = [file for file in (*wanted.required, *wanted.optional, *shards) if file in listing]
+        files = [file for file in (*wanted.required, *wanted.optional, *wanted.rare, *shards) if file in listing]
         missing = [file for file in files if not (self.folder / file).exists()]
         self._sizes = {file: listing[file] or self._hub.size(file, self._commit) for file in missing}
         if missing:
@@ -102,11 +105,24 @@ class Download(ModelSource):
             self._cached.seal(self._absent)
 
 
+def _within_cache(path: Path) -> Path:
+    """The model's folder, from a file in it or from any folder above it in the hub's cache."""
+    if os.path.isfile(path) and path.suffix in (".json", ".safetensors") and (path.parent / "config.json").exists():
+        return path.parent
+    repo = path.parent if path.name == "snapshots" else path
+    if not os.path.isdir(repo / "snapshots") or os.path.exists(repo / "config.json"):
+        return path
+    main = repo / "refs" / "main"
+    snapshots = sorted((repo / "snapshots").glob("*/config.json"), key=lambda file: file.lstat().st_mtime)
+    named = [file for file in snapshots if main.is_file() and file.parent.name == main.read_text().strip()]
+    return (named or snapshots)[-1].parent if snapshots else path
+
+
 def locate(name: str | os.PathLike[str], wanted: Wanted, hub: HubSettings, revision: str | None = None) -> ModelSource:
     """A string is one of our names first, then a folder that exists, then a hub id."""
     if isinstance(name, str) and name in TARGETS:
         return _on_hub(TARGETS[name], revision or "main", wanted, hub)
-    path = Path(os.path.expanduser(name))
+    path = _within_cache(Path(os.path.expanduser(name)))
     if str(name) and os.path.isdir(path):
         if revision:
             raise InputError(f"{name} is a folder, which has no revisions. Leave out the revision.")

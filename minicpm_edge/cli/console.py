@@ -1,17 +1,17 @@
 """Everything but the answer goes to stderr, and no text reaches a terminal as an escape."""
 
-import io
 import os
 import re
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, TextIO
 
 import click
 
 from minicpm_edge import Error, Progress
+from minicpm_edge.cli.stdio import close_streams, open_streams
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -43,7 +43,8 @@ def console(stream: TextIO | None = None) -> "Console":
 
 def say(text: str, color: str | None = None, *, dim: bool = False) -> None:
     styled = is_terminal(sys.stderr) and not os.environ.get("NO_COLOR")
-    click.secho(printable(text), err=True, fg=color, dim=dim or None, color=styled)
+    with suppress(OSError):  # With nowhere to say it, the answer is still worth giving.
+        click.secho(printable(text), err=True, fg=color, dim=dim or None, color=styled)
 
 
 @contextmanager
@@ -84,22 +85,27 @@ class LoadDisplay:
 
 def run_command(command: click.Command, name: str | None = None) -> None:
     """Exit with 0, 1 for a failure, 2 for wrong usage or 130 for an interrupt, and never with a traceback."""
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
     try:
+        open_streams()
         code = command.main(prog_name=name, standalone_mode=False)
+        sys.stdout.flush()
     except click.ClickException as error:
-        error.show()
+        with suppress(OSError):
+            error.show()
         code = error.exit_code
     except (click.Abort, KeyboardInterrupt):
         code = 130
+    except (BrokenPipeError, SystemExit) as ending:
+        # click turns a closed pipe into an exit. The reader has all that it wants.
+        hung_up = isinstance(ending, BrokenPipeError) or isinstance(ending.__context__, BrokenPipeError)
+        code = 0 if hung_up else getattr(ending, "code", 1)
     except Error as error:
         say(f"Error: {error}", "red")
         code = 1
     except OSError as error:
         say(f"Error: {error}. Check the path, its permissions and the free disk space.", "red")
         code = 1
-    # The MLX thread stops within a round. Another Ctrl-C should end the wait, not print a traceback.
+    # The MLX thread stops within a pass. Another Ctrl-C should end the wait, not print a traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    close_streams()
     sys.exit(code)

@@ -1,10 +1,13 @@
 """The entry point. Commands import what is heavy only when they run, so `--help` is instant."""
 
 import click
+from click.shell_completion import CompletionItem
 
 from minicpm_edge import __version__
 from minicpm_edge.cli.commands.bench import bench
+from minicpm_edge.cli.commands.cache import cache
 from minicpm_edge.cli.commands.chat import chat
+from minicpm_edge.cli.commands.completion import completion
 from minicpm_edge.cli.commands.doctor import doctor
 from minicpm_edge.cli.commands.pull import pull
 from minicpm_edge.cli.commands.run import run
@@ -12,7 +15,13 @@ from minicpm_edge.cli.console import run_command
 
 
 class _ChatByDefault(click.Group):
+    def shell_complete(self, context: click.Context, typed: str) -> list[CompletionItem]:
+        of_chat = chat.shell_complete(click.Context(chat), typed) if typed.startswith("-") else []
+        return super().shell_complete(context, typed) + of_chat
+
     def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        if context.resilient_parsing and not args:
+            return super().parse_args(context, args)  # The shell is completing a command's name.
         if not args or (args[0].startswith("-") and args[0] not in ("-h", "--help", "--version")):
             args = ["chat", *args]
         return super().parse_args(context, args)
@@ -20,7 +29,7 @@ class _ChatByDefault(click.Group):
 
 @click.group(
     cls=_ChatByDefault,
-    commands=[chat, run, bench, pull, doctor],
+    commands=[chat, run, bench, pull, cache, doctor, completion],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="minicpm-edge %(version)s")

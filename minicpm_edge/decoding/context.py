@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from minicpm_edge.models.attention import Segment
 from minicpm_edge.models.cache import KVCache, refill
@@ -45,6 +46,10 @@ class Context:
         return sum(cache.nbytes for cache in self.caches)
 
     @property
+    def token_bytes(self) -> int:
+        return sum(cache.token_bytes for cache in self.caches)
+
+    @property
     def buffers(self) -> list[mx.array]:
         return [buffer for cache in self.caches for buffer in cache.buffers]
 
@@ -79,6 +84,17 @@ class Context:
             if self.length - self._absorbed >= _MAX_WAITING_TAPS:
                 absorb_taps([self])
 
+    def export(self, start: int, end: int, with_draft: bool) -> list[np.ndarray]:
+        absorb_taps([self])
+        return [cache.export(start, end) for cache in self.caches[: 1 + with_draft]]
+
+    def append(self, tokens: Sequence[int], exported: Sequence[np.ndarray]) -> None:
+        """Add tokens without a pass, from what `export` gave for them. Room for them has been reserved."""
+        for cache, rows in zip(self.caches[: 1 + self.drafting], exported, strict=False):
+            cache.write_exported(self.length, rows)
+        self.tokens.extend(tokens)
+        self._absorbed = self.length if self.drafting else self._absorbed
+
     def settle(self) -> None:
         """Start all pending work, so that the context holds on to nothing of its last pass."""
         absorb_taps([self])
@@ -99,4 +115,3 @@ def absorb_taps(contexts: Sequence[Context]) -> None:
         assert contexts[0].draft
         segments = [segment for _, segment in waiting]
         contexts[0].draft.absorb(mx.concatenate([piece for taps, _ in waiting for piece in taps]), segments)
-        mx.async_eval([segment.cache.buffers for segment in segments])

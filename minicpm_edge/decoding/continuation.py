@@ -31,6 +31,11 @@ class Continuation:
         """Work that was started ahead still holds as long as this has not changed."""
         return self.context.length, self.anchor
 
+    @property
+    def has_forced_guesses(self) -> bool:
+        state = self.sampler.grammar_state
+        return bool(self.copies and state and len(state.forced) > 1)
+
     def advance(self, tokens: Sequence[int]) -> None:
         """The target has chosen these, and the context has all but the last."""
         self.anchor = tokens[-1]

@@ -60,7 +60,7 @@ def launch(parts: dict[Continuation, Part], skip: int = 0) -> list[InFlight]:
 
 def _last_work(flight: InFlight) -> list[mx.array]:
     logits = flight.output.logits
-    return flight.continuation.context.caches[0].buffers if logits is None else [logits]
+    return flight.continuation.context.buffers if logits is None else [logits]
 
 
 def _choose(flight: InFlight) -> Choice | None:

@@ -1,14 +1,9 @@
 """The prompts of a benchmark: ours, a user's file, and filler for long contexts."""
 
-import json
 import random
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from minicpm_edge.errors import InputError
-from minicpm_edge.files import read_text
-from minicpm_edge.text.messages import Message, for_template
+from minicpm_edge.text.messages import Message
 
 _EDITED_CODE = """def summarize(orders):
     totals = {}
@@ -63,35 +58,6 @@ class Prompt:
 def built_in() -> list[Prompt]:
     """Every kind appears once before any appears again, so a short run can take the first few."""
     return [Prompt.of(kind, text) for kind, text in _BUILT_IN]
-
-
-def _from_record(record: Any) -> Prompt:
-    if isinstance(record, dict):
-        kind, turns = str(record.get("kind") or record.get("category") or "custom"), record.get("turns")
-        if record.get("messages"):
-            return Prompt(kind, for_template(record["messages"]))
-        turns = turns or [record.get("prompt")]
-        if isinstance(turns, list) and all(isinstance(turn, str) and turn.strip() for turn in turns):
-            return Prompt.of(kind, *turns)
-    raise InputError('Give an object with "prompt" (a string), "turns" (a list of strings) or "messages".')
-
-
-def read_prompts(path: Path) -> list[Prompt]:
-    """One prompt a line: plain text, or JSON Lines."""
-    lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), start=1) if line.strip()]
-    if not lines:
-        raise InputError(f"{path} has no prompts. Put one on each line.")
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not lines[0][1].replace(" ", "").startswith('{"'):
-        return [Prompt.of("custom", line) for _, line in lines]
-    prompts = []
-    for number, line in lines:
-        try:
-            prompts.append(_from_record(json.loads(line)))
-        except (ValueError, RecursionError) as cause:
-            raise InputError(f"Line {number} of {path} is not JSON ({cause}). Put one object on each line.") from None
-        except InputError as error:
-            raise InputError(f"Line {number} of {path} is not a prompt. {error}") from None
-    return prompts
 
 
 def filler(sentences: int) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import mlx.core as mx
+import numpy as np
 
 from minicpm_edge.models.config import StackConfig
 
@@ -31,7 +32,7 @@ class KVCache:
 
     def __init__(self, config: StackConfig, dtype: mx.Dtype) -> None:
         self._config, self._dtype = config, dtype
-        self._token_bytes = token_bytes([config], dtype.size)
+        self.token_bytes = token_bytes([config], dtype.size)
         self.capacity = 0
         self.buffers = [self.blank(0)] * (2 * config.num_hidden_layers)  # a layer's keys, then its values
 
@@ -40,7 +41,7 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        return self.capacity * self._token_bytes
+        return self.capacity * self.token_bytes
 
     def write(self, layer: int, start: int, keys: mx.array, values: mx.array) -> None:
         end = start + keys.shape[2]
@@ -49,6 +50,13 @@ class KVCache:
 
     def read(self, layer: int, start: int, end: int) -> tuple[mx.array, mx.array]:
         return self.buffers[2 * layer][:, :, start:end], self.buffers[2 * layer + 1][:, :, start:end]
+
+    def export(self, start: int, end: int) -> np.ndarray:
+        """[buffers, heads, rows, bytes]: as bytes, since NumPy has no bfloat16."""
+        return np.array(mx.concatenate([buffer[:, :, start:end] for buffer in self.buffers]).view(mx.uint8))
+
+    def write_exported(self, start: int, exported: np.ndarray) -> None:
+        self.write_stacked(start, mx.array(np.ascontiguousarray(exported)).view(self._dtype))
 
     def write_stacked(self, start: int, stacked: mx.array) -> None:
         """[buffers, heads, rows, head_dim]"""

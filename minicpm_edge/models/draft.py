@@ -51,6 +51,7 @@ class Draft:
         heads = project(self.context_proj, context).reshape(1, rows, -1, config.head_dim).swapaxes(1, 2)
         keys, values = mx.split(heads, 2, axis=1)  # each [1, layers * kv heads, rows, head_dim]
         keys = mx.fast.rms_norm(keys, None, config.rms_norm_eps) * self.context_k_norm
+        mx.async_eval(keys)  # Not the buffers: one that is being waited for cannot be written in place.
         cuts = list(accumulate(segment.rows for segment in segments))[:-1]
         for segment, own_keys, own_values in zip(
             segments, split_rows(keys, cuts), split_rows(values, cuts), strict=True

@@ -7,6 +7,7 @@ from minicpm_edge.decoding.context import Context
 from minicpm_edge.prefixes import common_prefix
 from minicpm_edge.runtime.generation import Generation
 from minicpm_edge.runtime.pool import Pool, reusable
+from minicpm_edge.runtime.resident import Resident
 
 # A round may write this many rows past the last token that it keeps.
 SPARE_ROWS = 64
@@ -33,12 +34,13 @@ class Admission:
     def bytes_in_use(self) -> int:
         return sum(_context(generation).nbytes for generation in self.running)
 
-    def admit(self, pool: Pool, start: Callable[[Generation, Callable[[], Context]], None]) -> None:
+    def admit(self, resident: Resident, start: Callable[[Generation, Callable[[], Context]], None]) -> None:
         """Pause the newest that no longer fit, and `start` the oldest that now do."""
+        pool = resident.pool
         placed = self._placed(pool)
         for generation in self.running:
             if generation not in placed:
-                self.vacate(generation, pool)
+                self.vacate(generation, resident)
         spare = max(0, self._memory - sum(placed.values())) // len(placed)
         for generation in placed:
             if not generation.continuation and not self._should_follow(generation, pool):
@@ -48,10 +50,12 @@ class Admission:
     def _placed(self, pool: Pool) -> dict[Generation, int]:
         """Those that have a place, and the bytes that each needs for its next round."""
         placed: dict[Generation, int] = {}
-        for generation in self.generations[: self._places]:
+        # A warming runs only while nothing else would.
+        queue = [g for g in self.generations if g.request.question.writes] or self.generations[:1]
+        for generation in queue[: self._places]:
             held = _context(generation).nbytes if generation.continuation else 0
             needed = max(held, pool.bytes_for(generation.length + SPARE_ROWS))
-            apart = generation.suspect or self.generations[0].suspect
+            apart = generation.suspect or queue[0].suspect
             if placed and (apart or sum(placed.values()) + needed > self._memory):
                 break
             placed[generation] = needed
@@ -59,7 +63,7 @@ class Admission:
 
     def _take(self, generation: Generation, pool: Pool, free: int) -> Context:
         busy = [_context(other) for other in self.running]
-        return pool.take(generation.tokens, generation.request.owner, generation.drafting, busy, free)
+        return pool.take(generation.tokens, generation.request.question.owner, generation.drafting, busy, free)
 
     def _should_follow(self, generation: Generation, pool: Pool) -> bool:
         """Whether a running request is about to read much of this one's prompt."""
@@ -74,8 +78,10 @@ class Admission:
         generation.following = coming - here >= (1 if generation.following else _WORTH_WAITING)
         return generation.following
 
-    def vacate(self, generation: Generation, pool: Pool) -> None:
+    def vacate(self, generation: Generation, resident: Resident) -> None:
         """Its context stays warm for as long as there is room."""
-        if generation.continuation:
-            context, generation.continuation = _context(generation), None
-            pool.give_back(context, generation.request.owner)
+        if context := generation.leave():
+            owner = generation.request.question.owner
+            resident.pool.give_back(context, owner)
+            if resident.store:
+                resident.store.save(context, owner)

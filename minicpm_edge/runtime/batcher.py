@@ -8,6 +8,7 @@ from minicpm_edge.decoding.drafting.copies import RecentReplies
 from minicpm_edge.decoding.loop import Decoder, Outcome
 from minicpm_edge.decoding.planning.outlook import Round
 from minicpm_edge.errors import Error, ModelError
+from minicpm_edge.events import Memory
 from minicpm_edge.runtime.admission import Admission
 from minicpm_edge.runtime.generation import Generation
 from minicpm_edge.runtime.resident import Resident, clear_memory
@@ -43,6 +44,11 @@ class Batcher:
             self._stepping = True
             self._post_step()
 
+    def memory(self) -> Memory:
+        if not self.loaded:
+            return Memory(0, 0)
+        return Memory(self.loaded.weight_bytes, self.loaded.pool.nbytes + self.admission.bytes_in_use)
+
     def unload(self) -> None:
         """Give all the memory back, as soon as no request needs it."""
         self._unloading = True
@@ -75,8 +81,8 @@ class Batcher:
         self._post_step() if self._stepping else self._rest()
 
     def _pass(self) -> None:
-        self.admission.admit(self.resident.pool, self._start)
-        running = {g.continuation: g for g in self.admission.running if g.continuation}
+        self.admission.admit(self.resident, self._start)
+        running = {g.continuation: g for g in self.admission.running if g.continuation and not g.restore_more()}
         outcomes = self.decoder.step(list(running)) if running else {}
         for continuation, outcome in outcomes.items():
             self._commit(running[continuation], outcome)
@@ -85,7 +91,7 @@ class Batcher:
     def _start(self, generation: Generation, take_context: Callable[[], Context]) -> None:
         self.decoder.interrupt()
         try:
-            generation.start(take_context(), self.decoder.planner, self.recent)
+            generation.start(take_context(), self.decoder, self.recent, self.resident.store)
         except Exception as cause:
             self._fail(generation, cause)
 
@@ -103,7 +109,7 @@ class Batcher:
                 generation.channel.finish(generation.reply())
                 self.recent.add(generation.writer.tokens)
                 if self.loaded:
-                    self.admission.vacate(generation, self.loaded.pool)
+                    self.admission.vacate(generation, self.loaded)
             except Exception as cause:
                 self._fail(generation, cause)
             else:
@@ -116,13 +122,14 @@ class Batcher:
         if self.loaded and self.loaded.unread:
             self.loaded = None
         for generation in running:
-            generation.continuation, generation.suspect = None, True
+            generation.leave()
+            generation.suspect = True
         if len(running) <= 1:
             for generation in running or list(self.admission.generations):
                 self._fail(generation, cause)
 
     def _fail(self, generation: Generation, cause: BaseException) -> None:
-        generation.continuation = None
+        generation.leave()
         self.admission.generations.remove(generation)
         if isinstance(cause, Error):
             error = type(cause)(f"{self._name} could not write the reply. {cause}")
@@ -137,6 +144,6 @@ class Batcher:
     def _rest(self) -> None:
         self.decoder.rest()
         if self._unloading:
-            self.loaded, self._unloading = None, False
+            self.loaded, self._unloading, self.recent = None, False, RecentReplies()
         with suppress(RuntimeError):  # A step that ran ahead for nobody may have failed.
             clear_memory()

@@ -1,6 +1,7 @@
 """`Engine.load`, step by step. It runs on the caller's thread, and so does the progress callback."""
 
 from functools import partial
+from pathlib import Path
 
 from minicpm_edge.checkpoint.catalog import DEMO_DRAFT
 from minicpm_edge.checkpoint.memory import check_weights_fit, context_limit, physical_memory
@@ -12,7 +13,8 @@ from minicpm_edge.models.cache import capacity_for, token_bytes
 from minicpm_edge.options import Settled
 from minicpm_edge.runtime.admission import SPARE_ROWS, Admission
 from minicpm_edge.runtime.batcher import Batcher
-from minicpm_edge.runtime.request import Prompter
+from minicpm_edge.runtime.prompt_cache.folder import CacheFolder, default_folder
+from minicpm_edge.runtime.prompter import Prompter
 from minicpm_edge.runtime.resident import Resident, default_precision
 from minicpm_edge.runtime.session import Session
 from minicpm_edge.runtime.threads import MLX_THREAD
@@ -65,14 +67,19 @@ def load_pair(pair: Pair, options: Settled, report: Report) -> Session:
         demo=pair.demo,
         can_think=prompter.template.can_think,
         can_call_tools=prompter.template.can_call_tools,
+        sampling=dict(vars(prompter.sampling)),
         notices=tuple(_notices(options, pair, prompter)),
     )
     for notice in info.notices:
         report(Progress("notice", notice))
+    asked = options.prompt_cache
+    folder = CacheFolder(default_folder() if asked is True else Path(asked).expanduser().absolute()) if asked else None
     admission = Admission(options.max_concurrent, max(cache_bytes, capacity_for(max_context + SPARE_ROWS) * a_token))
-    resident = partial(Resident, pair, as_float32, draft_bits, cache_bytes)
+    resident = partial(
+        Resident, pair, as_float32, draft_bits, cache_bytes, (folder, options.prompt_cache_bytes) if folder else None
+    )
     batcher = Batcher(name, resident, admission, Decoder(steady_chunks=options.max_concurrent == 1))
-    session = Session(info, pair, prompter, batcher)
+    session = Session(info, pair, prompter, batcher, folder)
     try:
         done, total = 0, 1
         while done < total:

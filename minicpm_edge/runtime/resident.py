@@ -5,6 +5,8 @@ import mlx.core as mx
 from minicpm_edge.checkpoint.pair import Pair
 from minicpm_edge.models.matrix import arrays_in
 from minicpm_edge.runtime.pool import Pool
+from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
+from minicpm_edge.runtime.prompt_cache.store import Store
 
 
 def default_precision() -> str:
@@ -18,7 +20,11 @@ def clear_memory() -> None:
 
 
 class Resident:
-    def __init__(self, pair: Pair, as_float32: bool, draft_bits: int, cache_bytes: int) -> None:
+    def __init__(
+        self, pair: Pair, as_float32: bool, draft_bits: int, cache_bytes: int, disk: tuple[CacheFolder, int] | None
+    ) -> None:
+        """`disk` is the prompt cache's folder and its budget."""
+        self.store = Store(*disk, pair.identity(as_float32, draft_bits)) if disk else None
         self.target, self.draft = pair.build(as_float32, draft_bits)
         self.pool = Pool(self.target, self.draft, cache_bytes)
         parts = self.target.parts() + (self.draft.parts() if self.draft else [])

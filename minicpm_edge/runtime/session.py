@@ -1,18 +1,21 @@
 """One loaded pair. `Engine` and `Chat` are handles on it, and any thread may use it."""
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from minicpm_edge.checkpoint.pair import Pair
 from minicpm_edge.errors import Error
-from minicpm_edge.events import ModelInfo
+from minicpm_edge.events import Memory, ModelInfo
 from minicpm_edge.runtime.batcher import Batcher
 from minicpm_edge.runtime.channel import Channel, cancelled_reply
 from minicpm_edge.runtime.generation import Generation
-from minicpm_edge.runtime.request import Prompter, Question
-from minicpm_edge.runtime.threads import MLX_THREAD, TEXT_THREAD, Process, on_a_worker
+from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
+from minicpm_edge.runtime.prompter import Prompter
+from minicpm_edge.runtime.request import Question
+from minicpm_edge.runtime.resident import clear_memory
+from minicpm_edge.runtime.threads import DISK_THREAD, MLX_THREAD, TEXT_THREAD, Process, check_not_forked, on_a_worker
 
 T = TypeVar("T")
 
@@ -23,7 +26,10 @@ def _unload_later(batcher: Batcher) -> None:
 
 
 class Session:
-    def __init__(self, info: ModelInfo, pair: Pair, prompter: Prompter, batcher: Batcher) -> None:
+    def __init__(
+        self, info: ModelInfo, pair: Pair, prompter: Prompter, batcher: Batcher, cache_folder: CacheFolder | None
+    ) -> None:
+        self.cache_folder = cache_folder
         self.info, self.pair, self.prompter, self._batcher = info, pair, prompter, batcher
         self._closed = False
         weakref.finalize(self, _unload_later, batcher)
@@ -32,19 +38,22 @@ class Session:
         """Run a function on the MLX thread, between two passes."""
         return MLX_THREAD.call(lambda: look(self._batcher))
 
-    def submit(self, prompt: object, options: Mapping[str, Any], channel: Channel, owner: Hashable = None) -> Channel:
+    def check_open(self) -> None:
+        check_not_forked()
         if self._closed:
             raise Error("This engine is closed. Load another with Engine.load().")
-        question = self.prompter.check(prompt, options)
-        TEXT_THREAD.post(lambda: self._prepare(question, channel, owner))
+
+    def submit(self, question: Question, channel: Channel) -> Channel:
+        self.check_open()
+        TEXT_THREAD.post(lambda: self._prepare(question, channel))
         return channel
 
-    def _prepare(self, question: Question, channel: Channel, owner: Hashable) -> None:
+    def _prepare(self, question: Question, channel: Channel) -> None:
         if channel.cancelled or self._closed:
             channel.finish(cancelled_reply())
             return
         try:
-            request = self.prompter.prepare(question, owner)
+            request = self.prompter.prepare(question)
             generation = Generation(request, channel, self.prompter.tokenizer, bool(self.pair.draft))
             channel.handed_over = True
             MLX_THREAD.post(lambda: self._add(generation))
@@ -57,17 +66,32 @@ class Session:
         else:
             self._batcher.add(generation)
 
+    def memory(self) -> Memory:
+        return self.inside(Batcher.memory)
+
+    def unload(self) -> None:
+        self._release(lambda: None)
+
     def close(self) -> None:
         """Cancel all requests, and give the memory back."""
         self._closed = True
 
-        def close() -> None:
+        def cancel() -> None:
             for generation in self._batcher.admission.generations:
                 generation.channel.cancel()
-            self._batcher.unload()
 
-        if not (Process.exiting or Process.forked):
-            MLX_THREAD.post(close) if on_a_worker() else MLX_THREAD.call(close)
+        self._release(cancel)
+
+    def _release(self, first: Callable[[], None]) -> None:
+        if Process.exiting or Process.forked:
+            return
+        MLX_THREAD.post(first)
+        MLX_THREAD.post(self._batcher.unload)
+        if not on_a_worker():  # A finalizer on one of our threads would be waiting for itself.
+            MLX_THREAD.call(lambda: None)
+            if self.cache_folder:
+                DISK_THREAD.call(lambda: None)
+                MLX_THREAD.call(clear_memory)
 
     def __enter__(self) -> Self:
         return self

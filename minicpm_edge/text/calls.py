@@ -1,25 +1,27 @@
-"""MiniCPM5's tool calls: <function name="f"><param name="k">v</param></function>."""
+"""MiniCPM5's tool calls: <function name="f"><param name="k">v</param></function>, and the ways that it strays."""
 
-import ast
+import html
 import json
 import re
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
-from minicpm_edge.text.schemas import Schema
+from minicpm_edge.text.arguments import declares, literal, may_be_bare, typed
+from minicpm_edge.text.declarations import Schema, parameters_of
+from minicpm_edge.text.values import STRICT_JSON
 
-OPEN, CLOSE = "<function", "</function>"
-_PARAM, _END_PARAM, _CDATA = '<param name="', "</param>", "<![CDATA["
+OPEN, CLOSE, WRAPPER, END_WRAPPER = "<function", "</function>", "<tool_call>", "</tool_call>"
+PARAM, END_PARAM, CDATA = "<param", "</param>", "<![CDATA["
+_MAX_HEADER = 400
 _SPACE = re.compile(r"\s*")
-_END_CDATA = re.compile(r"\]\]>\s*</param>")
-_PYTHON_TYPES: dict[str, tuple[type, ...]] = {
-    "integer": (int,),
-    "number": (int, float),
-    "boolean": (bool,),
-    "array": (list,),
-    "object": (dict,),
-}
+_HEADER_SO_FAR = re.compile(rf"{OPEN}\s*(?:[\w:-]+\s*(?:=[^<>]*)?)?")
+_NAME = re.compile(r"""(?<![\w:-])name\s*=\s*(?:"([^"]*)"|'([^']*)')""")
+_TAG = re.compile(rf"{PARAM}(?=[\s>]|name)([^<>]*)>|{CLOSE}|{OPEN}\s*name")
+_IN_VALUE = re.compile(rf"{END_PARAM[:-1]}\s*>|{CLOSE}|{PARAM}\s*name\s*=|{re.escape(CDATA)}")
+# The template does not escape a value's own "]]>", so only one that a tag follows ends it.
+_END_CDATA = re.compile(rf"\]\]>\s*(?:{END_PARAM[:-1]}\s*>|(?={PARAM}\b|{CLOSE}))")
+_ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos|#\d{1,7}|#x[\da-fA-F]{1,6});")
 
 
 class Parsed(NamedTuple):
@@ -32,79 +34,83 @@ class Parsed(NamedTuple):
 Undecided = Literal["opening", "open"]
 
 
-def _kinds(schema: Any) -> set[str]:
-    if not isinstance(schema, dict):
-        return set()
-    declared = schema.get("type", [])
-    kinds = set(map(str, declared if isinstance(declared, list) else [declared]))
-    for key in ("anyOf", "oneOf"):
-        if isinstance(schema.get(key), list):
-            kinds = kinds.union(*map(_kinds, schema[key]))
-    if isinstance(schema.get("enum"), list) and any(isinstance(value, str) for value in schema["enum"]):
-        kinds.add("string")
-    return kinds
-
-
-def _literal(raw: str) -> Any:
-    """JSON, or a Python literal that JSON can carry; or else the text itself."""
-    try:
-        return json.loads(raw)
-    except (ValueError, RecursionError):
-        pass
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return json.loads(json.dumps(ast.literal_eval(raw.strip())))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return raw
-
-
-def _typed(raw: str, schema: Any) -> Any:
-    kinds = _kinds(schema)
-    if kinds == {"string"}:
-        return raw
-    value = _literal(raw)
-    if "integer" in kinds and isinstance(value, float) and value.is_integer():
-        return int(value)
-    if "string" not in kinds or (value is None and "null" in kinds):
-        return value
-    return value if any(type(value) in _PYTHON_TYPES.get(kind, ()) for kind in kinds) else raw
-
-
 def _skip_space(text: str, at: int) -> int:
     match = _SPACE.match(text, at)
     return match.end() if match else at
 
 
-def _value(text: str, at: int) -> tuple[str, int] | Undecided | None:
-    inner = _skip_space(text, at)
-    if text.startswith(_CDATA, inner):
+def _unescaped(text: str) -> str:
+    return _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
+
+
+def _name_in(attributes: str) -> str:
+    found = _NAME.search(attributes)
+    return _unescaped(found[1] or found[2] or "").strip() if found else ""
+
+
+def _value(text: str, at: int) -> tuple[str, int] | None:
+    """A value and where it ends, or None while that is open."""
+    if text.startswith(CDATA, inner := _skip_space(text, at)):
         end = _END_CDATA.search(text, inner)
-        return (text[inner + len(_CDATA) : end.start()], end.end()) if end else "open"
-    end_param, end_call = text.find(_END_PARAM, at), text.find(CLOSE, at)
-    if end_call >= 0 and not 0 <= end_param < end_call:
-        return None
-    return (text[at:end_param], end_param + len(_END_PARAM)) if end_param >= 0 else "open"
+        return (text[inner + len(CDATA) : end.start()].replace(f"]]>{CDATA}", ""), end.end()) if end else None
+    value = ""
+    while stop := _IN_VALUE.search(text, at):
+        value += _unescaped(text[at : stop.start()])
+        if stop[0] != CDATA:
+            return (value, stop.end()) if stop[0].startswith(END_PARAM[:-1]) else (value.strip(), stop.start())
+        if (end_of_data := text.find("]]>", stop.end())) < 0:
+            break
+        value, at = value + text[stop.end() : end_of_data], end_of_data + 3
+    return None
 
 
-def parse_call(text: str, tools: Mapping[str, Schema]) -> Parsed | Undecided | None:
-    """The call that `text` starts with; None if no continuation could make it a call to a declared tool."""
-    headers = {f'{OPEN} name="{name}">': name for name in tools}
-    header = next((header for header in headers if text.startswith(header)), None)
-    if header is None:
-        return "opening" if any(header.startswith(text) for header in headers) else None
-    properties = (tools[headers[header]]["function"].get("parameters") or {}).get("properties", {})
+def _json_value(text: str, at: int) -> tuple[str, int] | None:
+    """Under a grammar, a list or an object is plain JSON, whose strings may spell anything."""
+    with suppress(ValueError, RecursionError):
+        end = STRICT_JSON.raw_decode(text, at)[1]
+        return (text[at:end], end + len(END_PARAM)) if text.startswith(END_PARAM, end) else None
+    return None
+
+
+def _arguments(written: list[tuple[str, str]], parameters: Schema) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
-    at = _skip_space(text, len(header))
-    while text.startswith(_PARAM, at):
-        named = text.find('">', at + len(_PARAM))
-        if named < 0:
-            return "open"
-        value = _value(text, named + 2)
-        if not isinstance(value, tuple):
-            return value
-        key = text[at + len(_PARAM) : named]
-        arguments[key] = _typed(value[0], properties.get(key))
-        at = _skip_space(text, value[1])
-    if text.startswith(CLOSE, at):
-        return Parsed(headers[header], arguments, at + len(CLOSE))
-    return "opening" if CLOSE.startswith(text[at:]) or _PARAM.startswith(text[at:]) else None
+    for name, raw in written:
+        wraps = name in ("arguments", "properties") and parameters.get("properties") and not declares(parameters, name)
+        if wraps and isinstance(wrapped := literal(raw), dict):
+            for key, value in wrapped.items():
+                spelled = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                arguments.setdefault(key, typed(spelled, parameters, key))
+        elif name:
+            arguments.setdefault(name, typed(raw, parameters, name))
+    return arguments
+
+
+def parse_call(text: str, tools: Mapping[str, Schema], held: Set[str] = frozenset()) -> Parsed | Undecided | None:
+    """The call that `text` starts with; None if no continuation could make it a call to a declared tool."""
+    start = _skip_space(text, len(WRAPPER)) if text.startswith(WRAPPER) else 0
+    opening = text[start : start + _MAX_HEADER]
+    header, closed, _ = opening.partition(">")
+    if not closed:
+        plausible = OPEN.startswith(header) or _HEADER_SO_FAR.fullmatch(header)
+        return "opening" if plausible and len(header) < _MAX_HEADER else None
+    name = _name_in(header[len(OPEN) :])
+    if not _HEADER_SO_FAR.fullmatch(header) or name not in tools:
+        return None
+    parameters, written, at = parameters_of(tools[name]), list[tuple[str, str]](), start + len(header) + 1
+    while tag := _TAG.search(text, at):
+        if tag[0] == CLOSE:
+            return Parsed(name, _arguments(written, parameters), tag.end())
+        if tag[0].startswith(OPEN):
+            return None  # That was only a mention, and this may be the call.
+        key = _name_in(tag[1])
+        if tag[1].endswith("/"):
+            value: tuple[str, int] | None = "", tag.end()
+        elif name in held and text.startswith(("[", "{", '"'), tag.end()) and not may_be_bare(parameters, key):
+            value = _json_value(text, tag.end())
+        else:
+            value = _value(text, tag.end())
+        if value is None:
+            break
+        written.append((key, value[0]))
+        at = value[1]
+    return "open"

@@ -1,14 +1,14 @@
 """A reply's text into reasoning, answer and tool calls. However it is cut into chunks, the result is the same."""
 
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from minicpm_edge.events import Reasoning, Text, ToolCall
-from minicpm_edge.text.calls import CLOSE, OPEN, Parsed, parse_call
-from minicpm_edge.text.schemas import Schema
+from minicpm_edge.text.calls import CLOSE, END_WRAPPER, OPEN, WRAPPER, Parsed, parse_call
+from minicpm_edge.text.declarations import Schema
 
 END_THINK = "</think>"
-Piece = Reasoning | Text | ToolCall
+Said = Reasoning | Text | ToolCall
 
 
 def _before_partial(text: str, marker: str) -> int:
@@ -19,28 +19,34 @@ def _before_partial(text: str, marker: str) -> int:
     return len(text) if at < 0 else at
 
 
-def _before(text: str, marker: str, final: bool) -> tuple[int, bool]:
-    """How much is sure to come before the marker, and whether it is there. Newlines next to it belong to it."""
-    at = text.find(marker)
-    if at < 0 and final:
-        return len(text), False
-    return len(text[: at if at >= 0 else _before_partial(text, marker)].rstrip("\n")), at >= 0
+def _before(text: str, markers: Sequence[str], final: bool) -> tuple[int, int | None]:
+    """How much is sure to come before any marker, and where the first is. Newlines next to it belong to it."""
+    at = min((at for marker in markers if (at := text.find(marker)) >= 0), default=None)
+    if at is None and (final or not markers):
+        return len(text), None
+    safe = min(_before_partial(text, marker) for marker in markers) if at is None else at
+    return len(text[:safe].rstrip("\n")), at
 
 
 class StopFilter:
     """Passes text up to the stop string that is completed first, and holds back what may become one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
-        self.stopped = False
+        self._by_start: dict[str, list[str]] = {}
+        for stop in stops:
+            self._by_start.setdefault(stop[0], []).append(stop)
+        self._held = ""
+        self.stop_string: str | None = None
 
     def feed(self, text: str) -> str:
         text = self._held + text
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        stops = [stop for start in self._by_start.keys() & text for stop in self._by_start[start]]
+        found = [(at + len(stop), at) for stop in stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        safe = min((_before_partial(text, stop) for stop in self._stops), default=len(text))
+            end, start = min(found)
+            self.stop_string, self._held = text[start:end], ""
+            return text[:start]
+        safe = min((_before_partial(text, stop) for stop in stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -50,29 +56,54 @@ class StopFilter:
 
 
 class Splitter:
-    def __init__(self, thinking: bool, tools: Mapping[str, Schema], stops: Sequence[str]) -> None:
-        self.thinking = thinking
-        self._tools, self._stops = tools, StopFilter(stops)
+    def __init__(
+        self, thinking: bool, tools: Mapping[str, Schema], stops: Sequence[str] = (), held_tools: Set[str] = frozenset()
+    ) -> None:
+        self.thinking, self.tools = thinking, tools
+        self._held_tools, self._stops = held_tools, StopFilter(stops)
         self._held = ""
         self._after_tag = thinking  # newlines that follow a tag are layout, not text
         self._after_call = False
         self._searched: int | None = None  # in an open call, how far there is no closing tag
+        # Reads on from a call in the reasoning, which counts only if nothing but calls follows it.
+        self._trial: Splitter | None = None
+        self._tried, self._tried_calls = 0, list[ToolCall]()
 
     @property
     def stopped(self) -> bool:
-        return self._stops.stopped
+        return self.stop_string is not None
 
-    def feed(self, text: str, final: bool = False) -> list[Piece]:
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.stop_string
+
+    @property
+    def reasoning_ends_in_calls(self) -> bool:
+        return self.thinking and bool(self._tried_calls) and self._trial is not None and not self._trial._held.strip()
+
+    def end_reasoning(self, keep_calls: bool) -> list[Said]:
+        """The turn has ended, or the answer begins, with no text held over from the reasoning."""
+        said: list[Said] = list(self._tried_calls) if keep_calls else []
+        self.thinking, self._after_tag, self._held = False, True, ""
+        return said
+
+    def feed(self, text: str, final: bool = False, reasoning_only: bool = False) -> list[Said]:
         """`final` ends the reply: whatever was held back comes out as what it is, which is text."""
         self._held += text
-        pieces: list[Piece] = []
+        said: list[Said] = []
         if self.thinking:
-            pieces += self._reasoning(final)
+            said += self._reasoning(final)
+            if reasoning_only and not self.thinking:
+                self.end_reasoning(keep_calls=False)
         if not self.thinking:
-            pieces += self._answer(final)
+            said += self._answer(final)
         if final:
-            pieces.append(Text(self._stops.flush()))
-        return [piece for piece in pieces if isinstance(piece, ToolCall) or piece.text]
+            said.append(Text(self._stops.flush()))
+        return [piece for piece in said if isinstance(piece, ToolCall) or piece.text]
+
+    @property
+    def _openers(self) -> tuple[str, ...]:
+        return (OPEN, WRAPPER) if self.tools else ()
 
     def _take(self, length: int) -> str:
         taken, self._held = self._held[:length], self._held[length:]
@@ -83,45 +114,61 @@ class Splitter:
             self._held = self._held.lstrip("\n")
             self._after_tag = not self._held
 
-    def _reasoning(self, final: bool) -> Iterator[Piece]:
+    def _reasoning(self, final: bool) -> Iterator[Said]:
         self._skip_layout()
-        length, closed = _before(self._held, END_THINK, final)
+        while not final and END_THINK not in self._held:
+            length, at = _before(self._held, (END_THINK, *self._openers), final)
+            yield Reasoning(self._take(length))
+            if at is None or self._only_calls_from(at - length):
+                return
+            yield Reasoning(self._take(at - length + 1))
+        length, at = _before(self._held, (END_THINK,), final)
         yield Reasoning(self._take(length))
-        if closed:
-            self._take(self._held.index(END_THINK) + len(END_THINK))
+        if at is not None:
+            self._take(at - length + len(END_THINK))
             self.thinking, self._after_tag = False, True
 
-    def _answer(self, final: bool) -> Iterator[Piece]:
+    def _only_calls_from(self, start: int) -> bool:
+        if not self._trial:
+            self._trial, self._tried, self._tried_calls = Splitter(False, self.tools), start, []
+        said, self._tried = self._trial.feed(self._held[self._tried :]), len(self._held)
+        self._tried_calls += [piece for piece in said if isinstance(piece, ToolCall)]
+        if not all(isinstance(piece, ToolCall) for piece in said):
+            self._trial = None
+        return self._trial is not None
+
+    def _answer(self, final: bool) -> Iterator[Said]:
         while not self.stopped:
             self._skip_layout()
-            length, found = _before(self._held, OPEN, final) if self._tools else (len(self._held), False)
-            if self._after_call and not self._held[:length].strip() and not found:
-                return  # Space after the last call is dropped.
-            if not found:
-                self._after_call = False
-                yield Text(self._stops.feed(self._take(length)))
+            if self._after_call and (rest := self._held.lstrip()).startswith(END_WRAPPER):
+                self._held = rest.removeprefix(END_WRAPPER)
+                continue
+            length, at = _before(self._held, self._openers, final)
+            if self._after_call and not final and END_WRAPPER.startswith(rest):
                 return
-            if self._held[:length].strip() or not self._after_call:
+            if self._held[:length].strip() or not self._after_call:  # Space around calls is dropped.
                 self._after_call = False
                 yield Text(self._stops.feed(self._take(length)))
-            start = self._held.index(OPEN)
-            call = None if self.stopped else self._call_at(start, final)
+                at = None if at is None else at - length
+            if at is None or self.stopped:
+                return
+            call = self._call_at(at, final)
             if isinstance(call, Parsed):
-                self._take(start + call.length)
+                self._take(at + call.length)
                 self._after_call = True
                 yield Text(self._stops.flush())
                 yield ToolCall(f"call_{uuid.uuid4().hex[:24]}", call.name, call.arguments)
             elif call is not None:
                 return
-            elif not self.stopped:
+            else:
                 self._after_call = False
-                yield Text(self._stops.feed(self._take(start + len(OPEN))))
+                yield Text(self._stops.feed(self._take(at + 1)))
 
     def _call_at(self, start: int, final: bool) -> Parsed | str | None:
         # Parsing a long call again for each token would take quadratic time.
         if not final and self._searched is not None and self._held.find(CLOSE, self._searched) < 0:
             call: Parsed | str | None = "open"
         else:
-            call = parse_call(self._held[start:], self._tools)
+            call = parse_call(self._held[start:], self.tools, self._held_tools)
         self._searched = max(0, len(self._held) - len(CLOSE) + 1) if call == "open" and not final else None
         return None if final and isinstance(call, str) else call

@@ -1,63 +1,49 @@
 """The model's own chat template, rendered as transformers renders it, in Jinja's sandbox."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Sequence
 from datetime import datetime
-from pathlib import Path
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from minicpm_edge.errors import InputError, ModelError
-from minicpm_edge.files import read_json, read_text
+from minicpm_edge.errors import Error, InputError, ModelError
+from minicpm_edge.text.folder import TextFiles
 from minicpm_edge.text.messages import Message
 from minicpm_edge.text.tokenizer import Tokenizer
+from minicpm_edge.text.values import map_strings
 
-_PRIVATE_USE = range(0xF0000, 0xFFFFE)
+# transformers' tag that marks a reply for training, and writes nothing itself.
+_TRAINING_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
+_STAND_IN = "AnEarlierReply"
+_EARLIER_TURN = [
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "content": _STAND_IN, "reasoning_content": ""},
+]
 
 
-def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
     # Jinja's own filter escapes HTML and sorts keys.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 def _refuse(reason: str) -> NoReturn:
     raise InputError(f"The model's chat template refuses these messages: {reason}")
 
 
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
-    return [_map_strings(item, change) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _source(folder: Path, config: dict[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja", error=ModelError)
-    source = config.get("chat_template")
-    if isinstance(source, list):
-        named = (item for item in source if isinstance(item, dict) and item.get("name") == "default")
-        source = next(named, {}).get("template")
-    return source if isinstance(source, str) and source else None
-
-
 class Template:
     """Messages to token ids. With no template in the folder, their text is simply continued."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self._folder, self._tokenizer = folder, tokenizer
-        path = folder / "tokenizer_config.json"
-        config = read_json(path, "Download the model again.", ModelError) if path.exists() else {}
-        if not isinstance(config, dict):
-            raise ModelError(f"{path} does not hold a JSON object. Download the model again.")
-        named = {key: value for key, value in config.items() if key.endswith("_token")}
-        spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-        self._special = {key: value for key, value in spelled.items() if isinstance(value, str)}
-        source = _source(folder, config) or ""
-        self.exists, self.can_call_tools, self.can_think = bool(source), "<function name=" in source, False
+    def __init__(self, files: TextFiles, tokenizer: Tokenizer) -> None:
+        self._folder, self._tokenizer, self._special = files.folder, tokenizer, files.special_tokens()
+        sources = files.templates()
+        source = sources.get("default", "")
+        self.exists, self.can_call_tools = bool(source), "<function name=" in sources.get("tool_use", source)
         ends = [self._special.get("eos_token"), "<|im_end|>" if "<|im_end|>" in source else None]
         self.end_ids = {tokenizer.added[token] for token in ends if token in tokenizer.added}
         environment = ImmutableSandboxedEnvironment(
@@ -66,16 +52,24 @@ class Template:
         environment.filters["tojson"] = _tojson
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateError as cause:
-            raise ModelError(f"The chat template in {folder} is not valid ({cause}). Replace it.") from None
-        opened = self._render([{"role": "user", "content": "Hello"}], None, think=True)
-        self.can_think = opened.rstrip().endswith("<think>")
+            self._templates = {
+                name: environment.from_string(_TRAINING_TAG.sub(r"\1with\2", sources.get(name, source)))
+                for name in {"default", "tool_use"} & {"default", *sources}
+            }
+        except (jinja2.TemplateError, RecursionError) as cause:
+            raise ModelError(f"The chat template in {self._folder} is not valid ({cause}). Replace it.") from None
+        self.can_think = self._render(_EARLIER_TURN[:1], None, think=True).rstrip().endswith("<think>")
 
     def _render(self, messages: Sequence[Message], tools: Any, think: bool) -> str:
+        template = self._templates.get("tool_use" if tools else "default", self._templates["default"])
         try:
-            return self._template.render(
-                messages=messages, tools=tools, add_generation_prompt=True, enable_thinking=think, **self._special
+            return template.render(
+                messages=messages,
+                tools=tools,
+                documents=None,
+                add_generation_prompt=True,
+                enable_thinking=think,
+                **self._special,
             )
         except InputError:
             raise
@@ -83,17 +77,35 @@ class Template:
             raise ModelError(f"The chat template in {self._folder} failed ({cause}). Replace it.") from None
 
     def encode(self, messages: Sequence[Message], tools: Sequence[Any] = (), think: bool = False) -> list[int]:
-        everything = json.dumps([messages, tools], ensure_ascii=False)
-        try:
-            everything.encode()
-        except UnicodeEncodeError:
-            raise InputError("The prompt holds bytes that are not valid text. Pass it as UTF-8.") from None
         if not self.exists:
             text = "\n\n".join(message["content"] for message in messages)
             return self._tokenizer.opening() + self._tokenizer.encode(text)
-        used = set(everything)
-        mark = next((chr(code) for code in _PRIVATE_USE if chr(code) not in used), None)
-        if mark is None:
-            raise InputError("The prompt uses every private-use character of Unicode's plane 15. Remove one.")
-        messages, tools = _map_strings([messages, tools], lambda text: self._tokenizer.shield(text, mark))
-        return self._tokenizer.encode_rendered(self._render(messages, tools or None, think), mark)
+        messages, tools = map_strings([messages, tools], self._tokenizer.shield)
+        return self._tokenizer.encode_rendered(self._render(messages, tools or None, think))
+
+    def _after_reply(self, messages: Sequence[Message], think: bool) -> str:
+        return self._render([*_EARLIER_TURN, *messages], None, think).partition(_STAND_IN)[2]
+
+    def encode_after_reply(self, messages: Sequence[Message], think: bool) -> list[int]:
+        """From the end of any reply's own text, through these messages. It needs `turns_are_independent`."""
+        return self._tokenizer.encode_rendered(self._after_reply(map_strings(messages, self._tokenizer.shield), think))
+
+    @cached_property
+    def turns_are_independent(self) -> bool:
+        """Whether a prompt is the last one, the reply to it, and then what is new, from a control token on."""
+        question, result = {"role": "user", "content": "Why?"}, {"role": "tool", "content": "1"}
+        tools = [{"type": "function", "function": {"name": "f"}}] if self.can_call_tools else None
+        messages = [{"role": "system", "content": "Be brief."}, question]
+        try:
+            for think, new in [(False, question), (self.can_think, result if tools else question), (False, question)]:
+                reply = {"role": "assistant", "content": "So.", "reasoning_content": "Hm." * think}
+                written = "Hm.\n</think>\n\nSo." if think else "So."
+                pieced = self._render(messages, tools, think) + written + self._after_reply([new], False)
+                messages += [reply, new]
+                if pieced != self._render(messages, tools, False):
+                    return False
+        except Error:
+            return False
+        return self.exists and self._tokenizer.control_ids.issuperset(
+            self.encode_after_reply([question], False)[:1] or [-1]
+        )

@@ -1,21 +1,27 @@
 """Text to ids, where only a template may write control tokens; and ids to text, as they come."""
 
 import re
-from collections.abc import Sequence
+import secrets
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from minicpm_edge.errors import ModelError
-from minicpm_edge.files import MAX_JSON_BYTES, read_text
+from minicpm_edge.files import read_model_text
+
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+_WORDS = re.compile(r"[\w\s'-]+|.", re.DOTALL)
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, declared: Mapping[int, Mapping[str, Any]] | None = None) -> None:
+        """`declared` are the added tokens that the folder's other files name, by id."""
         if not path.exists():
             raise ModelError(f"{path.parent} has no tokenizer.json. Copy it from the model's original repo.")
-        source = read_text(path, MAX_JSON_BYTES, ModelError)
+        source = read_model_text(path)
         if source.startswith("version https://git-lfs"):
             raise ModelError(f"{path} is a Git LFS pointer. Run `git lfs pull` in {path.parent}.")
         try:
@@ -24,48 +30,69 @@ class Tokenizer:
             raise ModelError(f"{path} is damaged ({cause}). Download the model again.") from None
         self._full.no_truncation()
         self._full.no_padding()
-        # The same model with no added tokens: the only one that users' text goes through.
-        self._plain = tokenizers.Tokenizer(self._full.model)
-        for stage in ("normalizer", "pre_tokenizer"):
-            if getattr(self._full, stage) is not None:
-                setattr(self._plain, stage, getattr(self._full, stage))
+        self._add_declared(declared or {}, path)
         added = self._full.get_added_tokens_decoder()
         self.added = {token.content: token_id for token_id, token in added.items()}
-        self._control_ids = {token_id for text, token_id in self.added.items() if _is_control(text)}
-        self._find_added = _any_of(list(self.added))
-        self._strips = {token.content: (token.lstrip, token.rstrip) for token in added.values()}
-        self._find_control = _starts_of(list(filter(_is_control, self.added)))
-        self.size = max(self._plain.get_vocab_size(), max(added, default=0) + 1)
+        control = [token.content for token in added.values() if _is_control(token)]
+        self.control_ids = frozenset(self.added[text] for text in control)
+        # Letters that no text holds, and that come unchanged through a template's quoting and escaping.
+        self._mark = "".join(secrets.choice("bcdfghjklmnpqrstvwxz") for _ in range(24))
+        self._aliases = {
+            text: f"{text[0]}{self._mark}{index}{self._mark}{text[-1]}" for index, text in enumerate(control)
+        }
+        self._reader, self._true_ids = self._with_aliases(added)
+        self._find_control, self._find_starts = _any_of(control), _starts_of(control)
+        self.size = max(self._full.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1)
 
-    def shield(self, text: str, mark: str) -> str:
-        """Break up whatever spells a control token with `mark`, which `encode_rendered` takes out again."""
-        return self._find_control.sub(lambda match: match[0] + mark, text)
+    def _add_declared(self, declared: Mapping[int, Mapping[str, Any]], path: Path) -> None:
+        known = self._full.get_added_tokens_decoder()
+        for token_id, token in sorted(declared.items()):
+            if token_id not in known:
+                flags = {"normalized": not token.get("special")} | {
+                    k: bool(token[k]) for k in (*_FLAGS, "special") if k in token
+                }
+                self._full.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+                if self._full.token_to_id(token["content"]) != token_id:
+                    raise ModelError(
+                        f"{path} and its config disagree on the id of {token['content']}. Download the model again."
+                    )
+
+    def _with_aliases(self, added: Mapping[int, Any]) -> tuple[Any, dict[int, int]]:
+        """The same model, whose control tokens answer only to names that nobody's text can hold; and their true ids."""
+        reader = tokenizers.Tokenizer(self._full.model)
+        for stage in ("normalizer", "pre_tokenizer"):
+            if getattr(self._full, stage) is not None:
+                setattr(reader, stage, getattr(self._full, stage))
+        names = {token_id: self._aliases.get(token.content, token.content) for token_id, token in added.items()}
+        flags = {token_id: {flag: getattr(token, flag) for flag in _FLAGS} for token_id, token in added.items()}
+        reader.add_tokens([tokenizers.AddedToken(names[token_id], **flags[token_id]) for token_id in added])
+        return reader, {reader.token_to_id(name) or 0: token_id for token_id, name in names.items()}
+
+    def shield(self, text: str) -> str:
+        """Break up whatever spells a control token, until `encode_rendered` puts it together again."""
+        return self._find_starts.sub(lambda match: f"{match[0]}{self._mark}_", text)
 
     def encode(self, text: str) -> list[int]:
-        """Text as text: no added token comes of it."""
-        ids: list[int] = self._plain.encode(text, add_special_tokens=False).ids
-        if self._control_ids.isdisjoint(ids):
+        """Text as text: no control token comes of it."""
+        # Unlike `encode`, the batch call lets other threads run.
+        ids: list[int] = self._reader.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        if self._true_ids.keys().isdisjoint(ids) and self.control_ids.isdisjoint(ids):
             return ids
-        # A control token can also be an ordinary entry of the vocabulary.
-        return [part for token in ids for part in (self._spell(token) if token in self._control_ids else [token])]
+        return [part for token in ids for part in self._meant(token)]
 
-    def _spell(self, token: int) -> list[int]:
+    def _meant(self, token: int) -> list[int]:
+        if token in self._true_ids or token not in self.control_ids:
+            return [self._true_ids.get(token, token)]
+        # A control token can also be an ordinary entry of the vocabulary, and is then spelled out.
         letters = self._full.id_to_token(token) or ""
         return [piece.id for letter in letters for piece in self._full.model.tokenize(letter)]
 
-    def encode_rendered(self, rendered: str, mark: str | None = None) -> list[int]:
-        """A template's output, in which the added tokens that are not shielded are meant."""
-        pieces = self._find_added.split(rendered)  # text, token, text, ..., text
-        ids: list[int] = []
-        for index in range(0, len(pieces), 2):
-            text, following = pieces[index], pieces[index + 1 : index + 2]
-            if index and self._strips[pieces[index - 1]][1]:
-                text = text.lstrip()
-            if following and self._strips[following[0]][0]:
-                text = text.rstrip()
-            ids += self.encode(text.replace(mark, "") if mark else text)
-            ids += [self.added[token] for token in following]
-        return ids
+    def encode_rendered(self, rendered: str) -> list[int]:
+        """A template's output, in which the control tokens that are not shielded are meant."""
+        pieces = self._find_control.split(rendered)  # text, token, text, ..., text
+        pieces[::2] = [text.replace(f"{self._mark}_", "") for text in pieces[::2]]
+        pieces[1::2] = [self._aliases[token] for token in pieces[1::2]]
+        return self.encode("".join(pieces))
 
     def opening(self) -> list[int]:
         """What the tokenizer itself puts before plain text: the BOS, if it has one."""
@@ -76,12 +103,24 @@ class Tokenizer:
         # Tool tags are special tokens, which the default would erase.
         return str(self._full.decode(ids, skip_special_tokens=False))
 
+    def decode_each(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        return list(self._full.decode_batch(sequences, skip_special_tokens=False))
+
+    def entry(self, token: int) -> str:
+        """As the vocabulary spells it."""
+        return str(self._full.id_to_token(token) or "")
+
     def step(self, stream: DecodeStream, token: int) -> str:
         return stream.step(self._full, token) or ""
 
 
-def _is_control(token: str) -> bool:
-    return len(token) > 1 and not token.isspace()
+def _is_control(token: Any) -> bool:
+    """Words and runs of space that were added to the vocabulary are ordinary text."""
+    return (
+        len(token.content) > 1
+        and not token.content.isspace()
+        and (token.special or not _WORDS.fullmatch(token.content))
+    )
 
 
 def _any_of(tokens: list[str]) -> re.Pattern[str]:

@@ -1,34 +1,58 @@
 """Which turns of a long chat go into the prompt."""
 
+from bisect import bisect_left
 from collections.abc import Callable
-from itertools import pairwise
+from dataclasses import dataclass
+from functools import cache
 
+from minicpm_edge.limits import MAX_CHARACTERS_PER_TOKEN
 from minicpm_edge.text.messages import Message
 
+# No template spends fewer tokens than this on a message.
+LEAST_TOKENS = 2
 
-def leave_out_old_turns(
-    messages: list[Message], room: int, encode: Callable[[list[Message]], list[int]], size: Callable[[Message], int]
-) -> tuple[list[int], int]:
-    """The prompt that keeps the most within `room`, or else the last turn alone; and the turns left out.
 
-    A chat may be cut only where its running size passes a multiple of half the room. Those places do not move
-    as it grows, so the prompt keeps its start, and its cache, for many turns; and they need no memory.
+def weight(message: Message) -> int:
+    """In characters, for bounding the tokens without making them."""
+    calls = len(repr(message["tool_calls"])) if "tool_calls" in message else 0
+    text = len(message["content"]) + len(message.get("reasoning_content", ""))
+    return text + calls + LEAST_TOKENS * MAX_CHARACTERS_PER_TOKEN
+
+
+@dataclass
+class Window:
+    """A chat that first outgrows its context keeps as many recent turns as fit.
+
+    Each later cut frees half the room, so that the prompt keeps its start, and its cache, for many turns.
     """
-    starts = [index for index, message in enumerate(messages) if message["role"] == "user"] or [0]
-    step, running, cuts = max(room // 2, 1), 0, [0]
-    for turn, (start, end) in enumerate(pairwise(starts), start=1):
-        before, running = running, running + sum(map(size, messages[start:end]))
-        if running // step > before // step or turn == len(starts) - 1:
-            cuts.append(turn)
 
-    def prompt(turn: int) -> list[int]:
-        system = [message for message in messages[: starts[turn]] if message["role"] == "system"]
-        return encode(system + messages[starts[turn] :] if turn else messages)
+    left_out: int = 0
+    _messages: int = 0
 
-    best = prompt(cuts[-1]), cuts[-1]
-    for turn in reversed(cuts[:-1]):
-        ids = prompt(turn)
-        if len(ids) > room:
-            break
-        best = ids, turn
-    return best
+    def fit(self, messages: list[Message], most: int, encode: Callable[[list[Message]], list[int]]) -> list[int] | None:
+        """The prompt within `most` tokens; or else the last turn alone, or None if `encode` refuses even that."""
+        if len(messages) < self._messages:
+            self.left_out = 0
+        self._messages = len(messages)
+        if not self.left_out and 0 < len(whole := encode(messages)) <= most:
+            return whole
+        starts = [index for index, message in enumerate(messages) if message["role"] == "user"] or [0]
+        systems = [index for index, message in enumerate(messages) if message["role"] == "system"]
+
+        @cache
+        def prompt(turn: int) -> list[int]:
+            kept = [messages[index] for index in systems if index < starts[turn]] + messages[starts[turn] :]
+            return encode(kept if turn else messages)
+
+        last = len(starts) - 1
+        turn = min(self.left_out, last)
+        if not turn or not 0 < len(prompt(turn)) <= most:
+            goal = (most + len(prompt(last))) // 2 if self.left_out else most
+            # Outwards from the last turn, so that no more is tokenized than a few times what fits.
+            span = 1
+            while span <= last - turn and 0 < len(prompt(last - span)) <= goal:
+                span *= 2
+            turns = range(max(turn, last - span + 1), last)
+            turn = turns.start + bisect_left(turns, True, key=lambda turn: 0 < len(prompt(turn)) <= goal)
+        self.left_out = turn = min(turn, last)
+        return prompt(turn) or None

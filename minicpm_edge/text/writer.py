@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from minicpm_edge.events import Event, FinishReason, Notice, Reasoning, Reply, Stats, Text, ToolCall
+from minicpm_edge.events import Event, FinishReason, Notice, Reasoning, Reply, Stats, Text, TokenLogprob, ToolCall
+from minicpm_edge.text.calls import OPEN
+from minicpm_edge.text.declarations import Schema
 from minicpm_edge.text.loop_guard import LoopGuard
-from minicpm_edge.text.schemas import Schema
-from minicpm_edge.text.splitter import END_THINK, Splitter
+from minicpm_edge.text.splitter import END_THINK, Said, Splitter
 from minicpm_edge.text.tokenizer import Detokenizer, Tokenizer
 
 
@@ -18,42 +19,64 @@ class ReplyRules:
     think: bool = False
     think_budget: int | None = None
     tools: Mapping[str, Schema] = field(default_factory=dict)
+    held_tools: Set[str] = frozenset()  # whose arguments a grammar holds
+    held_answer: bool = False  # so the reply is either calls, or text in which nothing is a tag
+    steered: bool = False  # a grammar or a prefix takes over where the answer begins
+    given: str = ""  # the answer's first tokens spell this again, and the caller has it already
 
 
 class ReplyWriter:
     def __init__(self, tokenizer: Tokenizer, rules: ReplyRules, emit: Callable[[Event], None]) -> None:
         self._tokenizer, self._rules, self._emit = tokenizer, rules, emit
         self._detokenizer = Detokenizer(tokenizer)
-        self._splitter = Splitter(rules.think, rules.tools, rules.stop)
+        self._splitter = Splitter(rules.think, rules.tools, rules.stop, rules.held_tools)
         self._guard = LoopGuard()
-        self._looping = False
+        self._why_close: str | None = None  # the reasoning
         self._dictated: list[int] = []
+        self._to_skip, self._undecided = len(rules.given), rules.held_answer
         self._events: list[Event] = []
         self.tokens: list[int] = []
-        self.finish_reason: FinishReason | None = None
+        self.finish_reason: FinishReason | None = None if rules.max_tokens else "stop"
 
     @property
     def tokens_left(self) -> int:
         return self._rules.max_tokens - len(self.tokens)
 
     @property
-    def must_close_reasoning(self) -> bool:
-        budget = self._rules.think_budget
-        spent = budget is not None and len(self.tokens) >= budget
-        return self._splitter.thinking and not self.finish_reason and (self._looping or spent)
+    def answering(self) -> bool:
+        return not (self._splitter.thinking or self._dictated)
+
+    @property
+    def spells_its_text(self) -> bool:
+        """Whether the tokens are the reply as a history will hold it: nothing more, and nothing left open."""
+        return self.answering and not (self._splitter.stopped or self._rules.given or self._detokenizer.flush())
 
     def commit(self, tokens: Sequence[int]) -> int:
-        """Commit tokens up to the one that ends the reply or its reasoning, and count them."""
-        for count, token in enumerate(tokens, start=1):
+        """Commit tokens up to the one that ends the reply, or after which it must be steered, and count them."""
+        for count, token in enumerate(tokens):
+            thinking = self._splitter.thinking
+            if thinking and token in self._rules.end_ids:
+                if self._rules.steered or not self._splitter.reasoning_ends_in_calls:
+                    self._why_close = "ended the turn with no answer"
+                    return count
+                self._publish(self._splitter.end_reasoning(keep_calls=True))
             self._add(token)
-            if self.finish_reason or self.must_close_reasoning:
-                return count
+            if (
+                self.finish_reason
+                or self._must_close()
+                or (self._rules.steered and thinking != self._splitter.thinking)
+            ):
+                return count + 1
         return len(tokens)
+
+    def _must_close(self) -> str | None:
+        budget = self._rules.think_budget
+        spent = "reached its budget" if budget is not None and len(self.tokens) >= budget else None
+        return self._why_close or spent if self._splitter.thinking and not self.finish_reason else None
 
     def dictation(self) -> list[int]:
         """The tokens that must come next: the tag that closes the reasoning for the model, as its template would."""
-        if self.must_close_reasoning and not self._dictated:
-            reason = "was going round in a loop" if self._looping else "reached its budget"
+        if not self._dictated and (reason := self._must_close()):
             self.notice(f"The reasoning {reason} after {len(self.tokens):,} tokens, so it was closed.")
             self._dictated = self._tokenizer.encode_rendered(f"\n{END_THINK}\n\n")
         return list(self._dictated)
@@ -63,24 +86,36 @@ class ReplyWriter:
 
     def _add(self, token: int) -> None:
         self.tokens.append(token)
-        del self._dictated[:1]
-        ended = token in self._rules.end_ids
+        ended, thinking = token in self._rules.end_ids, self._splitter.thinking
         if not ended:
-            self._publish(self._splitter.feed(self._detokenizer.add(token)))
-            self._looping = self._splitter.thinking and self._guard.loops_with(token)
+            self._publish(self._split(token, self._detokenizer.add(token)))
+            if self._splitter.thinking and self._guard.loops_with(token):
+                self._why_close = "was going round in a loop"
+        if thinking and self.answering and self._to_skip:
+            self._dictated = [token, *self._tokenizer.encode("\n\n")]  # The template's layout comes before a prefix.
+        del self._dictated[:1]
         if ended or self._splitter.stopped:
             self.finish_reason = "stop"
         elif not self.tokens_left:
             self.finish_reason = "length"
+
+    def _split(self, token: int, text: str) -> list[Said]:
+        if self.answering and self._undecided and text.strip("\n"):
+            self._undecided = False
+            if token != self._tokenizer.added.get(OPEN):
+                self._splitter.tools = {}
+        if self.answering and self._to_skip:
+            text, self._to_skip = text[self._to_skip :], max(0, self._to_skip - len(text))
+        return self._splitter.feed(text, reasoning_only=self._rules.steered)
 
     def _publish(self, events: Sequence[Event]) -> None:
         self._events += events
         for event in events:
             self._emit(event)
 
-    def finish(self, stats: Stats) -> Reply:
+    def finish(self, stats: Stats, logprobs: list[TokenLogprob] | None) -> Reply:
         """A reply that has not ended by now was cancelled."""
-        self._publish(self._splitter.feed(self._detokenizer.flush(), final=True))
+        self._publish(self._splitter.feed(self._detokenizer.flush()[self._to_skip :], final=True))
         calls = [event for event in self._events if isinstance(event, ToolCall)]
         reason = "stop" if self._splitter.stopped and self.finish_reason else self.finish_reason or "cancelled"
         return Reply(
@@ -91,4 +126,6 @@ class ReplyWriter:
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
             stats=stats,
             notices=[event.text for event in self._events if isinstance(event, Notice)],
+            logprobs=logprobs,
+            stop_string=self._splitter.stop_string,
         )

@@ -93,7 +93,8 @@ def test_commands(chat, greeter, saved, tmp_path, monkeypatch):
     (tmp_path / "pbcopy").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.chdir(tmp_path)
-    say = chat(greeter, columns=160).enter
+    terminal = chat(greeter, columns=160)
+    say = terminal.enter
     assert all(name in say("/help") for name in ("/draft", "/undo"))
     assert "Did you mean /retry?" in say("/retyr")
     assert "nothing to retry" in say("/retry")
@@ -115,7 +116,10 @@ def test_commands(chat, greeter, saved, tmp_path, monkeypatch):
     say("Two")
     assert saved()[3] == "my notes.txt:\n```\n备忘\n```\n\nTwo"
     assert "drafted_tokens      0" in say("/stats")
-    say("/undo")
+    terminal.child.send("/undo" + ENTER)
+    terminal.until(lambda: terminal.text.endswith("/file none removes them.\n\n>>> Two"))
+    terminal.child.send(CTRL_C)
+    assert "Nothing is attached" in say("/file none")
     assert "left alone" in say("/save my notes.txt")
     say("/save kept.json")
     say("/clear")
@@ -124,7 +128,7 @@ def test_commands(chat, greeter, saved, tmp_path, monkeypatch):
     say("/load kept.json")
     assert saved() == ["Be brief.", "One", "Hello **there**."]
     assert "Thinking is on" in say("/think")
-    assert "Hello **there**." in say("Four")  # It never closes its reasoning, which is shown as written.
+    assert "Hello **there**." in say("Four")  # Its reasoning is shown as written.
 
 
 def test_copy_falls_back_on_the_terminal(chat, greeter, monkeypatch, tmp_path):

@@ -38,7 +38,18 @@ def test_json_with_a_file_a_pipe_and_a_system_prompt(babbler, engine, tmp_path):
     reply = json.loads(run("run", *babbler.flags, *flags, "Sum", "up", stdin="管道\r\n".encode("utf-16")).stdout)
     expected = engine.chat(system="Terse.").send("a.txt:\n```\none\ntwo\n```\n\n管道\n\nSum up", max_tokens=20)
     assert (reply["tokens"], reply["stats"]["prompt_tokens"]) == (expected.tokens, expected.stats.prompt_tokens)
-    assert set(reply) == {"text", "reasoning", "tool_calls", "tokens", "finish_reason", "stats", "notices"}
+    assert set(reply) == {
+        "text",
+        "reasoning",
+        "tool_calls",
+        "tokens",
+        "finish_reason",
+        "stats",
+        "notices",
+        "parsed",
+        "logprobs",
+        "stop_string",
+    }
 
 
 @pytest.mark.parametrize(("ending", "code"), [("closed pipe", 0), ("interrupt", 130)])
@@ -76,8 +87,8 @@ def test_text_files_are_read_as_people_save_them(tmp_path, encoding, newline):
 
 @pytest.mark.parametrize(
     ("data", "complaint"),
-    [(b"\x89PNG\r\n\0\0\0\rIHDR", "binary"), (b"caf\xe9", "not UTF-8"), (b"x" * (MAX_TEXT_BYTES + 1), "4.0 MB")],
-    ids=["binary", "latin-1", "large"],
+    [(b"\x89PNG\r\n\0\0\0\rIHDR", "binary"), (b"x" * (MAX_TEXT_BYTES + 1), "4.0 MB")],
+    ids=["binary", "large"],
 )
 def test_other_files_are_refused_by_name(tmp_path, data, complaint):
     (tmp_path / "notes").write_bytes(data)

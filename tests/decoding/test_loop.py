@@ -175,4 +175,5 @@ def test_a_chain_that_is_always_right_is_verified_without_being_read(scripted):
         use_planner(engine, Planner(costs=SteadyCosts()))
         inside(engine, lambda batcher: setattr(batcher, "watch", rounds.append))
         assert engine.generate("Go").text == "".join(words(200))
-    assert [len(played.tokens) for played in rounds[:-1] if not played.plan.guesses.tokens][-1:] == [8]
+    unread = [len(played.tokens) for played in rounds[:-1] if played.plan.chosen and not played.plan.guesses.tokens]
+    assert unread.count(8) > 5

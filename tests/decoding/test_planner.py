@@ -19,7 +19,11 @@ from minicpm_edge.decoding.planning.graft import graft
 from minicpm_edge.decoding.planning.guesses import Guesses, chain_parents
 from minicpm_edge.decoding.planning.planner import Planner
 
-MACHINES = pytest.mark.parametrize("machine", machines(), ids=lambda machine: machine.name)
+# A steep curve, a staircase and a flat one always run.
+MACHINES = pytest.mark.parametrize(
+    "machine",
+    [pytest.param(m, id=m.name, marks=() if n in (5, 8, 10) else pytest.mark.slow) for n, m in enumerate(machines())],
+)
 
 
 @pytest.fixture(scope="module", params=[3, 0], ids=["a strong draft", "a weak draft"])

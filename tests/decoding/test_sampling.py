@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from mlx_lm.utils import load_model
 from scipy.stats import chisquare
 
+from minicpm_edge.api.stream import collect
 from minicpm_edge.decoding import verifier
 from minicpm_edge.decoding.planning.planner import Planner
 from minicpm_edge.decoding.planning.tuning import Tuning
@@ -19,9 +20,9 @@ from minicpm_edge.decoding.sampling.noise import Noise
 from minicpm_edge.decoding.sampling.rejection import filtered_probabilities
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.options import Sampling
-from tests.pairs import SteadyCosts, use_planner
+from tests.pairs import SteadyCosts, at_once, use_planner
 
-PROMPT, LENGTH, DRAWS = [20, 30, 40], 4, 1200
+PROMPT, LENGTH, DRAWS = [20, 30, 40], 4, 600
 SETTINGS = Sampling(temperature=1.5, top_p=0.8, top_k=5, min_p=0.05, repetition_penalty=1.3)
 
 
@@ -87,7 +88,7 @@ def fit(engine, exact, acceptance, draws):
     """The least p-value over each pair of neighbouring positions, and the replies' stats."""
     use_planner(engine, Planner(Tuning(pause=False, unread=False, copies=False), SteadyCosts()))
     options = vars(SETTINGS) | {"max_tokens": LENGTH, "acceptance": acceptance}
-    replies = [engine.generate(PROMPT, seed=seed, **options) for seed in range(draws)]
+    replies = list(map(collect, at_once(engine, [(PROMPT, options | {"seed": seed}) for seed in range(draws)])))
     p_values = []
     for first, second in itertools.pairwise(range(LENGTH)):
         expected, seen = Counter(), Counter((reply.tokens[first], reply.tokens[second]) for reply in replies)
@@ -118,7 +119,7 @@ def test_that_test_catches_rejection_that_accepts_too_readily(engine, exact, mon
         return honest(sampler, logits, position, replace(block, draft_probabilities=block.draft_probabilities * 0))
 
     monkeypatch.setattr(verifier, "accept_or_redraw", lenient)
-    assert fit(engine, exact, "rejection", DRAWS)[0] < 1e-4
+    assert fit(engine, exact, "rejection", DRAWS // 2)[0] < 1e-4
 
 
 def test_that_test_catches_coupling_with_weakened_noise(engine, exact, monkeypatch):

@@ -10,7 +10,7 @@ from minicpm_edge.measure.benchmark.results import read_result
 from minicpm_edge.measure.benchmark.speculation_tables import speculation_tables
 from minicpm_edge.measure.benchmark.statistics import estimate, percentile
 from minicpm_edge.measure.probes import first_difference, near_tie_width
-from minicpm_edge.measure.workloads import read_prompts
+from minicpm_edge.measure.prompt_files import read_prompts
 from tests.pairs import DATA, inside
 from tests.terminal import run
 
@@ -101,7 +101,11 @@ def test_prompt_files(tmp_path):
         ("b", ("c",)),
         ("d", ()),
     ]
-    for text, complaint in (("", "no prompts"), ('{"prompt": "a"}\n\n{"q": 1}', "Line 3"), ('{"prompt":', "not JSON")):
+    for text, complaint in (
+        ("", "no prompts"),
+        ('{"prompt": "a"}\n\n{"q": 1}', "Line 3"),
+        ('{"prompt":', "not valid JSON"),
+    ):
         path.write_text(text)
         with pytest.raises(InputError, match=complaint):
             read_prompts(path)

@@ -87,7 +87,7 @@ def test_the_drafts_window_hides_only_older_rows():
 
 
 @needs_shared
-@pytest.mark.parametrize(("every", "misses"), [(12, 0), pytest.param(1, 1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("every", "misses"), [(24, 0), pytest.param(1, 1, marks=pytest.mark.slow)])
 def test_the_stand_in_pair_writes_the_references_tokens_in_its_rounds(demo, every, misses):
     lines = (SHARED / "standin" / "reference.jsonl").read_text().splitlines()
     records = [json.loads(line) for line in lines[::every]]

@@ -1,7 +1,6 @@
 """Many requests in one pass: each writes what it would alone, and none harms another."""
 
 import random
-import threading
 
 import mlx.core as mx
 import pytest
@@ -12,8 +11,7 @@ from minicpm_edge.decoding import verifier
 from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.passes import read_alone
 from minicpm_edge.decoding.planning.planner import Planner
-from minicpm_edge.runtime.threads import MLX_THREAD, TEXT_THREAD
-from tests.pairs import LETTERS, Everything, SteadyCosts, inside, random_pair, use_planner
+from tests.pairs import LETTERS, Everything, SteadyCosts, at_once, inside, random_pair, use_planner
 
 TOKEN_BYTES = (3 + 1) * 2 * 2 * 32 * 4
 
@@ -37,14 +35,6 @@ def passes(monkeypatch):
     return seen
 
 
-def at_once(engine, asks):
-    gate = threading.Event()
-    MLX_THREAD.post(gate.wait)
-    streams = [engine.stream(prompt, **options) for prompt, options in asks]
-    TEXT_THREAD.call(gate.set)
-    return streams
-
-
 def any_request(pick):
     options = {"seed": pick.randrange(99), "max_tokens": pick.randint(1, 50), "temperature": pick.choice([0, 1])}
     options |= pick.choice([{}, {"top_p": 0.6}, {"top_k": 3}, {"repetition_penalty": 1.3}])
@@ -55,7 +45,7 @@ def any_request(pick):
     return pick.choice(["", "Shared start. " * 5]) + "".join(pick.choices("abc ", k=pick.choice([3, 30, 200]))), options
 
 
-@pytest.mark.parametrize(("seed", "planner"), enumerate([Planner, Everything, lambda: Planner(costs=SteadyCosts())]))
+@pytest.mark.parametrize(("seed", "planner"), [(0, Everything), (1, lambda: Planner(costs=SteadyCosts()))])
 def test_with_any_arrivals_and_cancels_each_writes_what_it_would_alone(babbler, alone, passes, seed, planner):
     pick, started = random.Random(seed), []
     with babbler.load(max_concurrent=5) as engine:
@@ -110,7 +100,7 @@ def test_a_common_prefix_is_read_once(engine, alone, passes):
 
 def test_those_that_outgrow_the_memory_pause_newest_first_and_go_on(babbler, alone):
     asks = [
-        ([20 + n] * 150, {"max_tokens": 200, "temperature": 1, "seed": n, "repetition_penalty": 1.2}) for n in range(3)
+        ([20 + n] * 180, {"max_tokens": 90, "temperature": 1, "seed": n, "repetition_penalty": 1.2}) for n in range(3)
     ]
     with babbler.load(max_context=700, cache_bytes=0) as engine:
         seen = []

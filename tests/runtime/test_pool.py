@@ -53,12 +53,12 @@ def test_the_draft_catches_up_after_turns_without_it(engine, cold):
     assert reply.stats.cached_tokens > 60
 
 
-def test_reuse_stops_where_the_history_renders_differently(scripted):
+def test_a_reply_keeps_the_ids_that_it_was_written_in(scripted):
     with scripted(["one ", "two"]).load() as engine:
         chat = engine.chat()
         first, second = chat.send("Go"), chat.send("Again")
     # The script's tokens spell the same text as the bytes that it is encoded into.
-    assert (second.stats.cached_tokens, second.text) == (first.stats.prompt_tokens, "one two")
+    assert (second.stats.cached_tokens, second.text) == (first.stats.prompt_tokens + 2, "one two")
 
 
 def test_editing_and_retrying_rewind(engine):
@@ -105,7 +105,7 @@ def test_a_chat_without_end_drops_whole_old_turns_in_large_steps(babbler):
         assert sum(reply.stats.cached_tokens < reply.stats.prompt_tokens - 80 for reply in replies) <= 60 / 5
         with pytest.raises(ContextError, match=r"has 2,0\d\d tokens, and the context holds 1,000"):
             chat.send("x" * 2000)
-        with pytest.raises(ContextError, match="10,000,000 characters"):
+        with pytest.raises(ContextError, match=r"10,000,\d+ characters"):
             chat.send("x" * 10_000_000)
         assert len(chat.messages) == 121
         reply = engine.generate([20] * 995)

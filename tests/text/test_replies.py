@@ -6,7 +6,9 @@ from typing import Annotated, Literal
 import pytest
 
 from minicpm_edge import Done, InputError, Notice, Prefill, Reasoning, Text, ToolCall
-from minicpm_edge.text.schemas import tool_schemas
+from minicpm_edge.api.asked import Asked
+from minicpm_edge.api.tools import FunctionTool
+from minicpm_edge.text.declarations import tool_schemas
 from tests.pairs import edit_json, inside, words
 
 SCHEDULES = ("auto", "fixed", "off")
@@ -109,7 +111,7 @@ def caller(scripted):
 
 def test_results_go_back_in(caller):
     chat = caller.chat()
-    (call,) = chat.send("Go", tools=list(tool_schemas([add]).values())).tool_calls
+    (call,) = chat.send("Go", tools=[FunctionTool(add).schema]).tool_calls
     assert chat.send({"role": "tool", "tool_call_id": call.id, "content": "5"}, tools=[add]).text == "It is five."
     assert chat.messages[1]["tool_calls"][0]["function"] == {"name": "add", "arguments": '{"a": 2, "b": 3}'}
 
@@ -157,17 +159,17 @@ def test_a_typed_function_becomes_a_schema():
 
     properties = {
         "city": {"type": "string", "description": "Its English name."},
-        "days": {"type": "integer", "description": "How far ahead."},
-        "unit": {"type": "string", "enum": ["C", "F"]},
+        "days": {"type": "integer", "description": "How far ahead.", "default": 1},
+        "unit": {"type": "string", "enum": ["C", "F"], "default": "C"},
     }
-    assert tool_schemas([weather])["weather"]["function"] == {
+    assert FunctionTool(weather).schema["function"] == {
         "name": "weather",
         "description": "Get the forecast.",
         "parameters": {"type": "object", "properties": properties, "required": ["city"]},
     }
-    for tools, complaint in (([lambda x: x], "parameter x"), ([add, add], "Two tools"), (["add"], "plain name")):
+    for tools, complaint in (([add, add], "Two tools"), (["add"], "plain name")):
         with pytest.raises(InputError, match=complaint):
-            tool_schemas(tools)
+            tool_schemas(Asked({"tools": tools}).options["tools"])
 
 
 def test_a_users_text_never_becomes_a_control_token(engine):

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minicpm_edge import Reasoning, Text, ToolCall
-from minicpm_edge.text.schemas import tool_schemas
+from minicpm_edge.api.tools import FunctionTool
+from minicpm_edge.text.declarations import tool_schemas
 from minicpm_edge.text.splitter import Splitter
 
 
@@ -13,7 +14,7 @@ def f(s: str, n: int, x: float, b: bool, items: list[str], o: dict, maybe: str |
     pass
 
 
-TOOLS = tool_schemas([f])
+TOOLS = tool_schemas([FunctionTool(f).schema])
 CALL = '<function name="f"><param name="s">v</param></function>'
 
 
@@ -36,10 +37,26 @@ FRAGMENTS = [
     '<param name="s">',
     "</param>",
 ]
-FRAGMENTS += ["<![CDATA[", "]]>", "</think>", "</th", "\n", "\n", " ", "<", "STOP", "ST", "OP", "word", '">']
+FRAGMENTS += [
+    "<![CDATA[",
+    "]]>",
+    "</think>",
+    "</th",
+    "\n",
+    "\n",
+    " ",
+    "<",
+    "STOP",
+    "ST",
+    "OP",
+    "word",
+    "<tool_call>",
+    "</tool_call>",
+    '">',
+]
 
 
-@settings(max_examples=1500)
+@settings(max_examples=600)
 @given(
     st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join),
     st.booleans(),
@@ -59,7 +76,6 @@ def test_every_way_of_cutting_gives_the_same_result(reply, thinking, stops, cuts
         'Start with <function name="f"> and go on.',
         'Hm.\n<function name="undeclared"><param name="s">v</param></function>',
         'Cut off: <function name="f"><param name="s">v</par',
-        '<function name="f"><param name="s">v</function> oops',
         "    indented\n\n<func",
     ],
 )

@@ -12,7 +12,8 @@ from tokenizers.processors import TemplateProcessing
 
 from bench.synthetic import byte_tokenizer
 from minicpm_edge import InputError, ModelError
-from minicpm_edge.text.messages import for_template
+from minicpm_edge.text.folder import TextFiles
+from minicpm_edge.text.history import for_template
 from minicpm_edge.text.template import Template
 from minicpm_edge.text.tokenizer import Detokenizer, Tokenizer
 from tests.pairs import SHARED, needs_shared
@@ -48,7 +49,7 @@ def real(tmp_path_factory, demo):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     shutil.copyfile(REAL / "chat_template.jinja", folder / "chat_template.jinja")
     tokenizer = Tokenizer(folder / "tokenizer.json")
-    return folder, tokenizer, Template(folder, tokenizer)
+    return folder, tokenizer, Template(TextFiles(folder), tokenizer)
 
 
 @needs_shared
@@ -97,7 +98,7 @@ def test_other_tools_ways_of_writing_messages_are_understood(real):
     _, _, template = real
     theirs = history("Hi", json.dumps({"q": "Hi"}))
     theirs[0]["role"] = "developer"
-    theirs[1]["content"] = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
+    theirs[1]["content"] = [{"type": "text", "text": "Hi"}]
     assert template.encode(for_template(theirs)) == template.encode(for_template(history("Hi", {"q": "Hi"})))
 
 
@@ -128,7 +129,7 @@ def test_streamed_pieces_join_to_the_whole_decode(bytewise, data):
 def test_a_template_cannot_leave_the_sandbox(tmp_path, bytewise):
     (tmp_path / "chat_template.jinja").write_text("{{ messages.__class__.__mro__[1].__subclasses__() }}")
     with pytest.raises(ModelError, match="unsafe"):
-        Template(tmp_path, bytewise)
+        Template(TextFiles(tmp_path), bytewise)
 
 
 @pytest.mark.parametrize(
@@ -137,8 +138,8 @@ def test_a_template_cannot_leave_the_sandbox(tmp_path, bytewise):
         ("hello", "Give a dict"),
         ({"role": "usr", "content": "x"}, "Did you mean user"),
         ({"role": "user"}, "has no content"),
-        ({"role": "user", "content": [{"type": "image_url"}]}, "reads only text"),
-        ({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}, "not a JSON object"),
+        ({"role": "user", "content": [3]}, "reads only text"),
+        ({"role": "assistant", "tool_calls": [{"function": {}}]}, "no function name"),
     ],
 )
 def test_a_bad_message_is_named(message, complaint):

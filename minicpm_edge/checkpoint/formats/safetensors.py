@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from minicpm_edge.checkpoint.configs import FETCH_AGAIN, ConfigFile, foreign_format
+from minicpm_edge.checkpoint.configs import ConfigFile, foreign_format
 from minicpm_edge.errors import ModelError
-from minicpm_edge.files import human_size
+from minicpm_edge.files import FETCH_AGAIN, human_size
 
 INDEX = "model.safetensors.index.json"
 _FOREIGN = {".gguf": "GGUF", ".bin": "pickle", ".pt": "pickle", ".pth": "pickle", ".ckpt": "pickle"}

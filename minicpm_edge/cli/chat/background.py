@@ -1,6 +1,7 @@
 """Loads the engine on a thread, so that the prompt takes typing meanwhile."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import closing
 from typing import Any
@@ -39,6 +40,10 @@ class BackgroundLoad:
             pass
         if self._engine.done():
             self._engine.result()
+
+    def when_ready(self, work: Callable[[], None]) -> None:
+        """Now, or on the loading thread as it ends."""
+        self._engine.add_done_callback(lambda loaded: None if loaded.exception() or self._abandoned else work())
 
     @property
     def failed(self) -> bool:

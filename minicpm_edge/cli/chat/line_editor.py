@@ -12,8 +12,9 @@ from prompt_toolkit.history import FileHistory, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
+from minicpm_edge.cli.chat.setting import SETTABLE
 from minicpm_edge.cli.chat.slash import COMMANDS
-from minicpm_edge.cli.settings import SETTABLE
+from minicpm_edge.cli.console import say
 
 # The last character as a person sees it: a flag, or a base with its modifiers and whatever is joined to it.
 _MODIFIERS = "[\u0300-\u036f\u20e3\u3099\u309a\ufe0e\ufe0f\U0001f3fb-\U0001f3ff\U000e0020-\U000e007f]*"
@@ -24,7 +25,8 @@ class _Completer(Completer):
     def get_completions(self, document: Document, event: CompleteEvent) -> Iterable[Completion]:
         name, space, rest = document.text_before_cursor.partition(" ")
         argument = COMMANDS[name].argument if name in COMMANDS else ""
-        if space and argument == "PATH":
+        if space and "PATH" in argument:
+            rest = rest if argument == "PATH" else re.split(r"(?<!\\) ", rest)[-1]
             for found in PathCompleter(expanduser=True).get_completions(Document(rest), event):
                 yield Completion(found.text + "/" * found.display_text.endswith("/"), display=found.display)
             return
@@ -66,13 +68,33 @@ def _keys() -> KeyBindings:
     return keys
 
 
+class _TypedHistory(FileHistory):
+    """A file that cannot be read or written costs only the recall of what was typed."""
+
+    failure: OSError | None = None
+
+    def load_history_strings(self) -> Iterable[str]:
+        try:
+            return list(super().load_history_strings())
+        except OSError:
+            return []
+
+    def store_string(self, string: str) -> None:
+        try:
+            Path(str(self.filename)).touch(mode=0o600)
+            super().store_string(string)
+        except (OSError, UnicodeError) as error:
+            self.failure = error if isinstance(error, OSError) else None
+
+
 class LineEditor:
     def __init__(self, history: Path | None) -> None:
+        self._warned = False
         self._session: PromptSession[str] = PromptSession(
             [("bold", ">>> ")],
             multiline=True,
             prompt_continuation="... ",
-            history=FileHistory(history) if history else InMemoryHistory(),
+            history=_TypedHistory(history) if history else InMemoryHistory(),
             completer=_Completer(),
             complete_while_typing=False,
             reserve_space_for_menu=4,
@@ -81,6 +103,10 @@ class LineEditor:
             output=create_output(always_prefer_tty=True),
         )
 
-    def read(self) -> str:
+    def read(self, start: str) -> str:
         """Raises EOFError on Ctrl-D."""
-        return self._session.prompt()
+        line, history = self._session.prompt(default=start), self._session.history
+        if isinstance(history, _TypedHistory) and history.failure and not self._warned:
+            self._warned = True
+            say(f"What you type is not being kept in {history.filename!s}: {history.failure.strerror}.", "yellow")
+        return line

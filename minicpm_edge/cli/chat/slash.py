@@ -1,20 +1,26 @@
 """The chat's commands. Each takes the rest of its line, and returns what to tell the user."""
 
+import glob
 import os
 import re
 import shlex
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 
 from minicpm_edge import InputError
-from minicpm_edge.cli.attachments import attachment
+from minicpm_edge.cli.attachments import attachment, compose, name_of
 from minicpm_edge.cli.chat import clipboard
 from minicpm_edge.cli.chat.conversation import Conversation
-from minicpm_edge.cli.settings import SETTABLE, flag_type
-from minicpm_edge.options import check_options, suggest
-from minicpm_edge.text.messages import for_template
+from minicpm_edge.cli.chat.export import MARK, as_markdown
+from minicpm_edge.cli.chat.setting import change, in_force, set_option
+from minicpm_edge.files import MAX_JSON_BYTES, read_text, write_atomically
+from minicpm_edge.options import suggest
+from minicpm_edge.text.history import for_template
+from minicpm_edge.text.saved import read_chat
 
 _KEYS = """
 Enter sends. Alt-Enter, or \\ and then Enter, starts a new line.
@@ -44,7 +50,7 @@ def _help(talk: Conversation, argument: str) -> str:
 
 
 def _clear(talk: Conversation, argument: str) -> str:
-    talk.start(talk.system_messages)
+    talk.start(None)
     return "A new chat, with the same system prompt." if talk.messages else "A new chat."
 
 
@@ -52,69 +58,95 @@ def _system(talk: Conversation, argument: str) -> str:
     if argument:
         talk.set_system("" if argument == "none" else argument)
         talk.save()
+        talk.warm()
     prompt = for_template(talk.system_messages)
     return f"System prompt: {prompt[0]['content']}" if prompt else "There is no system prompt."
 
 
 def _think(talk: Conversation, argument: str) -> str:
-    think = _switch(argument, bool(talk.options.get("think")))
-    if think and not talk.load.engine.info.can_think:
-        raise InputError(f"{talk.load.engine.info.model} cannot think: its chat template has no such mode.")
-    talk.options["think"] = think
-    return f"Thinking is {'on' if think else 'off'}."
+    change(talk, "think", _switch(argument, bool(talk.options.get("think"))))
+    return f"Thinking is {in_force(talk, 'think')}."
 
 
 def _draft(talk: Conversation, argument: str) -> str:
     drafting = _switch(argument, talk.options.get("schedule") != "off")
-    talk.options["schedule"] = "auto" if drafting else "off"
+    change(talk, "schedule", "auto" if drafting else "off")
     lacking = drafting and not talk.load.engine.info.draft
     return f"Speculation is {'on' if drafting else 'off'}" + (
         ", by copying alone: no draft is loaded." if lacking else "."
     )
 
 
-def _set(talk: Conversation, argument: str) -> str:
-    if not argument:
-        return "\n".join(f"{name:19}{talk.options.get(name, 'default')}" for name in SETTABLE)
-    name, text, *_ = [*re.split(r"\s*=\s*|\s+", argument, maxsplit=1), ""]
-    name = name.replace("-", "_")
-    if name not in SETTABLE:
-        raise InputError(f"There is no setting {name!r}. {suggest(name, SETTABLE)}")
-    if text == "default":
-        talk.options.pop(name, None)
-    elif text:
-        try:
-            value: Any = flag_type(SETTABLE[name]).convert(text, None, None)
-        except click.BadParameter as error:
-            raise InputError(f"{name} cannot be set: {error.message}") from None
-        if name == "think":
-            return _think(talk, "on" if value else "off")
-        talk.options |= check_options({name: value})
-    return f"{name} is {talk.options.get(name, 'the default')}."
-
-
 def _retry(talk: Conversation, argument: str) -> str:
-    talk.retry()
+    talk.last_question("retry")
+    talk.ask_again()
+    return ""
+
+
+def _edit(talk: Conversation, argument: str) -> str:
+    attached, text = talk.last_question("edit")
+    try:
+        edited = click.edit(text + "\n", extension=".md", require_save=False)
+    except (click.ClickException, UnicodeError) as error:
+        raise InputError(f"The message could not be edited ({error}), so nothing has changed. Check $EDITOR.") from None
+    if not edited or not edited.strip():
+        return "The message is empty, so nothing has changed."
+    talk.ask_again(compose(*attached, edited.strip("\n")))
     return ""
 
 
 def _undo(talk: Conversation, argument: str) -> str:
-    talk.chat.undo()
+    if not re.fullmatch("|[1-9][0-9]{0,5}", argument):
+        raise InputError(f"{argument!r} is not a number of turns. Give one, such as /undo 2.")
+    attached, text = talk.last_question("undo")
+    turns = sum(message["role"] == "user" for message in for_template(talk.messages))
+    for _ in range(count := min(int(argument or 1), turns)):
+        attached, text = talk.last_question("undo")
+        talk.chat.undo()
     talk.save()
-    return "The last turn is removed."
+    said = "The last turn is removed." if count == 1 else f"The last {count} turns are removed."
+    if not sys.stdin.isatty():
+        return said
+    talk.attachments, talk.handed_back = attached, text
+    return f"{said} {_attached(talk)}" if attached else said
+
+
+def _attached(talk: Conversation) -> str:
+    names = ", ".join(map(name_of, talk.attachments))
+    return f"Attached: {names}. /file none removes them." if names else "Nothing is attached."
+
+
+def _paths(argument: str) -> list[str]:
+    """One path as typed, or several as a shell would read them."""
+    try:
+        words = [argument] if os.path.exists(os.path.expanduser(argument)) else shlex.split(argument)
+    except ValueError:
+        words = [argument]
+    paths = []
+    for word in map(os.path.expanduser, words):
+        matched = [] if os.path.exists(word) else sorted(filter(os.path.isfile, glob.glob(word, recursive=True)))
+        paths += matched or [word]
+    return list(dict.fromkeys(paths))
 
 
 def _file(talk: Conversation, argument: str) -> str:
-    path, engine = _path(argument), talk.load.engine
-    text = attachment(path)
-    tokens = engine.count_tokens(text)
-    if tokens >= engine.info.max_context:
-        raise InputError(
-            f"{path} has {tokens:,} tokens, and the context holds {engine.info.max_context:,}. "
-            "Pass a part of it, or start again with a larger --max-context."
-        )
-    talk.attachments.append(text)
-    return f"{path} ({tokens:,} tokens) goes with your next message."
+    if argument in ("", "none"):
+        talk.attachments = [] if argument else talk.attachments
+        return _attached(talk)
+    engine, added, lines = talk.load.engine, [], []
+    total = sum(len(engine.tokenize(text)) for text in talk.attachments)
+    for path in _paths(argument):
+        added.append(attachment(path))
+        tokens = engine.count_tokens(added[-1])
+        if (total := total + tokens) >= engine.info.max_context:
+            raise InputError(
+                f"{path} has {tokens:,} tokens, which makes {total:,}, and the context holds "
+                f"{engine.info.max_context:,}. Attach less, or start again with a larger --max-context."
+            )
+        lines.append(f"{path} ({tokens:,} tokens) goes with your next message.")
+    talk.attachments += added
+    talk.warm()
+    return "\n".join(lines + [_attached(talk)] * (len(talk.attachments) > len(added)))
 
 
 def _copy(talk: Conversation, argument: str) -> str:
@@ -126,19 +158,23 @@ def _copy(talk: Conversation, argument: str) -> str:
 
 def _save(talk: Conversation, argument: str) -> str:
     path = _path(argument)
+    markdown = path.lower().endswith((".md", ".markdown"))
     if os.path.exists(path):
         try:
-            talk.load.engine.load_chat(path)
+            ours = read_text(path, MAX_JSON_BYTES).startswith(MARK) if markdown else bool(read_chat(path))
         except InputError:
-            raise InputError(f"{path} exists and is not a chat, so it is left alone. Choose another path.") from None
-    talk.chat.save(path)
+            ours = False
+        if not ours:
+            raise InputError(f"{path} exists and is not a chat, so it is left alone. Choose another path.")
+    write_atomically(path, as_markdown(talk.messages)) if markdown else talk.chat.save(path)
     return f"Saved to {path}."
 
 
 def _load(talk: Conversation, argument: str) -> str:
     path = _path(argument)
-    talk.start(talk.load.engine.load_chat(path).messages)
+    talk.start(Path(path))
     talk.save()
+    talk.warm()
     return f"Loaded {len(talk.messages)} messages from {path}."
 
 
@@ -150,7 +186,7 @@ def _stats(talk: Conversation, argument: str) -> str:
         "precision": info.precision,
         "max_context": info.max_context,
     }
-    lines |= vars(talk.replies[-1].stats) if talk.replies else {}
+    lines |= vars(talk.last_reply.stats) if talk.last_reply else {}
     return "\n".join(
         f"{name:20}{round(value, 2) if isinstance(value, float) else value}" for name, value in lines.items()
     )
@@ -172,12 +208,13 @@ COMMANDS = {
     "/system": Command(_system, "[TEXT]", "Show or set the system prompt; none removes it"),
     "/think": Command(_think, "[on|off]", "Reason before answering"),
     "/draft": Command(_draft, "[on|off]", "Switch speculation"),
-    "/set": Command(_set, "[NAME VALUE]", "Show or change settings; default resets one"),
+    "/set": Command(set_option, "[NAME VALUE]", "Show or change settings; default resets one"),
     "/retry": Command(_retry, "", "Answer the last message again"),
-    "/undo": Command(_undo, "", "Remove the last turn"),
-    "/file": Command(_file, "PATH", "Add a text file to the next message"),
+    "/edit": Command(_edit, "", "Change the last message in $EDITOR, and send it again"),
+    "/undo": Command(_undo, "[N]", "Remove turns, and take the text back to edit"),
+    "/file": Command(_file, "[PATH...]", "Attach files or globs to the next message, or show them"),
     "/copy": Command(_copy, "", "Copy the last answer"),
-    "/save": Command(_save, "PATH", "Save this chat as JSON"),
+    "/save": Command(_save, "PATH", "Save this chat as JSON, or as Markdown if PATH ends in .md"),
     "/load": Command(_load, "PATH", "Open a saved chat"),
     "/stats": Command(_stats, "", "Show the model, and the last reply's figures"),
     "/exit": Command(_exit, "", "Leave"),

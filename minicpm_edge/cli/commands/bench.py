@@ -10,7 +10,8 @@ import click
 
 from minicpm_edge import Error, InputError
 from minicpm_edge.cli.console import console, printable, progress_bar, say
-from minicpm_edge.cli.settings import Settings, flags
+from minicpm_edge.cli.flags import flags
+from minicpm_edge.cli.settings import Settings
 from minicpm_edge.files import write_atomically
 from minicpm_edge.options import LOADING
 
@@ -120,7 +121,7 @@ def _report(result: "Result", as_json: bool, markdown: bool, out: Path | None, p
 @click.option("--plot", "picture", type=_FILE, help="Draw the result into a PNG, SVG or PDF file.")
 @click.option("--show", type=_FILE, help="Run nothing: report a saved result.")
 @click.option("--compare", type=_FILE, nargs=2, help="Run nothing: compare two saved results.")
-@flags(LOADING)
+@flags(LOADING, without=("prompt_cache", "prompt_cache_bytes"))
 def bench(
     quick: bool,
     prompts: Path | None,
@@ -138,7 +139,7 @@ def bench(
     **given: Any,
 ) -> int:
     """Measure the draft on, the draft off and mlx-lm on this machine."""
-    from minicpm_edge.measure import workloads
+    from minicpm_edge.measure import prompt_files, workloads
     from minicpm_edge.measure.benchmark import plot, results, speed_tables
     from minicpm_edge.measure.benchmark.run import Benchmark, BenchmarkPlan
 
@@ -157,7 +158,7 @@ def bench(
     except (KeyError, TypeError, AttributeError, ZeroDivisionError) as cause:
         named = show or " or ".join(map(str, compare or ()))
         raise InputError(f"{named} is damaged ({cause!r}). Pass a file saved from `minicpm-edge bench`.") from None
-    chosen = workloads.read_prompts(prompts) if prompts else workloads.built_in()
+    chosen = prompt_files.read_prompts(prompts) if prompts else workloads.built_in()
     settings = Settings(given)
     settings.loading.setdefault("max_concurrent", max([8, *concurrency]))
     plan = BenchmarkPlan(

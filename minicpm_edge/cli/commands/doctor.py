@@ -11,7 +11,8 @@ import click
 
 from minicpm_edge import Error
 from minicpm_edge.cli.console import printable
-from minicpm_edge.cli.settings import Settings, flags
+from minicpm_edge.cli.flags import flags
+from minicpm_edge.cli.settings import Settings
 from minicpm_edge.options import LOADING
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def _without_paths(text: str, settings: Settings) -> str:
 
 
 @click.command()
-@flags(LOADING)
+@flags(LOADING, without=("prompt_cache", "prompt_cache_bytes"))
 @click.option("--json", "as_json", is_flag=True, help="Print a report that is fit for a bug report.")
 def doctor(as_json: bool, **given: Any) -> int:
     """Check this machine, and that the model runs rightly on it."""

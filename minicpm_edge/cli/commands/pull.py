@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from minicpm_edge.cli.console import LoadDisplay, printable
-from minicpm_edge.cli.settings import Settings, flags
+from minicpm_edge.cli.flags import flags
+from minicpm_edge.cli.settings import Settings
 from minicpm_edge.options import SOURCE
 
 

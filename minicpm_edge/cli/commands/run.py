@@ -5,18 +5,22 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import click
 
-from minicpm_edge import Event, Notice
+from minicpm_edge import Engine, Event, InputError, Notice, Reply, Stream
 from minicpm_edge.cli.attachments import attachment, compose
 from minicpm_edge.cli.console import is_terminal, say
-from minicpm_edge.cli.render.playback import play, summary
+from minicpm_edge.cli.each import Each
+from minicpm_edge.cli.flags import complete_path, flags
+from minicpm_edge.cli.history import History, complete_id, modified, remembered
+from minicpm_edge.cli.render.playback import play, summary, why_cut
 from minicpm_edge.cli.render.views import PlainView, open_view
-from minicpm_edge.cli.settings import Settings, flags
-from minicpm_edge.files import read_stream
-from minicpm_edge.options import ASKING, LOADING, SYSTEM
+from minicpm_edge.cli.settings import Settings
+from minicpm_edge.cli.stdio import piped_lines, piped_text
+from minicpm_edge.options import ASKING, LOADING, SAMPLING, SYSTEM
 
 
 class _NoticesOnly(PlainView):
@@ -24,33 +28,85 @@ class _NoticesOnly(PlainView):
         super().show([event for event in events if isinstance(event, Notice)])
 
 
-def _piped_text() -> str:
-    if sys.stdin is None or sys.stdin.isatty():
-        return ""
-    return read_stream(sys.stdin.buffer, "Standard input").strip("\n")
+def _show(engine: Engine, stream: Stream, as_json: bool) -> Reply:
+    reply = play(stream, _NoticesOnly() if as_json else open_view())
+    if as_json:
+        click.echo(json.dumps(asdict(reply)))
+    if cut := why_cut(reply, engine.info.max_context):
+        say(cut, "yellow")
+    if is_terminal(sys.stderr) and not as_json:
+        say(summary(reply, engine.info.max_context), dim=True)
+    return reply
 
 
 @click.command()
 @click.argument("prompt", nargs=-1)
-@click.option("--file", "files", multiple=True, metavar="PATH", help="Add a text file. May be repeated.")
+@click.option(
+    "--file",
+    "files",
+    multiple=True,
+    metavar="PATH",
+    shell_complete=complete_path,
+    help="Add a text file. May be repeated.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the whole reply as one JSON object.")
+@click.option("--each", is_flag=True, help="Answer every line of standard input: plain text, or JSON Lines.")
+@click.option("--continue", "-c", "last", is_flag=True, help="Go on from the last run.")
+@click.option("--resume", metavar="ID", shell_complete=complete_id, help="Go on from a saved chat.")
+@click.option(
+    "--chat", "kept_in", type=click.Path(dir_okay=False, path_type=Path), help="Keep a conversation in this file."
+)
+@click.option("--no-history", is_flag=True, help="Write neither this run nor the prompt cache to disk.")
 @flags(SYSTEM, ASKING, LOADING)
-def run(prompt: tuple[str, ...], files: tuple[str, ...], as_json: bool, **given: Any) -> int:
+def run(
+    prompt: tuple[str, ...],
+    files: tuple[str, ...],
+    as_json: bool,
+    each: bool,
+    last: bool,
+    resume: str | None,
+    kept_in: Path | None,
+    no_history: bool,
+    **given: Any,
+) -> int:
     """Answer one prompt, with whatever is piped in before it."""
-    settings = Settings(given)
-    message = compose(*map(attachment, files), _piped_text(), " ".join(prompt))
+    if each + last + (resume is not None) + bool(kept_in) > 1:
+        raise click.UsageError("Give only one of --each, --continue, --resume and --chat.")
+    if kept_in and not kept_in.parent.is_dir():
+        raise InputError(f"Cannot write {kept_in}: its folder does not exist. Create it first.")
+    history = History()
+    source = (
+        kept_in
+        if kept_in and os.path.exists(kept_in) and kept_in.stat().st_size
+        else history.to_resume("runs", last, resume)
+    )
+    saved_at, saved = modified(source), remembered(source)
+    # A follow-up keeps the model and its manner. A schema or a limit belonged to the question that had it.
+    settings = Settings(given, {name: v for name, v in saved.items() if name in (*LOADING, *SAMPLING, "think")})
+    settings.use_prompt_cache(not no_history)
+    attached = list(map(attachment, files))
+    if each:
+        if sys.stdin.isatty():
+            raise click.UsageError("--each answers the lines of standard input. Pipe them in, or add < FILE.")
+        with settings.load_engine() as engine:
+            return Each(engine, settings, attached, " ".join(prompt)).run(piped_lines(impatient=True), as_json)
+    message = compose(*attached, piped_text(), " ".join(prompt))
     if not message:
         raise click.UsageError('There is no prompt. Give one, as in `minicpm-edge run "Hello"`, or pipe text in.')
     with settings.load_engine() as engine:
-        stream = engine.chat(system=settings.system).stream(message, **settings.asking)
-        try:
-            reply = play(stream, _NoticesOnly() if as_json else open_view())
-            if as_json:
-                click.echo(json.dumps(asdict(reply)))
-            elif is_terminal(sys.stderr):
-                say(summary(reply, engine.info.max_context), dim=True)
-        except BrokenPipeError:
-            # The reader has all that it wants. Python's own flush at exit must not complain either.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 0
-    return 130 if reply.finish_reason == "cancelled" else 0
+        if settings.asking.get("raw") and not (source or kept_in):
+            return 130 * (
+                _show(engine, engine.stream(message, **settings.asking), as_json).finish_reason == "cancelled"
+            )
+        chat = engine.load_chat(source) if source else engine.chat(system=settings.system)
+        if source and "system" in settings.flags:
+            chat.messages = engine.chat(system=settings.system, messages=chat.messages).messages
+        chat.metadata["settings"] = saved | {
+            name: v for name, v in settings.to_remember().items() if name in (*LOADING, *SAMPLING, "think")
+        }
+        reply = _show(engine, chat.stream(message, **settings.asking), as_json)
+        if kept_in:
+            chat.save(kept_in)
+        elif not no_history:
+            history.save(chat, "chats" if source and source.parent.name == "chats" else "runs", source, saved_at)
+    return 130 * (reply.finish_reason == "cancelled")

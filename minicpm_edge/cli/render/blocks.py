@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from dataclasses import dataclass
+from functools import cache
 
 _FENCE = re.compile(r"( *)(`{3,}(?=[^`]*$)|~{3,})\s*([\w+#.-]*)")
 _STARTS_BLOCK = re.compile(r" ?([-*+]|\d{1,9}[.)]) |#{1,6} ")
@@ -12,6 +13,17 @@ _TABLE_RULE = re.compile(r"[ |:]*-[ |:-]*$")
 MAX_TAIL = 2000
 # A line of code is highlighted after this many earlier ones, which is enough for most strings and comments.
 _CODE_CONTEXT = 24
+
+
+def is_language(name: str) -> bool:
+    return name.lower() in _languages()
+
+
+@cache
+def _languages() -> frozenset[str]:
+    from pygments.lexers import get_all_lexers
+
+    return frozenset({"plaintext", "txt"}).union(*(aliases for _, aliases, *_ in get_all_lexers(plugins=False)))
 
 
 @dataclass(frozen=True)
@@ -89,6 +101,8 @@ class BlockCutter:
             self._finish_block()
         if fence:
             self._open(rf" {{0,{len(fence[1]) + 3}}}{fence[2]}{fence[2][0]}*\s*$", fence[3], math=False)
+            if line[fence.end() :].strip() or (fence[3] and not is_language(fence[3])):
+                self._lines.append(line.strip(" `~"))  # More than a language's name follows the fence.
         elif math_end:
             self._open(rf".*{re.escape(math_end)}|\s*$", "", math=True)
             self._lines.append(line)

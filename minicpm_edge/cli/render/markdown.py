@@ -1,6 +1,7 @@
 """Markdown through rich, with everything that is not formatting left as it was written."""
 
 import re
+from collections import Counter
 from functools import cache
 
 from markdown_it import MarkdownIt
@@ -14,6 +15,9 @@ from rich.text import Text
 _MATH = r"\\\(.+?\\\)|\\\[.+?\\\]|\$\$.+?\$\$|\$(?=\S)[^$\n`]{1,200}(?<=\S)\$(?!\d)"
 # Formulas, a backslash and what follows it, stars between letters or digits, names such as __init__, and indents.
 _LITERAL = re.compile(rf"{_MATH}|\\[^\n]|(?<=[A-Za-z0-9)])\*+(?=[A-Za-z0-9(])|__\w+__|\n +", re.DOTALL)
+
+
+_WRITTEN = re.compile(r"[^\W_]")
 
 
 def _keep_literal(state: StateInline, silent: bool) -> bool:
@@ -69,3 +73,8 @@ class LiteralMarkdown(Markdown):
             for child in token.children or ():
                 if child.type == "softbreak":
                     child.type = "hardbreak"  # A model's line breaks are meant, as in a poem or an address.
+
+
+def shows_everything(source: str, shown: str) -> bool:
+    """Whether every letter and digit is there. Markdown drops some: a table's extra cells, a list's own numbers."""
+    return not Counter(_WRITTEN.findall(source)) - Counter(_WRITTEN.findall(shown))

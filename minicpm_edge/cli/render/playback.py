@@ -1,5 +1,6 @@
 """Shows a stream at a steady frame rate, and turns Ctrl-C into a cancel."""
 
+import os
 import queue
 import signal
 import sys
@@ -7,7 +8,7 @@ import termios
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from minicpm_edge import Done, Event, Reply, Stream
 from minicpm_edge.cli.render.views import View
@@ -17,10 +18,17 @@ _FRAME_SECONDS = 1 / 30
 _DRAWING_SHARE = 0.2
 
 
+def _in_foreground() -> bool:
+    """A background job that changes the terminal's settings is stopped."""
+    with suppress(OSError):
+        return os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
+    return False
+
+
 @contextmanager
 def _no_echo() -> Iterator[None]:
     """An echoed key, or ^C, would move the cursor from under the painter. What is typed is kept for the prompt."""
-    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+    if not (sys.stdout.isatty() and _in_foreground()):
         yield
         return
     before, quiet = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
@@ -29,7 +37,8 @@ def _no_echo() -> Iterator[None]:
     try:
         yield
     finally:
-        termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
+        if _in_foreground():
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
 def play(stream: Stream, view: View) -> Reply:
@@ -71,6 +80,14 @@ def _draw_frames(stream: Stream, view: View, arrived: queue.SimpleQueue[Event | 
             if isinstance(item, Done):
                 return item.reply
         time.sleep(max(_FRAME_SECONDS, (time.perf_counter() - began) * (1 / _DRAWING_SHARE - 1)))
+
+
+def why_cut(reply: Reply, max_context: int) -> str | None:
+    if reply.finish_reason != "length":
+        return None
+    if reply.stats.prompt_tokens + reply.stats.completion_tokens >= max_context:
+        return f"The answer was cut off: the context of {max_context:,} tokens is full. Raise --max-context."
+    return f"The answer was cut off after {reply.stats.completion_tokens:,} tokens. Raise --max-tokens."
 
 
 def summary(reply: Reply, max_context: int) -> str:

@@ -10,7 +10,7 @@ from rich.text import Text as Styled
 from minicpm_edge import Event, Notice, Prefill, Reasoning, Text
 from minicpm_edge.cli.console import printable
 from minicpm_edge.cli.render.blocks import MAX_TAIL, BlockCutter, MarkdownBlock, Prose
-from minicpm_edge.cli.render.markdown import LiteralMarkdown, highlight
+from minicpm_edge.cli.render.markdown import LiteralMarkdown, highlight, shows_everything
 from minicpm_edge.cli.render.painter import Line, Painter
 
 _LONG_PREFILL = 512
@@ -87,6 +87,8 @@ class TerminalView:
             source = textwrap.dedent(block.source.expandtabs(4))
             indent = len(block.source.expandtabs(4).partition("\n")[0]) - len(source.partition("\n")[0])
             lines = self._painter.lines(LiteralMarkdown(source), min(indent, 12))
+            if not shows_everything(source, "".join(segment.text for line in lines for segment in line)):
+                lines = self._painter.lines(Styled(source), min(indent, 12))
             while lines and not lines[0]:
                 del lines[0]
             while lines and not lines[-1]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from minicpm_edge.decoding.planning.calibration import blank_evidence, column
 from minicpm_edge.decoding.planning.guesses import NOTHING, Guesses, chain_parents
+from minicpm_edge.decoding.sampling.guide import GrammarState
 
 MAX_COPY = 31
 _LONGEST_MATCH = 64
@@ -85,3 +86,15 @@ class CopyIndex:
         evidence[:, _CONSTANT], evidence[:, _REJOINS] = 1, rejoins
         evidence[:, _LOG_RUN] = np.log(np.minimum(matched + np.arange(len(ahead)), _LONGEST_MATCH) / 8)
         return Guesses("copy", list(map(ord, ahead)), chain_parents(len(ahead)), evidence) if ahead else NOTHING
+
+
+def within_grammar(copy: Guesses, state: GrammarState) -> Guesses:
+    """As much of the copy as the grammar allows; or the text that it forces, where that is more."""
+    forced, allowed, reached = state.forced[:MAX_COPY], 0, state
+    while allowed < len(copy.tokens) and (following := reached.after(copy.tokens[allowed])):
+        allowed, reached = allowed + 1, following
+    tokens, evidence = forced, blank_evidence("copy", len(forced))
+    if allowed > len(forced):
+        tokens, evidence = list(copy.tokens[:allowed]), np.concatenate([evidence, copy.evidence[len(forced) : allowed]])
+    evidence[: len(forced), column("copy", "is_forced")] = 1
+    return Guesses("copy", tokens, chain_parents(len(tokens)), evidence) if tokens else NOTHING

@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from minicpm_edge.decoding.continuation import Continuation
 from minicpm_edge.decoding.drafting.chain import Chain, start_chains
+from minicpm_edge.decoding.drafting.copies import within_grammar
 from minicpm_edge.decoding.drafting.lattice import Lattices, start_lattices
 from minicpm_edge.decoding.drafting.tree import grow_tree
 from minicpm_edge.decoding.passes import run_draft
@@ -21,6 +22,14 @@ class Proposal:
     def __init__(self, continuation: Continuation, ready: Guesses = NOTHING) -> None:
         self._continuation, self._ready = continuation, ready
         self.place, self._copy = continuation.place, continuation.outlook.copy
+
+    def heed_grammar(self) -> None:
+        """While the draft runs. Forced text is offered as a copy is."""
+        outlook, state = self._continuation.outlook, self._continuation.sampler.grammar_state
+        if state and self._continuation.copies:
+            outlook.copy = self._copy = within_grammar(self._copy, state)
+            if outlook.wanted == "copy" or (outlook.wanted == "plain" and state.forced):
+                self._ready = self._copy
 
     def wait(self) -> None:
         pass
@@ -60,7 +69,7 @@ class _TreeProposal(Proposal):
         self._lattices.wait()
 
     def guesses(self) -> Guesses:
-        return grow_tree(self._lattices.read(self._index), self._branches)
+        return grow_tree(self._lattices.read(self._index), self._branches, self._continuation.sampler.grammar_state)
 
 
 class _UnreadProposal(Proposal):
@@ -92,11 +101,15 @@ class Proposer:
 
     def propose(self, writers: Sequence[Continuation]) -> dict[Continuation, Proposal]:
         started = {
-            c: proposal for c, proposal in self._started.items() if proposal.place == c.place and not c.sampler.dictated
+            c: proposal
+            for c, proposal in self._started.items()
+            if proposal.place == c.place and not c.sampler.step_by_step
         }
         if late := [continuation for continuation in writers if continuation not in started]:
             self._choose(late)
             started |= self._draft(late)
+        for continuation in writers:
+            started[continuation].heed_grammar()
         for continuation in writers:
             started[continuation].wait()
         return {continuation: started[continuation] for continuation in writers}
@@ -105,8 +118,9 @@ class Proposer:
         for continuation in writers:
             continuation.outlook.length, continuation.outlook.wanted = continuation.context.length, "plain"
             continuation.outlook.copy = continuation.copies.guess() if continuation.copies else NOTHING
-        # Dictated tokens go in plain steps.
-        self._planner.choose([continuation.outlook for continuation in writers if not continuation.sampler.dictated])
+        self._planner.choose(
+            [continuation.outlook for continuation in writers if not continuation.sampler.step_by_step]
+        )
 
     def _draft(self, writers: Sequence[Continuation]) -> dict[Continuation, Proposal]:
         """One pass of the draft serves all who want it."""

@@ -8,10 +8,14 @@ import numpy as np
 
 from minicpm_edge.decoding.planning.calibration import blank_evidence, column
 from minicpm_edge.decoding.planning.guesses import MAX_TREE, Guesses
+from minicpm_edge.decoding.sampling.guide import GrammarState
 
 _MAX_LOGIT = 8.0
 # No plan takes a guess less likely than this, so the tree is not grown that far.
 _LEAST_REACH = 0.01
+# The search for a token that a grammar allows gives up after this many that it forbids.
+_MAX_FORBIDDEN = 6
+_FORCED = column("tree", "is_forced")
 _BEST, _ALTERNATIVE, _ODDS, _CONFIDENCE_IF_BEST, _CONFIDENCE_IF_ALTERNATIVE = (
     column("tree", name)
     for name in ("is_best", "is_alternative", "log_odds", "confidence_if_best", "confidence_if_alternative")
@@ -35,48 +39,62 @@ class _Candidate(NamedTuple):
 
     minus_reach: float
     parent: int
-    rank: int
+    rank: int  # among its siblings; -1 for one that a grammar forces
+    token: int
     depth: int
-    column: int
-    log_odds: float
-    confidence: float
+    column: int | None  # in the lattice, which may lack a forced token
+    state: GrammarState | None
+    log_odds: float = 0.0
+    confidence: float = 0.0
 
 
-def _children(lattice: Lattice, parent: int, depth: int, before: int, reach: float, most: int) -> list[_Candidate]:
-    scores = lattice.base[depth] + lattice.markov[depth, before]
+def _children(lattice: Lattice, node: _Candidate, index: int, most: int) -> list[_Candidate]:
+    depth, state, reach = node.depth + 1, node.state, -node.minus_reach
+    if state and state.forced:
+        token = state.forced[0]
+        columns = np.flatnonzero(lattice.candidates[depth : depth + 1] == token).tolist()
+        return [_Candidate(-reach, index, -1, token, depth, next(iter(columns), None), state.after(token))]
+    if depth >= len(lattice.base):
+        return []
+    scores, confidence = lattice.base[depth], 0.0
+    if node.column is not None:
+        scores = scores + lattice.markov[depth, node.column]
+        confidence = _bounded(float(lattice.confidence[depth, node.column]))
     best = int(scores.argmax())
     weights = np.exp(scores - scores[best])
-    total, confidence = float(weights.sum()), _bounded(float(lattice.confidence[depth, before]))
-    children: list[_Candidate] = []
-    while True:
-        share = float(weights[best]) / total
+    total, children = float(weights.sum()), list[_Candidate]()
+    for _ in range(most + _MAX_FORBIDDEN):
+        weight, token = float(weights[best]), int(lattice.candidates[depth, best])
+        share = min(weight / max(total, 1e-6), 1.0)
         odds = _bounded(math.log((share + 1e-9) / (1 - share + 1e-6)))
         own = reach / (1 + math.exp(-odds))
-        if children and own < _LEAST_REACH:
-            return children
-        children.append(_Candidate(-own, parent, len(children), depth, best, odds, confidence))
-        if len(children) == most:
-            return children
+        if len(children) == most or (children and own < _LEAST_REACH):
+            break
+        following = state and state.after(token)
+        if following or not state:
+            children.append(_Candidate(-own, index, len(children), token, depth, best, following, odds, confidence))
+        else:
+            total -= weight
         weights[best] = 0
         best = int(weights.argmax())
+    return children
 
 
-def grow_tree(lattice: Lattice, branches: int) -> Guesses:
+def grow_tree(lattice: Lattice, branches: int, state: GrammarState | None = None) -> Guesses:
+    """Under a grammar, only through the tokens that it allows."""
     taken: list[_Candidate] = []
     with np.errstate(all="ignore"):
-        frontier = _children(lattice, -1, 0, 0, 1.0, branches)
+        frontier = _children(lattice, _Candidate(-1.0, -1, 0, 0, -1, 0, state), -1, branches)
         while frontier and len(taken) < MAX_TREE:
             taken.append(node := heapq.heappop(frontier))
-            reach = -node.minus_reach
-            if node.depth + 1 < len(lattice.base) and len(taken) < MAX_TREE and (reach > _LEAST_REACH or branches == 1):
-                for child in _children(lattice, len(taken) - 1, node.depth + 1, node.column, reach, branches):
+            if len(taken) < MAX_TREE and (-node.minus_reach > _LEAST_REACH or branches == 1):
+                for child in _children(lattice, node, len(taken) - 1, branches):
                     heapq.heappush(frontier, child)
     evidence = blank_evidence("tree", len(taken))
     for row, node in zip(evidence, taken, strict=True):
         kind, confidence = (_ALTERNATIVE, _CONFIDENCE_IF_ALTERNATIVE) if node.rank else (_BEST, _CONFIDENCE_IF_BEST)
-        row[kind], row[_ODDS], row[confidence] = 1, node.log_odds, node.confidence
-    tokens = [int(lattice.candidates[node.depth, node.column]) for node in taken]
-    return Guesses("tree", tokens, [node.parent for node in taken], evidence)
+        row[_FORCED if node.rank < 0 else kind], row[_ODDS], row[confidence] = 1, node.log_odds, node.confidence
+    return Guesses("tree", [node.token for node in taken], [node.parent for node in taken], evidence)
 
 
 def head_confidence(tree: Guesses, guess: int) -> float | None:

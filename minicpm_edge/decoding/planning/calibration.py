@@ -20,9 +20,10 @@ PRIORS: dict[GuessSource, dict[str, tuple[float, float]]] = {
         "is_copy_against_draft": (-1.5, 0.8),
         "copy_odds_if_against_draft": (0.7, 0.3),
         "copy_odds_beyond_draft": (1.0, 0.15),
+        "is_forced": (8.0, 0.1),
     },
     "chain": {"constant": (0.0, 0.8), "confidence": (1.0, 0.3)},
-    "copy": {"constant": (1.4, 0.6), "log_run": (1.3, 0.3), "rejoins_after_edit": (1.5, 0.8)},
+    "copy": {"constant": (1.4, 0.6), "log_run": (1.3, 0.3), "rejoins_after_edit": (1.5, 0.8), "is_forced": (8.0, 0.1)},
 }
 # Each round gives back this share of the prior doubt, so that the weights follow a change of subject.
 _FORGETTING = 0.002

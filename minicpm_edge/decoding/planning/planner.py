@@ -20,6 +20,8 @@ _COPY_MARGIN = 1.0
 _FOLLOWING, _HOPE = 0.2, 0.01
 # Reading a draft costs the host's time, a wait, and the first layer's graph before the device starts again.
 _WAIT_SECONDS = 0.0004
+# In tokens: one sure round does not yet speak for the next.
+_FIRST_DOUBT = 0.5
 
 
 class PassTiming(NamedTuple):
@@ -218,5 +220,5 @@ class Planner:
         chain[: len(path)] = survival[path]
         rows = np.arange(2, len(chain) + 2)
         loss = surplus - (1 + np.cumsum(chain) - self._rate * self.costs.passes(rows, shape))
-        last = np.ones_like(loss) if outlook.loss_unread is None else outlook.loss_unread
+        last = loss + _FIRST_DOUBT if outlook.loss_unread is None else outlook.loss_unread
         outlook.loss_unread = last + _FOLLOWING * (loss - last)

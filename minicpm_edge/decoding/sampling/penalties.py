@@ -13,7 +13,7 @@ def penalized(
 ) -> mx.array:
     """Each row also counts the guesses on its own path, as if they were committed. `tokens` are the rows' own."""
     penalty = settings.repetition_penalty
-    if penalty == 1 or not uses:
+    if not uses or (penalty == 1 and not settings.presence_penalty and not settings.frequency_penalty):
         return logits
     ids, counts = mx.array(list(uses), mx.uint32), mx.array(list(uses.values()), mx.float32)[None]
     if tokens is not None and len(parents) > 1:
@@ -26,4 +26,11 @@ def penalized(
     logits, places = logits.astype(mx.float32), mx.broadcast_to(ids, counts.shape)
     before = mx.take_along_axis(logits, places, axis=1)
     lowered = mx.where(before > 0, before / penalty, before * penalty)
+    lowered = lowered - settings.presence_penalty - settings.frequency_penalty * counts
     return mx.put_along_axis(logits, places, mx.where(counts > 0, lowered, before), axis=1)
+
+
+def biased(logits: mx.array, bias: Mapping[int, float] | None) -> mx.array:
+    if not bias:
+        return logits
+    return logits + mx.zeros(logits.shape[1]).at[mx.array(list(bias))].add(mx.array(list(bias.values())))

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from minicpm_edge.decoding.sampling.guide import GrammarState, Guide
 from minicpm_edge.decoding.sampling.largest import largest
 from minicpm_edge.decoding.sampling.noise import Noise
 from minicpm_edge.decoding.sampling.nucleus import finish_nucleus, integers, tries_for, try_nucleus
-from minicpm_edge.decoding.sampling.penalties import penalized
+from minicpm_edge.decoding.sampling.penalties import biased, penalized
 from minicpm_edge.models.attention import ancestry, is_chain
 from minicpm_edge.options import Sampling
 
@@ -41,6 +42,12 @@ class Choice:
         return integers(self.tokens)[row]
 
 
+@mx.compile
+def _masked(logits: mx.array, masks: mx.array) -> mx.array:
+    bits = masks[:, :, None] & mx.array([1 << bit for bit in range(8)], mx.uint8)
+    return mx.where(bits.reshape(masks.shape[0], -1)[:, : logits.shape[1]] > 0, logits, -mx.inf)
+
+
 class Sampler:
     """The coupled rule: the token is argmax(filtered logits / T + noise), whatever was drafted."""
 
@@ -51,7 +58,17 @@ class Sampler:
         self.rejection = rejection and not settings.greedy  # With no noise the two rules are one.
         self.noise = Noise(seed, vocab_size)
         self.dictated: list[int] = []  # the next tokens, whatever the model would choose
+        self.guide: Guide | None = None
         self._uses = Counter(reply)
+
+    @property
+    def step_by_step(self) -> bool:
+        """Whether the next token must be chosen in a plain step."""
+        return bool(self.dictated or (self.guide and self.guide.healing))
+
+    @property
+    def grammar_state(self) -> GrammarState | None:
+        return self.guide.state if self.guide and not self.step_by_step else None
 
     def note(self, tokens: Sequence[int]) -> None:
         """These tokens are now part of the reply."""
@@ -74,7 +91,7 @@ class Sampler:
         return Choice(tokens, outside, lambda row: finish_nucleus(scores[row][None], perturbed[row][None], top_p))
 
     def scores(self, logits: mx.array, block: GuessRows | None) -> mx.array:
-        """Logits after the penalty, the temperature and top-k."""
+        """Logits after the penalties, the mask, the temperature and top-k."""
         scores = self.penalized(logits, block).astype(mx.float32)
         if self.settings.temperature != 1:
             scores = scores / self.settings.temperature
@@ -91,7 +108,9 @@ class Sampler:
 
     def penalized(self, logits: mx.array, block: GuessRows | None) -> mx.array:
         tokens, parents = (block.tokens, block.parents) if block else (None, ())
-        return penalized(logits, self.settings, self._uses, tokens, parents)
+        logits = biased(penalized(logits, self.settings, self._uses, tokens, parents), self.settings.logit_bias)
+        masks = self.guide.masks(parents or (-1,), block.guessed if block else ()) if self.guide else None
+        return logits if masks is None else _masked(logits, mx.array(masks))
 
     def _noise_for(self, position: int, block: GuessRows | None) -> mx.array:
         if block is None or is_chain(block.parents):

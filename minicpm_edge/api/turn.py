@@ -1,0 +1,79 @@
+"""One turn of a chat, with the tools that it runs. At every moment, the history is one that can be sent."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from minicpm_edge.api.asked import Asked
+from minicpm_edge.events import Reply, ToolCall
+from minicpm_edge.runtime.channel import Channel
+from minicpm_edge.runtime.owner import Owner
+from minicpm_edge.text.history import CheckedHistory
+from minicpm_edge.text.messages import Message, from_reply
+
+if TYPE_CHECKING:
+    from minicpm_edge.runtime.session import Session
+
+
+@dataclass
+class ChatState:
+    messages: list[Message]
+    checked: CheckedHistory = field(default_factory=CheckedHistory)
+    owner: Owner = field(default_factory=Owner)
+    channel: Channel | None = None  # of its latest request
+    # The last reply with the calls that it made before it was cancelled, should the caller answer them after all.
+    withheld: Message | None = None
+
+
+class Turn:
+    def __init__(self, session: "Session", state: ChatState, asked: Asked, tool_steps: int) -> None:
+        self._session, self._state, self._asked, self._steps_left = session, state, asked, tool_steps
+        self._channel: Channel | None = None
+        self._before: list[Message] = []
+        self._done: list[tuple[ToolCall, Message]] = []
+
+    def ask(self, messages: list[Message]) -> Channel:
+        entries = self._state.checked.entries(messages)
+        question = self._session.prompter.check_history(entries, self._asked.options, self._state.owner)
+        self._session.check_open()
+        self._asked.prefix = question.prefix
+        self._before, self._done = messages[: -1 if entries[-1].continued else None], []
+        self._channel = self._state.channel = Channel(self._record)
+        return self._session.submit(question, self._channel)
+
+    def _record(self, reply: Reply) -> None:
+        """Calls that this turn is to run join the history one by one, each with its result."""
+        whole = from_reply(reply, reply.tool_calls, self._asked.prefix)
+        pending = reply.finish_reason != "cancelled" and not (
+            self._steps_left and (self.calls(reply) or reply.finish_reason == "length")
+        )
+        self._state.withheld = None if pending or not reply.tool_calls else whole
+        self._state.messages[:] = [*self._before, whole if pending else from_reply(reply, [], self._asked.prefix)]
+
+    def calls(self, reply: Reply) -> Sequence[ToolCall]:
+        """Those that are this turn's to run."""
+        ours = all(call.name in self._asked.functions for call in reply.tool_calls)
+        return reply.tool_calls if self._steps_left and ours and reply.finish_reason == "tool_calls" else ()
+
+    def run(self, call: ToolCall) -> Any:
+        try:
+            return self._asked.functions[call.name](call.arguments)
+        except Exception as error:
+            return error
+
+    def keep(self, reply: Reply, call: ToolCall, result: Any) -> None:
+        from minicpm_edge.api.tools import result_text
+
+        self._done.append((call, {"role": "tool", "tool_call_id": call.id, "content": result_text(result)}))
+        if self._state.channel is self._channel:  # Or else the chat has moved on without it.
+            calls, results = zip(*self._done, strict=True)
+            self._state.withheld = None
+            self._state.messages[:] = [*self._before, from_reply(reply, calls, self._asked.prefix), *results]
+
+    def go_on(self) -> Channel | None:
+        if self._state.channel is not self._channel:
+            return None
+        self._steps_left -= 1
+        # A call has been made, and the model must now be free to answer.
+        self._asked.options = {k: v for k, v in self._asked.options.items() if k not in ("tool_choice", "prefix")}
+        return self.ask(list(self._state.messages))

@@ -1,0 +1,118 @@
+"""`run --each`: an answer for every line, written in the lines' order while many are being worked on."""
+
+import json
+import queue
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from minicpm_edge import Done, Engine, Error, InputError, Reply, Stream
+from minicpm_edge.cli.attachments import compose
+from minicpm_edge.cli.console import printable, progress_bar, say
+from minicpm_edge.cli.render.playback import why_cut
+from minicpm_edge.cli.settings import Settings
+from minicpm_edge.files import parse_json
+from minicpm_edge.options import ASKING, LOADING
+
+# Lines that are asked ahead, for each that can run, so that one long answer does not leave the other places empty.
+_AHEAD = 8
+
+
+@dataclass
+class _Job:
+    label: dict[str, Any]  # the line's number, and its own id if it has one
+    work: Stream | Error
+
+
+class Each:
+    def __init__(self, engine: Engine, settings: Settings, files: Sequence[str], instruction: str) -> None:
+        self._engine, self._settings, self._files, self._instruction = engine, settings, files, instruction
+
+    def _ask(self, line: str, label: dict[str, Any]) -> Stream:
+        record = parse_json(line, "The line", "Put one object on each line.") if line.lstrip().startswith("{") else {}
+        label |= {"id": record["id"]} if isinstance(record.get("id"), str | int) else {}
+        if "prompt" not in record and "messages" not in record:
+            if line.lstrip().startswith("{") and not self._instruction:
+                raise InputError(
+                    'The line has no "prompt" or "messages". Add one, or give an instruction to apply to it.'
+                )
+            record = {"prompt": line}
+        options = self._settings.asking | {name: value for name, value in record.items() if name in ASKING}
+        messages = record.get("messages")
+        if messages is None:
+            if not isinstance(record.get("prompt"), str) or not record["prompt"].strip():
+                raise InputError('The line\'s "prompt" is not text. Give a string.')
+            text = compose(*self._files, record["prompt"], self._instruction)
+            if options.get("raw"):
+                return self._engine.stream(text, **options)
+            messages = [{"role": "user", "content": text}]
+        elif not isinstance(messages, list) or not messages or not isinstance(messages[0], dict):
+            raise InputError('The line\'s "messages" is not a list of messages. Give each a role and content.')
+        elif self._files or self._instruction:
+            messages = [*messages, {"role": "user", "content": compose(*self._files, self._instruction)}]
+        system = record.get("system", self._settings.system)
+        has_own = messages[0].get("role") in ("system", "developer")
+        return self._engine.stream(
+            [{"role": "system", "content": system}] * bool(system and not has_own) + messages, **options
+        )
+
+    def _feed(self, lines: Iterator[str | InputError], jobs: "queue.Queue[_Job | BaseException | None]") -> None:
+        try:
+            for number, line in enumerate(lines, start=1):
+                label: dict[str, Any] = {"line": number}
+                try:
+                    if isinstance(line, InputError):
+                        raise line
+                    if line.strip():
+                        jobs.put(_Job(label, self._ask(line, label)))
+                except InputError as error:
+                    jobs.put(_Job(label, error))
+            jobs.put(None)
+        except BaseException as error:
+            jobs.put(error)
+
+    def run(self, lines: Iterator[str | InputError], as_json: bool) -> int:
+        """The exit code."""
+        if not self._settings.asking.get("raw"):
+            self._engine.count_tokens("", **self._settings.asking)  # An option that is wrong is so for every line.
+        places = self._settings.loading.get("max_concurrent", LOADING["max_concurrent"].default)
+        jobs: queue.Queue[_Job | BaseException | None] = queue.Queue(_AHEAD * places)
+        # On a thread of its own, so that answers are written while the input is silent.
+        threading.Thread(target=self._feed, args=(lines, jobs), daemon=True).start()
+        failed = False
+        with progress_bar() as bar:
+            task = bar.add_task("Answered", total=None)
+            while job := jobs.get():
+                if isinstance(job, BaseException):
+                    raise job
+                outcome = _finished(job.work)
+                failed |= isinstance(outcome, Error)
+                if sys.stdout.isatty():
+                    bar.stop()
+                self._write(job.label, outcome, as_json)
+                bar.advance(task)
+                bar.start() if sys.stdout.isatty() else None
+        return int(failed)
+
+    def _write(self, label: dict[str, Any], outcome: Reply | Error, as_json: bool) -> None:
+        if isinstance(outcome, Error):
+            fields, text, remarks = (
+                {"error": str(outcome)},
+                f"error: {outcome}",
+                [str(outcome)] * (not sys.stdout.isatty()),
+            )
+        else:
+            fields, text = asdict(outcome), outcome.text
+            remarks = [*outcome.notices, *filter(None, [why_cut(outcome, self._engine.info.max_context)])]
+        print(json.dumps(label | fields) if as_json else printable(text.strip("\n")).replace("\n", "\\n"), flush=True)
+        for remark in remarks:
+            say(f"Line {label['line']}: {remark}", "yellow")
+
+
+def _finished(work: Stream | Error) -> Reply | Error:
+    try:
+        return work if isinstance(work, Error) else next(event.reply for event in work if isinstance(event, Done))
+    except Error as error:
+        return error

@@ -1,0 +1,90 @@
+"""Each declared option as a flag, and its value as it is typed."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import click
+from click.shell_completion import CompletionItem
+
+from minicpm_edge import InputError
+from minicpm_edge.checkpoint.catalog import TARGETS
+from minicpm_edge.files import parse_json, read_text
+from minicpm_edge.options import ASKING, LOADING, SYSTEM, Option
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+_DECLARED = LOADING | ASKING | SYSTEM
+_NAMES = {"model": tuple(TARGETS), "draft": ("auto", "none")}
+_PATHS = ("model", "draft", "adapter", "cache_dir", "schema", "grammar")
+
+
+def with_flags(declared: Mapping[str, Option]) -> dict[str, Option]:
+    return {name: option for name, option in declared.items() if option.rule.spelling}
+
+
+def _click_type(option: Option) -> Any:
+    spelling = option.rule.spelling
+    if isinstance(spelling, tuple):
+        return click.Choice(spelling)
+    return click.types.convert_type(str if spelling in (list, dict) else spelling)
+
+
+def _meant(name: str, shown: str, value: Any) -> Any:
+    rule = _DECLARED[name].rule
+    if rule.spelling is dict:
+        inline = value.lstrip().startswith(("{", "["))
+        value = parse_json(
+            value if inline else read_text(value), shown if inline else value, "Give JSON, or a file that holds it."
+        )
+    elif name == "grammar" and (os.path.isfile(os.path.expanduser(value)) or ":" not in value):
+        value = read_text(value)
+    elif name == "choices" and len(value) == 1:
+        value = [choice.strip() for choice in value[0].split(",")]
+    return rule.check(shown, value)
+
+
+def from_text(name: str, *words: str) -> Any:
+    """Only an option that may be repeated takes more than one word."""
+    option = _DECLARED[name]
+    try:
+        values = [_click_type(option).convert(word, None, None) for word in words]
+    except click.BadParameter as error:
+        raise InputError(f"{name} cannot be set: {error.message}") from None
+    return _meant(name, name, values if option.rule.spelling is list else values[0])
+
+
+def complete_path(context: click.Context, flag: click.Parameter, typed: str) -> list[CompletionItem]:
+    named = [CompletionItem(name) for name in _NAMES.get(flag.name or "", ()) if name.startswith(typed)]
+    return named or [CompletionItem(typed, type="file")]
+
+
+def _flag(name: str, option: Option) -> Callable[[Command], Command]:
+    flag = "--" + name.replace("_", "-")
+
+    def check(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
+        try:
+            return None if value is None or value == () or context.resilient_parsing else _meant(name, flag, value)
+        except InputError as error:
+            raise click.UsageError(str(error), context) from None
+
+    if option.rule.spelling is bool:
+        return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=option.help)
+    return click.option(
+        flag,
+        type=_click_type(option),
+        multiple=option.rule.spelling is list,
+        callback=check,
+        help=option.help,
+        shell_complete=complete_path if name in _PATHS else None,
+    )
+
+
+def flags(*groups: Mapping[str, Option], without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+    """A flag for each of these options: its name, with hyphens."""
+
+    def decorate(command: Command) -> Command:
+        for name, option in reversed([item for group in groups for item in with_flags(group).items()]):
+            command = command if name in without else _flag(name, option)(command)
+        return command
+
+    return decorate

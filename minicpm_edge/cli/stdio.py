@@ -1,0 +1,56 @@
+"""Standard input and output, whatever they are connected to."""
+
+import io
+import os
+import select
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+
+from minicpm_edge import InputError
+from minicpm_edge.files import read_lines, read_stream
+
+_NAME = "Standard input"
+_PATIENCE_SECONDS = 1.5
+
+
+def open_streams() -> None:
+    """A stream that is closed reads as empty or swallows what it is given, and its number is not reused."""
+    closed = sys.stdout is None
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115  (for the life of the process)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+            with suppress(OSError):
+                os.set_blocking(stream.fileno(), True)
+    if closed:
+        raise InputError("Standard output is closed, so there is nowhere to answer. Redirect it to a file instead.")
+
+
+def close_streams() -> None:
+    """What could not be written has been reported once. Python's own flush at exit must not do so again."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _say_if_silent() -> None:
+    if not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
+        print("Waiting for standard input. If there is none to come, add < /dev/null.", file=sys.stderr, flush=True)
+
+
+def piped_text() -> str:
+    if sys.stdin.isatty():
+        return ""
+    _say_if_silent()
+    return read_stream(sys.stdin.fileno(), _NAME).strip("\n")
+
+
+def piped_lines(impatient: bool = False) -> Iterator[str | InputError]:
+    if impatient:
+        _say_if_silent()
+    return read_lines(sys.stdin.fileno(), _NAME)

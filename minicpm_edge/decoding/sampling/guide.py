@@ -1,0 +1,139 @@
+"""Which tokens may come next: under a grammar, and while a cut token is being healed."""
+
+from collections.abc import Sequence, Set
+from typing import Any, Protocol
+
+import numpy as np
+
+from minicpm_edge.errors import ModelError
+
+
+class Spellings(Protocol):
+    size: int
+    end_ids: frozenset[int]
+
+    @property
+    def tokens(self) -> list[bytes]: ...
+
+    def starting_with(self, start: bytes) -> list[int]: ...
+
+    def starts_of(self, data: bytes) -> list[int]: ...
+
+
+class _Cursor:
+    """One matcher serves every path, by rolling back and going forward. A copy would cost its whole history."""
+
+    def __init__(self, matcher: Any, end_ids: Set[int]) -> None:
+        self.matcher, self.end_ids = matcher, end_ids
+        self.path: list[GrammarState] = []  # the states that it has passed, by depth
+
+    def move_to(self, state: "GrammarState") -> Any:
+        ahead = []
+        while state.parent and self.path[state.depth - 1 : state.depth] != [state]:
+            ahead.append(state)
+            state = state.parent
+        if len(self.path) > state.depth:
+            self.matcher.rollback(len(self.path) - state.depth)
+            del self.path[state.depth :]
+        for state in reversed(ahead):
+            self.matcher.consume_token(state.token)
+            self.path.append(state)
+        return self.matcher
+
+
+class GrammarState:
+    """The grammar after some path of tokens. What it works out is kept, for the tree and the masks to share."""
+
+    def __init__(self, cursor: _Cursor, parent: "GrammarState | None" = None, token: int = 0) -> None:
+        self._cursor, self.parent, self.token = cursor, parent, token
+        self.depth: int = parent.depth + 1 if parent else 0
+        self._next: dict[int, GrammarState | None] = {}
+        self._mask: np.ndarray | None = None
+        self._forced: list[int] | None = None
+
+    @property
+    def forced(self) -> list[int]:
+        """The tokens that the grammar leaves no choice about."""
+        if self._forced is None:
+            self._forced = self._cursor.move_to(self).compute_ff_tokens()
+        return self._forced
+
+    def after(self, token: int) -> "GrammarState | None":
+        """None for a token that cannot come next, or that ends the turn."""
+        if token not in self._next:
+            state = GrammarState(self._cursor, self, token)
+            if self._forced:
+                # In forced text the matcher accepts any spelling, and the mask only one.
+                fits, state._forced = token == self._forced[0], self._forced[1:] or None
+            elif token in self._cursor.end_ids:
+                fits = False
+            else:
+                fits = (
+                    self.allows(token)
+                    if self._mask is not None
+                    else self._cursor.move_to(self).validate_tokens([token])
+                )
+            self._next[token] = state if fits else None
+        return self._next[token]
+
+    @property
+    def mask(self) -> np.ndarray:
+        """A bit for each token, low bit first."""
+        if self._mask is None:
+            self._mask = np.frombuffer(self._cursor.move_to(self).compute_bitmask(), np.uint8)
+        return self._mask
+
+    def allows(self, token: int) -> bool:
+        return bool(self.mask[token // 8] >> token % 8 & 1)
+
+    def leave(self, token: int) -> "GrammarState":
+        """The state after a token that is committed. This one is never asked again, and lets go of what it knows."""
+        following = self._next.get(token) or GrammarState(self._cursor, self, token)
+        self._next, self._mask = {}, None
+        return following
+
+
+class Guide:
+    def __init__(self, spellings: Spellings, matcher: Any, to_spell: list[int]) -> None:
+        """The reply must first spell the text of the tokens `to_spell`, with these or with longer ones."""
+        self._spellings = spellings
+        self._cursor = _Cursor(matcher, spellings.end_ids)
+        self.state = GrammarState(self._cursor) if matcher else None
+        self._usual, self._unspelled = to_spell, b"".join(spellings.tokens[token] for token in to_spell)
+
+    @property
+    def healing(self) -> bool:
+        return bool(self._unspelled)
+
+    def follow(self, tokens: Sequence[int]) -> None:
+        """Raises if the grammar could not vouch for one of these, which the target has chosen."""
+        for token in tokens:
+            if self._unspelled:
+                self._unspelled = self._unspelled[len(self._spellings.tokens[token]) :]
+                self._usual = self._usual[1:] if self._usual[:1] == [token] else []
+            if self.state:
+                # A matcher that has failed allows only the end of the turn, which would pass for a clean stop.
+                if not self.state.allows(token) or self._cursor.matcher.is_error():
+                    cause = " ".join(self._cursor.matcher.get_error().split())[:200] or "no token fits"
+                    raise ModelError(f"Its grammar could not be followed ({cause}). Simplify the schema or grammar.")
+                self.state = self.state.leave(token)
+
+    def masks(self, parents: Sequence[int], guessed: Sequence[int]) -> np.ndarray | None:
+        """[rows, bytes]: each row's mask, from the state after its own path. No path leads past a forbidden guess."""
+        if self._unspelled:
+            return self._healing_mask()[None]
+        if not self.state:
+            return None
+        states: list[GrammarState | None] = [self.state]
+        for parent, token in zip(parents[1:], guessed, strict=True):
+            before = states[parent]
+            states.append(before and before.after(token))
+        return np.stack([(state or self.state).mask for state in states])
+
+    def _healing_mask(self) -> np.ndarray:
+        spellings, allowed = self._spellings, np.zeros(-(-self._spellings.size // 32) * 32, bool)
+        allowed[spellings.starting_with(self._unspelled)] = True
+        # Left to choose among all the shorter tokens, a model takes a common one and spells the rest badly.
+        allowed[self._usual[:1] if self._usual and not self.state else spellings.starts_of(self._unspelled)] = True
+        mask = np.packbits(allowed, bitorder="little")
+        return mask & self.state.mask[: len(mask)] if self.state else mask

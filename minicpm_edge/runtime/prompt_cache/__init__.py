@@ -1,0 +1,1 @@
+"""Warm contexts on disk. docs/prompt-cache.md gives the format."""

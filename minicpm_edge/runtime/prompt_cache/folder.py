@@ -1,0 +1,130 @@
+"""The cache's files: their size, who has used them, and which go first. No MLX, and no lock.
+
+Every file appears by a rename and may vanish at any moment, so any number of processes can share the folder.
+"""
+
+import hashlib
+import os
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Iterable, Set
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+BLOCK = ".safetensors"
+_CLAIM, _CHAT, _PARTIAL = ".claim", ".chat", ".partial"
+# The folder may be one that holds other things too.
+_OURS = re.compile(r"[0-9a-f]{16,32}(-[0-9a-f]{1,32})?\.(safetensors|claim|chat|partial)")
+_DISK_TO_SPARE = 3_000_000_000
+_MAX_RECORDS = 2000
+
+
+def default_folder() -> Path:
+    home = os.environ.get("MINICPM_EDGE_HOME")
+    return (Path(home) if home else platformdirs.user_cache_path("minicpm-edge")) / "prompt-cache"
+
+
+def _chat_key(path: str | os.PathLike[str]) -> str:
+    return hashlib.blake2b(os.fsencode(os.path.realpath(os.path.expanduser(path))), digest_size=8).hexdigest()
+
+
+def _is_alive(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except (OSError, OverflowError) as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+class CacheFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def names(self, suffix: str = "") -> list[str]:
+        try:
+            return [name for name in os.listdir(self.path) if name.endswith(suffix) and _OURS.fullmatch(name)]
+        except OSError:
+            return []
+
+    def _oldest_first(self, names: Iterable[str]) -> list[tuple[int, int, str]]:
+        found = []
+        for name in names:
+            with suppress(OSError):
+                status = (self.path / name).stat()
+                found.append((status.st_mtime_ns, status.st_size, name))
+        return sorted(found)
+
+    def size(self) -> int:
+        return sum(size for _, size, _ in self._oldest_first(self.names()))
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with suppress(OSError):
+                (self.path / name).unlink()
+
+    def write(self, name: str, data: bytes) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        partial = self.path / f"{secrets.token_hex(8)}-{os.getpid():x}{_PARTIAL}"
+        try:
+            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                file.write(data)
+            partial.replace(self.path / name)
+        finally:
+            self.remove([partial.name])
+
+    def touch(self, chain: list[str]) -> None:
+        """A block is useless without those before it, so they look the more recently used."""
+        now = time.time_ns()
+        for index, name in enumerate(chain):
+            with suppress(OSError):
+                os.utime(self.path / name, ns=(now, now - 1000 * index))
+
+    def make_room(self, needed: int, budget: int, spared: Set[str]) -> int:
+        """Remove the least recently used until `needed` more bytes fit, and give the bytes that now do."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        names = self.names()
+        self.remove(n for n in names if n.endswith(_PARTIAL) and not _is_alive(int(n.split(".")[0].split("-")[-1], 16)))
+        if len(records := [name for name in names if name.endswith((_CLAIM, _CHAT))]) > _MAX_RECORDS:
+            self._drop_old_records(records)
+        files = self._oldest_first(names)
+        free = min(budget - sum(size for _, size, _ in files), shutil.disk_usage(self.path).free - _DISK_TO_SPARE)
+        for _, size, name in files:
+            if free < needed and name.endswith(BLOCK) and name not in spared:
+                self.remove([name])
+                free += size
+        return free
+
+    def _drop_old_records(self, records: list[str]) -> None:
+        """With what only they claim, which nothing could find to delete afterwards."""
+        old = [name for _, _, name in self._oldest_first(records)[: _MAX_RECORDS // 4]]
+        self._forget({name.split(".")[0].split("-")[-1] for name in old})
+
+    def _claimed(self, owner: str) -> set[str]:
+        try:
+            return set(filter(_OURS.fullmatch, (self.path / f"{owner}{_CLAIM}").read_text("ascii", "replace").split()))
+        except OSError:
+            return set()
+
+    def claim(self, owner: str, blocks: Iterable[str]) -> None:
+        kept = self._claimed(owner) & set(self.names(BLOCK))
+        self.write(f"{owner}{_CLAIM}", "\n".join(sorted({*kept, *blocks})).encode())
+
+    def link(self, owner: str, chat: str | os.PathLike[str]) -> None:
+        """Note that this owner's chat is saved in that file, if it has anything here."""
+        with suppress(OSError):
+            (self.path / f"{owner}{_CLAIM}").stat()
+            self.write(f"{_chat_key(chat)}-{owner}{_CHAT}", b"")
+
+    def forget_chat(self, chat: str | os.PathLike[str]) -> None:
+        """Delete what only this saved chat used."""
+        key = _chat_key(chat)
+        self._forget({name[len(key) + 1 : -len(_CHAT)] for name in self.names(_CHAT) if name.startswith(key)})
+
+    def _forget(self, owners: set[str]) -> None:
+        others = {name.removesuffix(_CLAIM) for name in self.names(_CLAIM)} - owners
+        self.remove(set[str]().union(*map(self._claimed, owners)).difference(*map(self._claimed, others)))
+        self.remove(name for name in self.names() if name.split(".")[0].split("-")[-1] in owners)

@@ -1,0 +1,110 @@
+"""Moves contexts between memory and disk. The MLX thread only copies a block at a time, between passes."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from time import perf_counter
+
+import mlx.core as mx
+import numpy as np
+
+from minicpm_edge.decoding.context import Context
+from minicpm_edge.errors import Error
+from minicpm_edge.prefixes import common_prefix
+from minicpm_edge.runtime.owner import Owner
+from minicpm_edge.runtime.prompt_cache import blocks
+from minicpm_edge.runtime.prompt_cache.blocks import Link
+from minicpm_edge.runtime.prompt_cache.folder import BLOCK, CacheFolder
+from minicpm_edge.runtime.threads import DISK_THREAD, MLX_THREAD
+
+_SHORTEST_STORED, _LEAST_GAIN = 256, 16
+_BYTES_A_STEP = 50_000_000
+# A context that waits to be written stays in memory, evicted or not.
+_MAX_WAITING = 16
+_HEADER_BYTES = 1024
+
+
+class Store:
+    def __init__(self, folder: CacheFolder, budget: int, identity: str) -> None:
+        self._folder, self._budget = folder, budget
+        self._identity = f"{identity}/{mx.default_device()}/{getattr(mx, '__version__', '')}"
+        self._nobody = Owner()  # of what no chat owns
+        self._token_seconds = 0.0
+        self._waiting: list[Context] = []
+
+    def restore(self, context: Context, tokens: list[int], prefill_seconds: float | None) -> Iterator[None]:
+        """Extend the context along `tokens` as far as the disk has them, yielding between batches of blocks."""
+        if len(tokens) - context.length < _LEAST_GAIN:
+            return
+        if prefill_seconds is not None and prefill_seconds < self._token_seconds:
+            self._token_seconds *= 0.9  # The disk may only have been busy.
+            return
+        chains = (blocks.stored_prefix(self._folder, f"{self._identity}/{d}", tokens) for d in {True, context.drafting})
+        links = max(chains, key=lambda links: links[-1].end if links else 0)
+        if not links or links[-1].end - context.length < _LEAST_GAIN:
+            return
+        self._folder.touch([link.name for link in links])
+        began, rows, size = perf_counter(), 0, 0
+        for link in (link for link in links if link.end > context.length):
+            if not (caches := blocks.read(self._folder, link)):
+                break
+            skip = context.length - link.start
+            context.append(link.tokens[skip:], [cache[:, :, skip : len(link.tokens)] for cache in caches])
+            rows, size = rows + len(link.tokens) - skip, size + sum(cache.nbytes for cache in caches)
+            if size > _BYTES_A_STEP:
+                mx.eval(context.buffers)
+                self._token_seconds = (perf_counter() - began) / rows
+                yield
+                began, rows, size = perf_counter(), 0, 0
+
+    def save(self, context: Context, owner: Owner | None) -> None:
+        if context.length >= _SHORTEST_STORED and len(self._waiting) < _MAX_WAITING:
+            with suppress(Error):  # The process is exiting.
+                drafted = context.draft_length == context.length
+                DISK_THREAD.post(
+                    partial(self._write, list(context.tokens), drafted, context.token_bytes, owner or self._nobody)
+                )
+                self._waiting.append(context)
+
+    def _export(self, tokens: list[int], link: Link, drafted: bool) -> list[np.ndarray] | None:
+        """On the MLX thread. The context may have been rewound for another request by now."""
+        context = self._waiting[0]
+        held = min(common_prefix(context.tokens, tokens), context.draft_length if drafted else context.length)
+        return context.export(link.start, link.end, drafted) if held >= link.end else None
+
+    def _write(self, tokens: list[int], drafted: bool, token_bytes: int, owner: Owner) -> None:
+        """On the disk thread. A disk that is full or read-only costs only the entry."""
+        try:
+            with suppress(OSError):
+                self._write_chain(tokens, drafted, token_bytes, owner)
+        finally:
+            MLX_THREAD.call(lambda: self._waiting.pop(0) and None)
+
+    def _write_chain(self, tokens: list[int], drafted: bool, token_bytes: int, owner: Owner) -> None:
+        folder, names = self._folder, set(self._folder.names(BLOCK))
+        links, outgrown = list(blocks.chain(f"{self._identity}/{drafted}", tokens)), []
+        first_new = next((index for index, link in enumerate(links) if link.name not in names), None)
+        for other in blocks.siblings(folder, names, links[first_new]) if first_new is not None else ():
+            assert first_new is not None
+            shared = common_prefix(other.tokens, links[first_new].tokens)
+            if shared == len(links[first_new].tokens):
+                links[first_new] = other
+            elif shared == len(other.tokens):
+                outgrown.append(other.name)
+        whole, new = [link.name for link in links], [link for link in links if link.name not in names]
+        sizes = [len(link.tokens) * (token_bytes + 4) + _HEADER_BYTES for link in new]
+        record = sum(map(len, whole)) + len(whole)
+        free = folder.make_room(min(sum(sizes) + record, self._budget), self._budget, set(whole)) - record
+        if free < 0:
+            return
+        folder.claim(owner.name, whole)
+        for file in list(owner.files):
+            folder.link(owner.name, file)
+        for link, size in zip(new, sizes, strict=True):
+            if (free := free - size) < 0 or not (
+                caches := MLX_THREAD.call(partial(self._export, tokens, link, drafted))
+            ):
+                break
+            folder.write(link.name, blocks.packed(link, caches))
+            folder.remove(outgrown)
+        folder.touch(whole)

@@ -1,0 +1,235 @@
+"""A prompt and its options: checked on the caller's thread, and then turned into token ids on the text thread."""
+
+import math
+import reprlib
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from minicpm_edge.checkpoint.configs import generation_defaults
+from minicpm_edge.checkpoint.inspection import Checkpoint
+from minicpm_edge.decoding.sampling.guide import Guide
+from minicpm_edge.errors import ContextError, InputError, ModelError
+from minicpm_edge.events import Reply
+from minicpm_edge.limits import MAX_CHARACTERS_PER_TOKEN, MAX_OPTION_CHARACTERS, MAX_VALUES
+from minicpm_edge.models.config import TargetConfig
+from minicpm_edge.options import ASKING, THINKING_PENALTY, Sampling, Settled, check_text, is_whole
+from minicpm_edge.runtime.owner import Owner
+from minicpm_edge.runtime.request import Question, Request
+from minicpm_edge.text.calls import OPEN
+from minicpm_edge.text.declarations import tool_schemas
+from minicpm_edge.text.folder import TextFiles
+from minicpm_edge.text.history import arrange, for_template
+from minicpm_edge.text.holding import choose_tools, grammar_for
+from minicpm_edge.text.messages import Entry, Message, entries_of, from_reply
+from minicpm_edge.text.template import Template
+from minicpm_edge.text.transcripts import Transcripts
+from minicpm_edge.text.vocabulary import Vocabulary
+from minicpm_edge.text.window import LEAST_TOKENS, weight
+from minicpm_edge.text.writer import ReplyRules
+
+_MAX_NOTICES = 8
+
+
+def _besides_messages(question: Question) -> int:
+    """The characters of all else that goes into the prompt."""
+    return len(question.text or "") + len(question.prefix) + (len(repr(question.tools)) if question.tools else 0)
+
+
+class Prompter:
+    def __init__(self, target: Checkpoint[TargetConfig], name: str, max_context: int) -> None:
+        self._name, self._max_context, self._vocab_size = name, max_context, target.config.vocab_size
+        files = TextFiles(target.folder)
+        self.tokenizer = files.tokenizer()
+        if self.tokenizer.size > self._vocab_size:
+            raise ModelError(
+                f"The tokenizer in {target.folder} has {self.tokenizer.size:,} tokens, but the model has "
+                f"{self._vocab_size:,}. Use the tokenizer that came with the model."
+            )
+        self.template = Template(files, self.tokenizer)
+        self.transcripts = Transcripts(self.template, self.tokenizer)
+        self.sampling, end_ids = generation_defaults(target.file)
+        self.end_ids = frozenset(end_ids | self.template.end_ids)
+        self.vocabulary = Vocabulary(self.tokenizer, self._vocab_size, self.end_ids)
+
+    def check(self, prompt: Any, options: Mapping[str, Any], most_items: int | None = None) -> Question:
+        """Quick enough for a UI thread: nothing is tokenized here. The options have been checked one by one."""
+        if isinstance(prompt, str):
+            check_text(prompt, "The prompt")
+            if options.get("raw"):
+                return replace(self._question(options), text=prompt)
+            prompt = [{"role": "user", "content": prompt}]
+        if not isinstance(prompt, list | tuple) or not prompt:
+            raise InputError(f"The prompt is {reprlib.repr(prompt)}. Give a string, messages or token ids.")
+        if len(prompt) >= (most_items or max(2, self._max_context // (1 if is_whole(prompt[0]) else LEAST_TOKENS))):
+            return replace(
+                self._question(options), too_long=f"{len(prompt):,} {'tokens' if is_whole(prompt[0]) else 'messages'}"
+            )
+        if is_whole(prompt[0]):
+            return replace(self._question(options), ids=self.check_ids(prompt, "The prompt"))
+        return self.check_history(entries_of(prompt), options, None)
+
+    def check_ids(self, ids: Sequence[Any], what: str) -> list[int]:
+        for item in ids:
+            if not is_whole(item) or not 0 <= item < self._vocab_size:
+                raise InputError(f"{what} holds {reprlib.repr(item)}. Token ids are 0 to {self._vocab_size - 1}.")
+        return list(map(int, ids))
+
+    def check_history(self, entries: Sequence[Entry], options: Mapping[str, Any], owner: Owner | None) -> Question:
+        if options.get("raw"):
+            raise InputError("raw continues a string, and these are messages. Leave it out, or use prefix.")
+        # What cannot be read is refused when it is new, and from then on must not fail every turn.
+        entries[-1].refuse_unreadable()
+        messages, notices = arrange(entries), [notice for entry in entries for notice in entry.notices]
+        if len(notices) > _MAX_NOTICES:
+            notices[_MAX_NOTICES:] = [f"The history has {len(notices) - _MAX_NOTICES:,} more such parts."]
+        if entries[-1].continued:
+            options = {**options, "prefix": messages.pop()["content"] + options.get("prefix", "")}
+        elif messages and messages[-1]["role"] == "assistant":
+            notices.append(
+                "The history ends with a reply, so a new one follows it. To continue it, pass its text as prefix."
+            )
+        if not messages:
+            raise InputError("The history holds nothing that the model can answer. Add a user's message.")
+        question = self._question(options)
+        return replace(question, messages=messages, owner=owner, notices=(*notices, *question.notices))
+
+    def _question(self, given: Mapping[str, Any]) -> Question:
+        options = Settled(ASKING, given)
+        if options.think and not self.template.can_think:
+            raise InputError(f"{self._name} cannot think: its chat template has no such mode. Leave out think.")
+        if options.tools and not self.template.can_call_tools:
+            raise InputError(f"{self._name} cannot call tools: its chat template has no format. Leave out tools.")
+        if options.raw and (options.think or options.tools):
+            raise InputError("raw has no template, and think and tools need one. Leave out one or the other.")
+        advised = {"repetition_penalty": THINKING_PENALTY} if options.think else {}
+        sampling = Sampling(**vars(self.sampling) | advised | dict(given))
+        self.check_ids(list(sampling.logit_bias or ()), "logit_bias")
+        tools = tool_schemas(options.tools)
+        callable_tools, choice = choose_tools(tools, options.tool_choice)
+        if tools and not callable_tools and OPEN in self.tokenizer.added:
+            sampling.logit_bias = (sampling.logit_bias or {}) | {self.tokenizer.added[OPEN]: -math.inf}
+        grammar, notices = grammar_for(options, callable_tools, choice, self.tokenizer.added), []
+        if grammar and options.stop and (grammar.held_answer or choice != "auto"):
+            options.stop, notices = (
+                (),
+                ["stop does not apply to a held reply, which would no longer fit if it were cut."],
+            )
+        return Question(
+            prefix=options.prefix,
+            options=options,
+            sampling=sampling,
+            tools=tools,
+            callable_tools=callable_tools,
+            grammar=grammar,
+            notices=tuple(notices),
+        )
+
+    def encode(self, question: Question, messages: list[Message] | None = None) -> list[int]:
+        """Without the prefix."""
+        if question.text is not None:
+            return self.tokenizer.opening() + self.tokenizer.encode(question.text)
+        tools = list(question.tools.values())
+        return question.ids or self.transcripts.encode(messages or question.messages, tools, question.options.think)
+
+    def count(self, prompt: Any, options: Mapping[str, Any]) -> int:
+        """A prompt may be counted that does not fit, up to a size that tokenizing can bear."""
+        question = self.check(prompt, options, most_items=MAX_VALUES)
+        characters = _besides_messages(question) + sum(map(weight, question.messages))
+        if question.too_long or characters > max(
+            MAX_OPTION_CHARACTERS + 1000, self._max_context * MAX_CHARACTERS_PER_TOKEN
+        ):
+            raise self.too_long(question.too_long or f"about {characters:,} characters")
+        return len(self.encode(question)) + (
+            0 if question.options.think else len(self.tokenizer.encode(question.prefix))
+        )
+
+    def prepare(self, question: Question) -> Request:
+        options, grammar, began = question.options, question.grammar, perf_counter()
+        prompt, notices = self._fit(question)
+        prompt, to_spell, guide = self._steer(question, prompt)
+        if not prompt:
+            raise InputError(f"The prompt is empty, and {self._name} has no template to open it. Give some text.")
+        if (tokens_left := self._max_context - len(prompt)) < 1:
+            raise self.too_long(f"{len(prompt):,} tokens")
+        return Request(
+            question=question,
+            prompt=prompt,
+            seed=secrets.randbits(32) if options.seed is None else options.seed,
+            rules=ReplyRules(
+                max_tokens=min(options.max_tokens or tokens_left, tokens_left) if question.writes else 0,
+                end_ids=self.end_ids,
+                stop=options.stop,
+                think=options.think,
+                think_budget=options.think_budget,
+                tools=question.callable_tools,
+                held_tools=grammar.held_tools if grammar else frozenset(),
+                held_answer=bool(grammar and grammar.held_answer),
+                steered=guide is not None,
+                given=self.tokenizer.decode(to_spell),
+            ),
+            guide=guide,
+            notices=question.notices + notices,
+            note_spelling=partial(self._note_spelling, question),
+            prepare_seconds=perf_counter() - began,
+        )
+
+    def _steer(self, question: Question, prompt: list[int]) -> tuple[list[int], list[int], Guide | None]:
+        """The prompt with its prefix, the tokens that are taken back to be chosen again, and what holds the reply."""
+        matcher = self.vocabulary.matcher(question.grammar.source) if question.grammar else None
+        given = self.tokenizer.encode(question.prefix) if question.prefix else []
+        if matcher and matcher.validate_tokens(given) < len(given):
+            raise InputError(
+                f"No reply that fits the grammar starts with the prefix {reprlib.repr(question.prefix)}. Change one."
+            )
+        if question.text is not None and not matcher:
+            whole = self.encode(replace(question, text=question.text + question.prefix))
+            prompt, given = whole[:1], whole[1:]
+        # After reasoning, the whole prefix has yet to be written.
+        kept = 0 if question.options.think or not given else len(given) - self.vocabulary.cut_token(given)
+        if matcher:
+            matcher.consume_tokens(given[:kept])
+        to_spell = given[kept:]
+        return (
+            prompt + given[:kept],
+            to_spell,
+            Guide(self.vocabulary, matcher, to_spell) if matcher or to_spell else None,
+        )
+
+    def _note_spelling(self, question: Question, reply: Reply) -> None:
+        if question.messages and not question.prefix and reply.tokens:
+            (message,) = for_template([from_reply(reply, reply.tool_calls)])
+            ids = reply.tokens[: -1 if reply.tokens[-1] in self.end_ids else None]
+            self.transcripts.note_reply(question.messages[-1], message, question.options.think, ids)
+
+    def _fit(self, question: Question) -> tuple[list[int], tuple[str, ...]]:
+        limit, sizes = self._max_context, [question.too_long]
+        besides = _besides_messages(question)
+
+        def encode_unless_huge(messages: list[Message]) -> list[int]:
+            characters = besides + sum(map(weight, messages))
+            sizes.append(f"about {characters:,} characters" if characters > limit * MAX_CHARACTERS_PER_TOKEN else None)
+            return [] if sizes[-1] else self.encode(question, messages)
+
+        if question.too_long or not question.owner:
+            prompt, left_out = [] if question.too_long else encode_unless_huge(question.messages), 0
+        else:
+            window = replace(question.owner.window)
+            most = limit - min(question.options.max_tokens or limit, max(limit // 4, 1))
+            prompt, left_out = window.fit(question.messages, most, encode_unless_huge) or [], window.left_out
+        if len(prompt) >= limit or (not prompt and any(sizes)):
+            raise self.too_long(f"{len(prompt):,} tokens" if prompt else str(next(filter(None, reversed(sizes)))))
+        if question.owner and question.writes:
+            question.owner.window = window
+        turns = "turn is" if left_out == 1 else f"{left_out} turns are"
+        notice = f"The chat has outgrown its {limit:,} tokens of context, so its oldest {turns} left out."
+        return prompt, (notice,) if left_out else ()
+
+    def too_long(self, size: str) -> ContextError:
+        return ContextError(
+            f"The prompt has {size}, and the context holds {self._max_context:,} tokens, the reply included. "
+            "Shorten it, or raise max_context (--max-context)."
+        )

@@ -1,0 +1,91 @@
+"""A history in the order that a template needs, which knows calls and their results only by their places."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from minicpm_edge.prefixes import common_prefix
+from minicpm_edge.text.messages import Entry, Message, Piece, entries_of
+
+NOT_RUN = "The call was not run."
+
+
+def _joined(first: Piece, second: Piece) -> Piece:
+    message = dict(first.message)
+    for key in ("content", "reasoning_content"):
+        message[key] = "\n".join(filter(None, (message[key], second.message[key])))
+    if calls := message.get("tool_calls", []) + second.message.get("tool_calls", []):
+        message["tool_calls"] = calls
+    return Piece(message, first.call_ids + second.call_ids, fragment=second.fragment)
+
+
+def _in_call_order(reply: Piece, results: list[Piece]) -> list[Message]:
+    """By id, then by the tool's name, then as they came."""
+    names = [call["function"]["name"] for call in reply.message["tool_calls"]]
+    placed: dict[int, Message] = {}
+    for side, keys in enumerate((reply.call_ids, names)):
+        free: dict[str, list[int]] = {}
+        for place in reversed(range(len(keys))):
+            if keys[place] and place not in placed:
+                free.setdefault(str(keys[place]), []).append(place)
+        left = []
+        for result in results:
+            if places := free.get(str(result.answers[side])):
+                placed[places.pop()] = result.message
+            else:
+                left.append(result)
+        results = left
+    rest = (result.message for result in results)
+    missing = {"role": "tool", "content": NOT_RUN}
+    return [placed.get(place) or next(rest, missing) for place in range(max(placed, default=-1) + 1)] + list(rest)
+
+
+def arrange(entries: Sequence[Entry]) -> list[Message]:
+    messages: list[Message] = []
+    reply: Piece | None = None  # the last message, or the last before `results`
+    results: list[Piece] = []
+    for entry in entries:
+        for piece in entry.pieces:
+            role = piece.message["role"]
+            if role == "tool" and reply and reply.call_ids:
+                results.append(piece)
+                continue
+            if reply and results:
+                messages += _in_call_order(reply, results)
+                reply, results = None, []
+            if role == "assistant" and reply and (reply.fragment or (piece.fragment and piece.call_ids)):
+                piece = _joined(reply, piece)
+                messages.pop()
+            reply = piece if role == "assistant" else None
+            messages.append(piece.message)
+    return messages + (_in_call_order(reply, results) if reply and results else [])
+
+
+def for_template(messages: Sequence[Any]) -> list[Message]:
+    """A checked copy in the one form that MiniCPM5's template neither drops nor crashes on."""
+    return arrange(entries_of(messages))
+
+
+def unanswered(entries: Sequence[Entry]) -> list[Any]:
+    """The ids of the last reply's calls that have no result yet."""
+    results: list[Piece] = []
+    for entry in reversed(entries):
+        for piece in reversed(entry.pieces):
+            if piece.message["role"] != "tool":
+                answered = [result.answers[0] for result in results]
+                return [call for call in piece.call_ids if call not in answered][answered.count(None) :]
+            results.append(piece)
+    return []
+
+
+class CheckedHistory:
+    """The entries of a list that its owner may edit. Only what has changed is read again."""
+
+    def __init__(self) -> None:
+        self._given: list[Any] = []
+        self._entries: list[Entry] = []
+
+    def entries(self, messages: list[Any]) -> list[Entry]:
+        same = common_prefix(self._given, messages)
+        entries = self._entries[:same] + entries_of(messages[same:], same + 1)
+        self._given, self._entries = self._given[:same] + [entry.given for entry in entries[same:]], entries
+        return entries
