@@ -21,6 +21,7 @@ class Stats:
     tokens_per_second: float = 0.0
     seed: int = 0
     queued_seconds: float = 0.0
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class Rule(NamedTuple):
     wanted: str
     holds: Callable[[Any], bool]
     plain: Callable[[Any], Any] = lambda value: value
-    # How a flag spells it: a type, a tuple of choices, `list` for a repeated string, `dict` for JSON, or None for no flag.
+    # As a flag: a type, a tuple of choices, `list` for a repeated string, `dict` for JSON, or None for no flag.
     spelling: Any = None
 
     def check(self, name: str, value: Any) -> Any:

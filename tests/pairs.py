@@ -176,11 +176,13 @@ def use_planner(engine, planner):
 class SteadyCosts(Costs):
     """A machine on which rows are cheap, in place of timings that would differ from run to run."""
 
-    def observe_pass(self, rows, shape, seconds):
-        super().observe_pass(rows, shape, 0.01 + 0.0006 * (rows / shape.segments - 1))
+    step_seconds, plain_step_is_stale = 0.01, False
 
-    def observe_draft(self, length, drafts, seconds):
-        super().observe_draft(length, drafts, 0.001)
+    def passes(self, rows, shape, hopeful=False):
+        return 1 + 0.06 * (rows / shape.segments - 1)
+
+    def draft(self, length, drafts):
+        return 0.1 * bool(drafts)
 
 
 class Everything(Planner):

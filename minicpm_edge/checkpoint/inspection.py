@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from minicpm_edge.checkpoint.configs import ConfigFile, foreign_format
 from minicpm_edge.checkpoint.formats.safetensors import Header, local_shards, read_headers
@@ -89,6 +89,10 @@ def _take(
         raise ModelError(f"The tensor {name} in {folder} is {found.dtype}, not {' or '.join(dtypes)}. {FETCH_AGAIN}")
 
 
+def _untied(config: Any) -> Any:
+    return replace(config, tie_word_embeddings=False)
+
+
 def inspect(file: ConfigFile, config: Config) -> Checkpoint[Config]:
     folder = file.path.parent
     try:
@@ -100,7 +104,7 @@ def inspect(file: ConfigFile, config: Config) -> Checkpoint[Config]:
         raise foreign_format(folder, "GPTQ or AWQ")
     if isinstance(config, TargetConfig) and "lm_head.weight" in headers:
         # A head that is stored is the one that was trained, whatever the config says of tying.
-        config = replace(config, tie_word_embeddings=False)  # type: ignore[arg-type]
+        config = _untied(config)
     shapes = target_shapes(config) if isinstance(config, TargetConfig) else draft_shapes(config)
     first = next(iter(shapes))
     typed = headers.get(first.replace(".weight", ".scales")) or headers.get(first)

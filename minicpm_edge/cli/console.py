@@ -95,10 +95,8 @@ def run_command(command: click.Command, name: str | None = None) -> None:
         code = error.exit_code
     except (click.Abort, KeyboardInterrupt):
         code = 130
-    except (BrokenPipeError, SystemExit) as ending:
-        # click turns a closed pipe into an exit. The reader has all that it wants.
-        hung_up = isinstance(ending, BrokenPipeError) or isinstance(ending.__context__, BrokenPipeError)
-        code = 0 if hung_up else getattr(ending, "code", 1)
+    except BrokenPipeError:
+        code = 0
     except Error as error:
         say(f"Error: {error}", "red")
         code = 1

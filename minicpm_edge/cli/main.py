@@ -1,5 +1,7 @@
 """The entry point. Commands import what is heavy only when they run, so `--help` is instant."""
 
+from typing import Any
+
 import click
 from click.shell_completion import CompletionItem
 
@@ -11,6 +13,7 @@ from minicpm_edge.cli.commands.completion import completion
 from minicpm_edge.cli.commands.doctor import doctor
 from minicpm_edge.cli.commands.pull import pull
 from minicpm_edge.cli.commands.run import run
+from minicpm_edge.cli.commands.serve import serve
 from minicpm_edge.cli.console import run_command
 
 
@@ -18,6 +21,12 @@ class _ChatByDefault(click.Group):
     def shell_complete(self, context: click.Context, typed: str) -> list[CompletionItem]:
         of_chat = chat.shell_complete(click.Context(chat), typed) if typed.startswith("-") else []
         return super().shell_complete(context, typed) + of_chat
+
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except BrokenPipeError:  # The reader has all that it wants.
+            return 0
 
     def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
         if context.resilient_parsing and not args:
@@ -29,7 +38,7 @@ class _ChatByDefault(click.Group):
 
 @click.group(
     cls=_ChatByDefault,
-    commands=[chat, run, bench, pull, cache, doctor, completion],
+    commands=[chat, run, serve, bench, pull, cache, doctor, completion],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="minicpm-edge %(version)s")

@@ -152,6 +152,7 @@ class Generation:
             prompt_tokens=len(request.prompt),
             cached_tokens=self._cached,
             completion_tokens=written,
+            reasoning_tokens=self.writer.reasoning_tokens,
             rounds=self._rounds,
             tokens_per_round=self._round_tokens / self._rounds if self._rounds else 0.0,
             drafted_tokens=self._drafted,

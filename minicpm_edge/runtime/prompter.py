@@ -82,7 +82,8 @@ class Prompter:
         if options.get("raw"):
             raise InputError("raw continues a string, and these are messages. Leave it out, or use prefix.")
         # What cannot be read is refused when it is new, and from then on must not fail every turn.
-        entries[-1].refuse_unreadable()
+        spoken = (e for e in reversed(entries) if any(piece.message["role"] != "system" for piece in e.pieces))
+        next(spoken, entries[-1]).refuse_unreadable()
         messages, notices = arrange(entries), [notice for entry in entries for notice in entry.notices]
         if len(notices) > _MAX_NOTICES:
             notices[_MAX_NOTICES:] = [f"The history has {len(notices) - _MAX_NOTICES:,} more such parts."]

@@ -36,6 +36,7 @@ class ReplyWriter:
         self._to_skip, self._undecided = len(rules.given), rules.held_answer
         self._events: list[Event] = []
         self.tokens: list[int] = []
+        self.reasoning_tokens = 0
         self.finish_reason: FinishReason | None = None if rules.max_tokens else "stop"
 
     @property
@@ -86,6 +87,7 @@ class ReplyWriter:
 
     def _add(self, token: int) -> None:
         self.tokens.append(token)
+        self.reasoning_tokens += not self.answering
         ended, thinking = token in self._rules.end_ids, self._splitter.thinking
         if not ended:
             self._publish(self._split(token, self._detokenizer.add(token)))

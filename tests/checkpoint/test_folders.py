@@ -145,7 +145,7 @@ def test_names_folders_and_bad_arguments(pair, tmp_path, monkeypatch):
     for model, complaint in (
         ("4-bit", "Did you mean 4bit"),
         ("./absent", "does not exist"),
-        ("4bit/config.json", "is a file"),
+        ("4bit/chat_template.jinja", "is a file"),
     ):
         with pytest.raises(ModelError, match=complaint):
             Engine.load(model)
@@ -179,4 +179,7 @@ def test_the_real_configs_are_accepted_and_get_the_real_draft(tmp_path, name, si
     assert pair.target.config.rope_theta == pair.draft.config.rope_theta == 5e6
     shapes = json.loads((real / "draft" / "tensor_shapes.json").read_text())
     assert draft_shapes(pair.draft.config) == {tensor: tuple(shape) for tensor, shape in shapes.items()}
-    assert configs.generation_defaults(configs.read_config(real / "bf16")) == (Sampling(1.0, 0.95), {1, 130073})
+    assert configs.generation_defaults(configs.read_config(real / "bf16")) == (
+        Sampling(temperature=1.0, top_p=0.95),
+        {1, 130073},
+    )

@@ -172,7 +172,7 @@ def test_auto_guesses_well_on_the_demo_pair(demo):
 def test_a_chain_that_is_always_right_is_verified_without_being_read(scripted):
     with scripted(words(200)).load() as engine:
         rounds = []
-        use_planner(engine, Planner(costs=SteadyCosts()))
+        use_planner(engine, Planner(Tuning(candidates=1024), SteadyCosts()))
         inside(engine, lambda batcher: setattr(batcher, "watch", rounds.append))
         assert engine.generate("Go").text == "".join(words(200))
     unread = [len(played.tokens) for played in rounds[:-1] if played.plan.chosen and not played.plan.guesses.tokens]

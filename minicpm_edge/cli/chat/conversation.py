@@ -8,7 +8,7 @@ from typing import Any
 
 from minicpm_edge import Chat, Error, InputError, Reply
 from minicpm_edge.cli.attachments import compose, decompose
-from minicpm_edge.cli.chat.background import BackgroundLoad
+from minicpm_edge.cli.background import BackgroundLoad
 from minicpm_edge.cli.console import say
 from minicpm_edge.cli.history import History, modified
 from minicpm_edge.cli.render.playback import play, summary
@@ -72,7 +72,7 @@ class Conversation:
                 if self.messages or self.attachments:
                     self.chat.warm(compose(*self.attachments), **self.options)
 
-        self.load.when_ready(warm)
+        self.load.when_done(warm)
 
     def save(self) -> None:
         if self._history and (self._path or len(self.messages) > len(self.system_messages)):

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from minicpm_edge import Error, InputError, Text
-from minicpm_edge.cli.chat.background import BackgroundLoad
+from minicpm_edge.cli.background import BackgroundLoad
 from minicpm_edge.cli.chat.conversation import Conversation
 from minicpm_edge.cli.chat.slash import run_slash_command
 from minicpm_edge.cli.console import is_terminal, printable, say

@@ -65,7 +65,10 @@ def unbiased_length(survival: np.ndarray, costs: Costs, shape: PassShape, rate: 
     A confidence depends on the token before it, so under rejection sampling, picking the best length
     after seeing them all would bias the text.
     """
-    passes = costs.passes(shape.segments + np.arange(len(survival) + 1), shape, hopeful=True).tolist()
+    # Its share of a pass in which every request has as many rows.
+    passes = (
+        costs.passes(shape.segments * np.arange(1, len(survival) + 2), shape, hopeful=True) / shape.segments
+    ).tolist()
     for index, chance in enumerate(survival):
         cheapest_row = min((passes[end] - passes[index]) / (end - index) for end in range(index + 1, len(passes)))
         if not chance or chance < rate * cheapest_row:

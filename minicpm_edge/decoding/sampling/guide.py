@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from minicpm_edge.errors import ModelError
+from minicpm_edge.errors import InputError
 
 
 class Spellings(Protocol):
@@ -115,7 +115,7 @@ class Guide:
                 # A matcher that has failed allows only the end of the turn, which would pass for a clean stop.
                 if not self.state.allows(token) or self._cursor.matcher.is_error():
                     cause = " ".join(self._cursor.matcher.get_error().split())[:200] or "no token fits"
-                    raise ModelError(f"Its grammar could not be followed ({cause}). Simplify the schema or grammar.")
+                    raise InputError(f"Its grammar could not be followed ({cause}). Simplify the schema or grammar.")
                 self.state = self.state.leave(token)
 
     def masks(self, parents: Sequence[int], guessed: Sequence[int]) -> np.ndarray | None:

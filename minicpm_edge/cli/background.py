@@ -41,9 +41,9 @@ class BackgroundLoad:
         if self._engine.done():
             self._engine.result()
 
-    def when_ready(self, work: Callable[[], None]) -> None:
-        """Now, or on the loading thread as it ends."""
-        self._engine.add_done_callback(lambda loaded: None if loaded.exception() or self._abandoned else work())
+    def when_done(self, work: Callable[[], None]) -> None:
+        """Now, or on the loading thread as it ends, for better or worse."""
+        self._engine.add_done_callback(lambda loaded: None if self._abandoned else work())
 
     @property
     def failed(self) -> bool:

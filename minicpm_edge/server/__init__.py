@@ -1,0 +1,1 @@
+"""The model behind HTTP, over the public API alone."""

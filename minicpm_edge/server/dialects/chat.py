@@ -1,0 +1,143 @@
+"""OpenAI's chat completions, with SGLang's extras."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from minicpm_edge import Done, Event, Reasoning, Reply, Text, TokenLogprob, ToolCall
+from minicpm_edge.server.dialects.base import (
+    Ask,
+    Body,
+    Dialect,
+    answer_logprobs,
+    common_options,
+    field,
+    frame,
+    new_id,
+    objects,
+    refuse_fields,
+    schema_of,
+    several,
+    wants_thinking,
+)
+from minicpm_edge.server.refusal import RefusalError
+
+
+def _call(call: ToolCall) -> Body:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _odds(entry: TokenLogprob) -> Body:
+    return {"token": entry.text, "logprob": max(entry.logprob, -9999.0), "bytes": list(entry.text.encode())}
+
+
+def _logprobs(reply: Reply) -> Body | None:
+    if reply.logprobs is None:
+        return None
+    return {
+        "content": [_odds(entry) | {"top_logprobs": list(map(_odds, entry.top))} for entry in answer_logprobs(reply)]
+    }
+
+
+def allowed(tools: list[Body], choice: Any) -> tuple[list[Body], Any]:
+    """OpenAI's way of narrowing the tools. A choice of a hosted tool, which is dropped, leaves the model free."""
+    if not isinstance(choice, dict) or choice.get("type") == "function":
+        return tools, choice
+    narrowing = field(choice, "allowed_tools", dict, choice)
+    names = [field(tool, "function", dict, tool).get("name") for tool in objects(narrowing, "tools")]
+    kept = [tool for tool in tools if field(tool, "function", dict, tool).get("name") in names]
+    return (kept, narrowing.get("mode")) if choice.get("type") == "allowed_tools" else (tools, None)
+
+
+class Choices(Dialect):
+    """What chat and plain completions share: choices by index, in chunks of one id."""
+
+    id_prefix, kind, chunk_kind = "", "", ""
+
+    def begin(self) -> None:
+        self._id = new_id(self.id_prefix)
+        self._with_usage = field(field(self.body, "stream_options", dict, Body()), "include_usage", bool, False)
+
+    def envelope(self, kind: str, choices: list[Body]) -> Body:
+        return {"id": self._id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
+
+    def chunk(self, index: int, **fields: Any) -> str:
+        return frame(
+            self.envelope(self.chunk_kind, [{"index": index, "logprobs": None, "finish_reason": None} | fields])
+        )
+
+    def usage(self, replies: list[Reply]) -> Body:
+        """A prompt counts once, however many choices it has."""
+        prompts = [reply.stats for reply in replies[:: field(self.body, "n", int, 1)]]
+        read, written = sum(s.prompt_tokens for s in prompts), sum(reply.stats.completion_tokens for reply in replies)
+        cached = {"cached_tokens": sum(stats.cached_tokens for stats in prompts)}
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": cached,
+        }
+
+    def closing(self, replies: list[Reply]) -> Iterator[str]:
+        if self._with_usage:
+            yield frame(self.envelope(self.chunk_kind, []) | {"usage": self.usage(replies)})
+        yield frame("[DONE]")
+
+    def failure(self, refusal: RefusalError) -> Iterator[str]:
+        yield frame(refusal.body(self.path))
+        yield frame("[DONE]")
+
+
+class ChatCompletions(Choices):
+    path = "/v1/chat/completions"
+    id_prefix, kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def translate(self) -> list[Ask]:
+        body, messages = self.body, objects(self.body, "messages", required=True)
+        self.begin()
+        self._calls: Counter[int] = Counter()
+        refuse_fields(body, "audio", "functions")
+        if "audio" in field(body, "modalities", list, list[Any]()):
+            raise RefusalError("modalities may hold only text.", param="modalities")
+        if field(body, "continue_final_message", bool, False) and messages[-1].get("role") == "assistant":
+            messages[-1] = messages[-1] | {"prefix": True}
+        functions = [tool for tool in objects(body, "tools") if tool.get("type", "function") == "function"]
+        tools, choice = allowed(functions, body.get("tool_choice"))
+        think, limit = wants_thinking(body), body.get("max_completion_tokens")
+        options = common_options(body) | {
+            "max_tokens": body.get("max_tokens") if limit is None else limit,
+            "think": False if think is None and messages[-1].get("prefix") else think,
+            "tools": tools,
+            "tool_choice": choice,
+            "schema": schema_of(field(body, "response_format", dict, Body()), "response_format"),
+            "logprobs": field(body, "top_logprobs", int, 0) if field(body, "logprobs", bool, False) else None,
+        }
+        return several(body, [self.service.with_system(messages)], self.service.options(options))
+
+    def opening(self) -> Iterator[str]:
+        return (self.chunk(index, delta={"role": "assistant", "content": ""}) for index in range(len(self.asks)))
+
+    def keep_alive(self) -> Iterator[str]:
+        yield self.chunk(0, delta={})
+
+    def event(self, index: int, event: Event) -> Iterator[str]:
+        if isinstance(event, Text | Reasoning):
+            yield self.chunk(index, delta={"content" if isinstance(event, Text) else "reasoning_content": event.text})
+        elif isinstance(event, ToolCall):
+            yield self.chunk(index, delta={"tool_calls": [{"index": self._calls[index]} | _call(event)]})
+            self._calls[index] += 1
+        elif isinstance(event, Done):
+            yield self.chunk(index, delta={}, finish_reason=event.reply.finish_reason, logprobs=_logprobs(event.reply))
+
+    def whole(self, replies: list[Reply]) -> Body:
+        choices = []
+        for index, reply in enumerate(replies):
+            message: Body = {"role": "assistant", "content": reply.text or (None if reply.tool_calls else "")}
+            message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
+            message |= {"tool_calls": list(map(_call, reply.tool_calls))} if reply.tool_calls else {}
+            choices.append(
+                {"index": index, "message": message, "logprobs": _logprobs(reply), "finish_reason": reply.finish_reason}
+            )
+        return self.envelope(self.kind, choices) | {"usage": self.usage(replies)}

@@ -1,0 +1,141 @@
+"""Anthropic's Messages."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from minicpm_edge import Event, Prefill, Reasoning, Reply, Stats, Text, ToolCall
+from minicpm_edge.server.dialects.base import (
+    Ask,
+    Body,
+    Dialect,
+    common_options,
+    field,
+    frame,
+    new_id,
+    objects,
+    schema_of,
+)
+from minicpm_edge.server.refusal import RefusalError
+
+# It differs between conversations, so with it no prefix would ever be warm.
+_BILLING = "x-anthropic-billing-header:"
+_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# Clients want one, and send it back. Nothing here checks it.
+_SIGNATURE = "unsigned"
+
+
+def _frame(kind: str, **fields: Any) -> str:
+    return frame({"type": kind, **fields}, kind)
+
+
+def _usage(stats: Stats) -> Body:
+    return {
+        "input_tokens": stats.prompt_tokens - stats.cached_tokens,
+        "cache_read_input_tokens": stats.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": stats.completion_tokens,
+    }
+
+
+def _ending(reply: Reply) -> Body:
+    if reply.stop_string and reply.finish_reason == "stop":
+        return {"stop_reason": "stop_sequence", "stop_sequence": reply.stop_string}
+    return {"stop_reason": _STOP_REASONS[reply.finish_reason], "stop_sequence": None}
+
+
+class Messages(Dialect):
+    path = "/v1/messages"
+
+    def translate(self) -> list[Ask]:
+        body, messages = self.body, objects(self.body, "messages", required=True)
+        self._id, self._known = new_id("msg_"), Stats()
+        self._blocks: list[Body] = []
+        self._texts: list[str] | None = None  # of the last block, while it is open
+        thinking, choice = (field(body, name, dict, Body()) for name in ("thinking", "tool_choice"))
+        think = {"enabled": True, "disabled": False}.get(field(thinking, "type", str, ""))
+        if messages[-1].get("role") == "assistant":
+            messages[-1], think = messages[-1] | {"prefix": True}, bool(think)
+        self.one_call = field(choice, "disable_parallel_tool_use", bool, False)
+        # A tool with a type of its own is hosted, or is one whose schema only Anthropic's models know.
+        tools = [tool for tool in objects(body, "tools") if tool.get("type") in (None, "custom")]
+        named = {"name": choice.get("name")} if any(tool.get("name") == choice.get("name") for tool in tools) else None
+        kind = field(choice, "type", str, "auto")
+        if kind not in _CHOICES and not (
+            kind == "tool" and any(t.get("name") == choice.get("name") for t in objects(body, "tools"))
+        ):
+            raise RefusalError("tool_choice must be auto, any, none, or one of the tools.", param="tool_choice")
+        form = field(
+            field(body, "output_config", dict, Body()), "format", dict, field(body, "output_format", dict, Body())
+        )
+        options = common_options(body | {"stop": body.get("stop_sequences")}) | {
+            "max_tokens": body.get("max_tokens"),
+            "think": think,
+            "think_budget": thinking.get("budget_tokens"),
+            "tools": tools,
+            "tool_choice": _CHOICES.get(kind, named) if tools else None,
+            "schema": schema_of(form, "output_config.format"),
+        }
+        return [Ask(self.service.with_system(self._system() + messages), self.service.options(options))]
+
+    def _system(self) -> list[Body]:
+        given = self.body.get("system")
+        blocks = [{"type": "text", "text": given}] if isinstance(given, str) else objects(self.body, "system")
+        texts = [field(block, "text", str, "") for block in blocks]
+        kept = [text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts]
+        return [{"role": "system", "content": kept}] if any(kept) else []
+
+    def _message(self, stats: Stats) -> Body:
+        own = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}
+        return own | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(stats)}
+
+    def opening(self) -> Iterator[str]:
+        yield _frame("message_start", message=self._message(self._known))
+
+    def keep_alive(self) -> Iterator[str]:
+        yield _frame("ping")
+
+    def _start(self, block: Body) -> Iterator[str]:
+        yield from self._close_text()
+        self._blocks.append(block)
+        yield _frame("content_block_start", index=len(self._blocks) - 1, content_block=block)
+
+    def _delta(self, kind: str, **fields: Any) -> str:
+        return _frame("content_block_delta", index=len(self._blocks) - 1, delta={"type": f"{kind}_delta", **fields})
+
+    def _close_text(self) -> Iterator[str]:
+        if self._texts is not None:
+            block = self._blocks[-1]
+            block[block["type"]], self._texts = "".join(self._texts), None
+            if block["type"] == "thinking":
+                block["signature"] = _SIGNATURE
+                yield self._delta("signature", signature=_SIGNATURE)
+            yield _frame("content_block_stop", index=len(self._blocks) - 1)
+
+    def event(self, index: int, event: Event) -> Iterator[str]:
+        if isinstance(event, Prefill):
+            self._known = Stats(prompt_tokens=event.total, cached_tokens=event.done)
+        elif isinstance(event, Text | Reasoning):
+            kind = "text" if isinstance(event, Text) else "thinking"
+            if self._texts is None or self._blocks[-1]["type"] != kind:
+                yield from self._start({"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {}))
+                self._texts = []
+            self._texts.append(event.text)
+            yield self._delta(kind, **{kind: event.text})
+        elif isinstance(event, ToolCall):
+            yield from self._start({"type": "tool_use", "id": event.id, "name": event.name, "input": {}})
+            self._blocks[-1]["input"] = event.arguments
+            yield self._delta("input_json", partial_json=json.dumps(event.arguments, ensure_ascii=False))
+            yield _frame("content_block_stop", index=len(self._blocks) - 1)
+
+    def closing(self, replies: list[Reply]) -> Iterator[str]:
+        yield from self._close_text()
+        yield _frame("message_delta", delta=_ending(replies[0]), usage=_usage(replies[0].stats))
+        yield _frame("message_stop")
+
+    def failure(self, refusal: RefusalError) -> Iterator[str]:
+        yield frame(refusal.body(self.path), "error")
+
+    def whole(self, replies: list[Reply]) -> Body:
+        return self._message(replies[0].stats) | {"content": self._blocks} | _ending(replies[0])

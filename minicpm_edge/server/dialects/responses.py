@@ -1,0 +1,169 @@
+"""OpenAI's Responses, with no state kept."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from minicpm_edge import Event, Reasoning, Reply, Text, ToolCall
+from minicpm_edge.server.dialects.base import (
+    Ask,
+    Body,
+    Dialect,
+    common_options,
+    field,
+    frame,
+    new_id,
+    objects,
+    refuse_fields,
+    schema_of,
+    wants_thinking,
+)
+from minicpm_edge.server.dialects.chat import allowed
+from minicpm_edge.server.refusal import RefusalError
+
+_ECHOED = {"instructions": None, "max_output_tokens": None, "temperature": None, "top_p": None, "metadata": None}
+_PART = {"message": "output_text", "reasoning": "reasoning_text"}
+
+
+def _part(kind: str, text: str) -> Body:
+    return {"type": _PART[kind], "text": text} | ({"annotations": [], "logprobs": []} if kind == "message" else {})
+
+
+class Responses(Dialect):
+    path = "/v1/responses"
+
+    def translate(self) -> list[Ask]:
+        body = self.body
+        refuse_fields(body, "previous_response_id", "conversation", "background", "prompt", "top_logprobs")
+        self._id, self._numbers = new_id("resp_"), count()
+        self._items: list[Body] = []
+        self._texts: list[str] | None = None  # of the last item, while it is open
+        tools, choice = allowed(self._flattened(), body.get("tool_choice"))
+        given = body.get("input")
+        items = (
+            [{"role": "user", "content": given}] if isinstance(given, str) else objects(body, "input", required=True)
+        )
+        shown = {place: name for name, place in self._true_names.items()}
+        for item in items:
+            if item.get("type") == "function_call":
+                name = field(item, "name", str, "")
+                item["name"] = shown.get((field(item, "namespace", str, ""), name), name)
+        instructions = field(body, "instructions", str, "")
+        options = common_options(body) | {
+            "max_tokens": body.get("max_output_tokens"),
+            "think": wants_thinking(body),
+            "tools": tools,
+            "tool_choice": choice,
+            "schema": schema_of(field(field(body, "text", dict, Body()), "format", dict, Body()), "text.format"),
+        }
+        messages = [{"role": "system", "content": instructions}] * bool(instructions) + items
+        return [Ask(self.service.with_system(messages), self.service.options(options))]
+
+    def _flattened(self) -> list[Body]:
+        """Functions, out of their groups. Hosted tools are dropped, since an agent offers them on every turn."""
+        found: list[tuple[str, Body]] = []
+        for tool in objects(self.body, "tools"):
+            group = field(tool, "name", str, "") if tool.get("type") == "namespace" else ""
+            found += [
+                (group, inner)
+                for inner in (objects(tool, "tools") if group else [tool])
+                if inner.get("type") == "function"
+            ]
+        uses = Counter(field(tool, "name", str, "") for _, tool in found)
+        names = [
+            f"{group}__{tool['name']}" if group and uses[tool.get("name", "")] > 1 else tool.get("name")
+            for group, tool in found
+        ]
+        self._true_names = {name: (group, tool.get("name")) for name, (group, tool) in zip(names, found, strict=True)}
+        return [tool | {"name": name} for name, (_, tool) in zip(names, found, strict=True)]
+
+    def _frame(self, kind: str, **fields: Any) -> str:
+        return frame({"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}, f"response.{kind}")
+
+    def _response(self, status: str, **fields: Any) -> Body:
+        echoed = {name: self.body.get(name) for name in _ECHOED} | {"parallel_tool_calls": not self.one_call}
+        echoed |= {"tools": self.body.get("tools") or [], "tool_choice": self.body.get("tool_choice") or "auto"}
+        own = {"id": self._id, "object": "response", "created_at": self.created, "model": self.model, "status": status}
+        return (
+            own
+            | echoed
+            | {"output": [], "error": None, "incomplete_details": None, "usage": None, "store": False}
+            | fields
+        )
+
+    def opening(self) -> Iterator[str]:
+        yield self._frame("created", response=self._response("in_progress"))
+        yield from self.keep_alive()
+
+    def keep_alive(self) -> Iterator[str]:
+        yield self._frame("in_progress", response=self._response("in_progress"))
+
+    def _place(self) -> Body:
+        return {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
+
+    def _add(self, item: Body) -> Iterator[str]:
+        yield from self._close_text("completed")
+        self._items.append(item | {"status": "in_progress"})
+        yield self._frame("output_item.added", output_index=len(self._items) - 1, item=self._items[-1])
+
+    def _finish(self, status: str, **fields: Any) -> str:
+        self._items[-1] |= {"status": status, **fields}
+        return self._frame("output_item.done", output_index=len(self._items) - 1, item=self._items[-1])
+
+    def _close_text(self, status: str) -> Iterator[str]:
+        if self._texts is not None:
+            kind, text, self._texts = self._items[-1]["type"], "".join(self._texts), None
+            yield self._frame(f"{_PART[kind]}.done", **self._place(), content_index=0, text=text, logprobs=[])
+            if kind == "message":
+                yield self._frame("content_part.done", **self._place(), content_index=0, part=_part(kind, text))
+            yield self._finish(status, content=[_part(kind, text)])
+
+    def event(self, index: int, event: Event) -> Iterator[str]:
+        if isinstance(event, Text | Reasoning):
+            kind = "message" if isinstance(event, Text) else "reasoning"
+            if self._texts is None or self._items[-1]["type"] != kind:
+                own: Body = (
+                    {"id": new_id("msg_"), "role": "assistant"}
+                    if kind == "message"
+                    else {"id": new_id("rs_"), "summary": []}
+                )
+                yield from self._add(own | {"type": kind, "content": []})
+                if kind == "message":
+                    yield self._frame("content_part.added", **self._place(), content_index=0, part=_part(kind, ""))
+                self._texts = []
+            self._texts.append(event.text)
+            yield self._frame(f"{_PART[kind]}.delta", **self._place(), content_index=0, delta=event.text, logprobs=[])
+        elif isinstance(event, ToolCall):
+            (group, name), arguments = self._true_names[event.name], json.dumps(event.arguments, ensure_ascii=False)
+            call = {"id": new_id("fc_"), "type": "function_call", "call_id": event.id, "name": name, "arguments": ""}
+            yield from self._add(call | ({"namespace": group} if group else {}))
+            yield self._frame("function_call_arguments.delta", **self._place(), delta=arguments)
+            yield self._frame("function_call_arguments.done", **self._place(), name=name, arguments=arguments)
+            yield self._finish("completed", arguments=arguments)
+
+    def closing(self, replies: list[Reply]) -> Iterator[str]:
+        status = "incomplete" if replies[0].finish_reason == "length" else "completed"
+        yield from self._close_text(status)
+        yield self._frame(status, response=self.whole(replies))
+
+    def failure(self, refusal: RefusalError) -> Iterator[str]:
+        yield from self._close_text("incomplete")
+        error = {"code": refusal.code or "server_error", "message": str(refusal)}
+        yield self._frame("failed", response=self._response("failed", output=self._items, error=error))
+
+    def whole(self, replies: list[Reply]) -> Body:
+        (reply,), stats = replies, replies[0].stats
+        usage = {
+            "input_tokens": stats.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": stats.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": stats.reasoning_tokens},
+            "total_tokens": stats.prompt_tokens + stats.completion_tokens,
+        }
+        if reply.finish_reason == "length":
+            return self._response(
+                "incomplete", output=self._items, usage=usage, incomplete_details={"reason": "max_output_tokens"}
+            )
+        return self._response("completed", output=self._items, usage=usage)

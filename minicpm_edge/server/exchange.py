@@ -1,0 +1,165 @@
+"""One request from its body to its last byte. However it ends, its work stops and its places are given back."""
+
+import asyncio
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+from starlette.types import Receive, Scope, Send
+
+from minicpm_edge import ContextError, Done, Error, Event, ModelError, Reply, Stream, ToolCall
+from minicpm_edge.server.dialects.base import Dialect
+from minicpm_edge.server.refusal import RefusalError, json_response
+
+KEEP_ALIVE_SECONDS = 5.0
+# A request that has no place by then is told that its stream has begun.
+_PATIENCE_SECONDS = 1.0
+_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+
+
+class _GoneError(Exception):
+    pass
+
+
+class Exchange:
+    """An ASGI response of its own, since Starlette notices a client that leaves only while it streams."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect, self._service = dialect, dialect.service
+        self._news: asyncio.Queue[tuple[int, Event] | Exception] = asyncio.Queue()
+        self._streams: list[Stream] = []
+        self._replies: dict[int, Reply] = {}
+        self._streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        dialect, service = self._dialect, self._service
+        tasks = [asyncio.create_task(self._watch_client(receive))]
+        service.on_close.add(self._shut_down)
+        try:
+            service.enter(len(dialect.asks))
+            tasks.append(asyncio.create_task(self._work()))
+            replies = await self._relay(send)
+            if self._streaming:
+                await self._send(send, dialect.closing(replies), last=True)
+            else:
+                list(dialect.closing(replies))
+                await json_response(dialect.whole(replies))(scope, receive, send)
+            service.log(f"{dialect.path} 200 {_figures(replies)}")
+        except _GoneError:
+            service.log(f"{dialect.path} was dropped by its client")
+        except (RefusalError, Error) as error:
+            service.doubtful |= isinstance(error, ModelError)
+            refusal = RefusalError.of(error) if isinstance(error, Error) else error
+            if self._streaming:
+                await self._send(send, dialect.failure(refusal), last=True)
+            else:
+                await refusal.response(dialect.path)(scope, receive, send)
+            service.log(f"{dialect.path} {refusal.status}")
+        finally:
+            service.on_close.discard(self._shut_down)
+            for task in tasks:
+                task.cancel()
+
+    def _end(self, reason: Exception) -> None:
+        """The work stops now, even while a slow reader holds up the sending."""
+        self._news.put_nowait(reason)
+        for stream in self._streams:
+            stream.cancel()
+
+    def _shut_down(self) -> None:
+        self._end(self._service.unavailable())
+
+    async def _watch_client(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._end(_GoneError())
+
+    async def _work(self) -> None:
+        """The places are free when the engine is done, whether or not the client has read everything."""
+        asks = self._dialect.asks
+        try:
+            if len(asks) > 1:
+                await run_in_threadpool(self._check_fit)
+            engine = self._service.engine
+            # Checking a request may compile its grammar. A stream that nobody takes cancels itself.
+            self._streams = await run_in_threadpool(lambda: [engine.stream(ask.prompt, **ask.options) for ask in asks])
+            await asyncio.gather(*(self._pump(index, stream) for index, stream in enumerate(self._streams)))
+        except Exception as error:
+            self._end(
+                error if isinstance(error, Error | RefusalError) else ModelError(f"The request failed ({error!r}).")
+            )
+        finally:
+            for stream in self._streams:
+                stream.cancel()
+            self._service.leave(len(asks))
+
+    async def _pump(self, index: int, stream: Stream) -> None:
+        called = False
+        async for event in stream:
+            if self._dialect.one_call and isinstance(event, Done):
+                event = Done(replace(event.reply, tool_calls=event.reply.tool_calls[:1]))
+            if isinstance(event, Done) and event.reply.finish_reason == "cancelled":
+                raise self._service.unavailable()
+            if not (self._dialect.one_call and called and isinstance(event, ToolCall)):
+                self._news.put_nowait((index, event))
+            called |= isinstance(event, ToolCall)
+
+    def _check_fit(self) -> None:
+        engine = self._service.engine
+        for ask in {id(ask.prompt): ask for ask in self._dialect.asks}.values():
+            if (tokens := engine.count_tokens(ask.prompt, **ask.options)) >= engine.info.max_context:
+                raise ContextError(
+                    f"It has {tokens:,} tokens, and the context holds {engine.info.max_context:,}. Shorten it."
+                )
+
+    async def _relay(self, send: Send) -> list[Reply]:
+        dialect, loop = self._dialect, asyncio.get_running_loop()
+        due = loop.time() + _PATIENCE_SECONDS
+        while len(self._replies) < len(dialect.asks):
+            news = await self._next_news(due - loop.time() if dialect.streamed else None)
+            frames = self._translate(news[:1])
+            if dialect.streamed and not self._streaming:
+                if not news:  # A prompt that does not fit must be refused before its stream starts.
+                    await run_in_threadpool(self._check_fit)
+                await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+                self._streaming, frames = True, [*dialect.opening(), *frames]
+            frames += self._translate(news[1:])
+            if self._streaming and (frames or loop.time() >= due):
+                await self._send(send, frames or dialect.keep_alive())
+                due = loop.time() + KEEP_ALIVE_SECONDS
+        return [reply for _, reply in sorted(self._replies.items())]
+
+    async def _next_news(self, seconds: float | None) -> list[Any]:
+        """All that has come, up to an error, which waits until what came before it has been sent."""
+        try:
+            async with asyncio.timeout(seconds):
+                news = [await self._news.get()]
+        except TimeoutError:
+            return []
+        while not self._news.empty() and not isinstance(news[-1], Exception):
+            news.append(self._news.get_nowait())
+        if isinstance(news[-1], Exception):
+            if len(news) == 1:
+                raise news[-1]
+            while not self._news.empty():
+                self._news.get_nowait()
+            self._news.put_nowait(news.pop())
+        return news
+
+    def _translate(self, news: list[tuple[int, Event]]) -> list[str]:
+        self._replies |= {index: event.reply for index, event in news if isinstance(event, Done)}
+        return [frame for index, event in news for frame in self._dialect.event(index, event)]
+
+    @staticmethod
+    async def _send(send: Send, frames: Iterable[str], last: bool = False) -> None:
+        await send({"type": "http.response.body", "body": "".join(frames).encode(), "more_body": not last})
+
+
+def _figures(replies: list[Reply]) -> str:
+    stats, written = replies[0].stats, sum(reply.stats.completion_tokens for reply in replies)
+    return (
+        f"{stats.prompt_tokens:,} in ({stats.cached_tokens:,} cached), {written:,} out, "
+        f"queued {stats.queued_seconds:.2f} s, "
+        f"first token {stats.first_token_seconds:.2f} s, {stats.tokens_per_second:.1f} tok/s"
+    )

@@ -1,0 +1,77 @@
+"""The socket, and uvicorn on it."""
+
+import asyncio
+import errno
+import ipaddress
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import uvicorn
+
+from minicpm_edge import Engine, InputError
+from minicpm_edge.server.app import build_app
+from minicpm_edge.server.guards import Guards
+from minicpm_edge.server.service import Service
+
+_GRACE_SECONDS = 2
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = min(
+            socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda found: found[0]
+        )
+        listener = socket.create_server(address[:2], family=family, backlog=512)
+    except (OSError, UnicodeError) as cause:
+        if getattr(cause, "errno", None) == errno.EADDRINUSE:
+            raise InputError(
+                f"Port {port} on {host} is in use. Stop what is using it, or pass another --port."
+            ) from None
+        raise InputError(f"Cannot listen on {host}, port {port}: {cause}. Check --host and --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it, and tokens are small.
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, listener: socket.socket, service: Service, origins: Sequence[str], api_key: str | None) -> None:
+        host, port = listener.getsockname()[:2]
+        address = ipaddress.ip_address(host)
+        self.on_loopback = address.is_loopback
+        shown = "127.0.0.1" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
+        self.url = f"http://{shown}:{port}"
+        app = build_app(service, Guards(self.on_loopback, [origin.rstrip("/") for origin in origins], api_key))
+        quiet: dict[str, Any] = {
+            "log_config": None,
+            "log_level": "critical",
+            "access_log": False,
+            "proxy_headers": False,
+        }
+        super().__init__(
+            uvicorn.Config(app, lifespan="off", ws="none", timeout_graceful_shutdown=_GRACE_SECONDS, **quiet)
+        )
+        self._listener, self._service = listener, service
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def serve_until_stopped(self) -> None:
+        # The MLX thread needs the interpreter several times a round, and by default waits 5 ms for it each time.
+        sys.setswitchinterval(0.0002)
+        self.run([self._listener])
+
+    def ready(self, engine: Engine) -> None:
+        """From any thread."""
+        self._service.loaded = engine
+        if self._loop:
+            with suppress(RuntimeError):  # It has stopped.
+                self._loop.call_soon_threadsafe(self._service.leave, 0)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._service.leave(0)  # It is idle from the start.
+        await super().startup(sockets)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._service.close()
+        await super().shutdown(sockets)
