@@ -30,7 +30,7 @@ def _convert(kind: str, config: dict[str, object], scratch: Path) -> list[str]:
     if status:
         raise Error(f"Converting the {kind} failed. Its own error is above.")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    sizes = [(folder / "model.safetensors").stat().st_size for folder in (source, out)]
+    sizes = [sum(file.stat().st_size for file in folder.glob("*.safetensors")) for folder in (source, out)]
     return [kind, *map(human_size, [*sizes, peak]), f"{perf_counter() - began:.0f}"]
 
 

@@ -33,7 +33,7 @@ from minicpm_edge.measure.benchmark.tables import Table
 from minicpm_edge.measure.workloads import Prompt, filler
 from minicpm_edge.runtime.session import Session
 
-_TEXTS = Path(__file__).parent.parent / "convert" / "texts"
+_TEXTS = Path(__file__).parent.parent / "minicpm_edge" / "conversion" / "texts"
 _CASES = ("copy", "prefill", "wrong")
 _COPIED, _WRONG_TOKENS, _PREFILLED = 300, 256, 2000
 Case = tuple[list[str], Timings]  # a row of the table, and its samples

@@ -1,6 +1,5 @@
 """python -m bench.peers: us, mlx-dspark and mlx-lm on the same pair, prompts and precision, in alternating order."""
 
-import json
 import tempfile
 from contextlib import closing
 from dataclasses import replace
@@ -24,10 +23,13 @@ from bench.common import (
     warm_up,
 )
 from bench.peer_process import PEER_VERSION, PeerProcess
-from convert.common import without_quantization
-from convert.draft import write_weights
 from minicpm_edge.checkpoint.inspection import Checkpoint
+from minicpm_edge.checkpoint.sources import HubSettings
+from minicpm_edge.cli.commands.convert import Display
 from minicpm_edge.cli.console import run_command
+from minicpm_edge.conversion.draft import convert_draft
+from minicpm_edge.conversion.job import Job
+from minicpm_edge.conversion.origins import find
 from minicpm_edge.measure.arms import DRAFT_OFF, DRAFT_ON, MLX_LM, Arm, EngineArm, Task
 from minicpm_edge.measure.baseline import MlxLmArm
 from minicpm_edge.measure.benchmark.tables import Table
@@ -41,9 +43,9 @@ def _unpacked(draft: Checkpoint[DraftConfig], scratch: Path) -> Path:
     """The peer reads only 16-bit drafts, and the demo's is stored packed."""
     if not draft.packing:
         return draft.folder
-    write_weights(draft, 16, scratch)
-    (scratch / "config.json").write_text(json.dumps(without_quantization(draft.file.values)))
-    return scratch
+    job = Job(source=str(draft.folder), out=scratch / "draft", bits=16, onlooker=Display(), hub=HubSettings())
+    convert_draft(job, *find(job), [])
+    return job.out
 
 
 def _best_settings(candidates: dict[str, Arm], tasks: list[Task]) -> tuple[dict[str, Arm], Timings]:

@@ -1,5 +1,7 @@
 """Every error names the thing, the cause and the way out."""
 
+import shlex
+
 
 class Error(Exception):
     """The base of everything that minicpm-edge raises."""
@@ -19,3 +21,18 @@ class InputError(Error):
 
 class ContextError(Error):
     """A prompt does not fit the context."""
+
+
+class ForeignFormatError(ModelError):
+    """A model that must be converted before it runs."""
+
+    def __init__(self, source: object, kind: str, quantization: str | None = None) -> None:
+        self.kind, self.quantization = kind, quantization
+        named = shlex.quote(f"{source}:{quantization}" if quantization else str(source))
+        super().__init__(
+            f"{source} is a {kind} checkpoint. Convert it once, and then pass --model ./minicpm5-converted:\n"
+            f"  minicpm-edge convert {named} ./minicpm5-converted"
+        )
+
+    def __reduce__(self) -> tuple[type[ModelError], tuple[str]]:
+        return ModelError, (str(self),)

@@ -183,6 +183,7 @@ class SourceOptions(TypedDict, total=False):
 
     model: Annotated[Name, Option(_PATH, "4bit (the default), 8bit, bf16, demo, a hub id or a folder.", "4bit")]
     draft: Annotated[Name, Option(_PATH, "auto (the default), none, a hub id or a folder.", "auto")]
+    adapter: Annotated[Name | None, Option(_PATH, "A LoRA adapter: a folder or a hub id.")]
     revision: Annotated[str | None, Option(_TEXT, "A branch, tag or commit of the model.")]
     cache_dir: Annotated[Name | None, Option(_PATH, "Where downloads go, in place of the Hugging Face cache.")]
     offline: Annotated[bool, Option(_SWITCH, "Never use the network.", False)]

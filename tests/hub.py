@@ -15,6 +15,9 @@ class Hub(ThreadingHTTPServer):
         self.status = None  # answer everything with this
         self.cut = None  # hang up in the middle of this file
         self.token = None
+        self.xet = None  # the weights are in Xet's storage, which answers with this status, or with `stall` never
+        self.stall = None  # stop in the middle of this file
+        self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def publish(self, repo, folder, revision="main", extra=()):
@@ -43,6 +46,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlparse(self.path).path)
         hub.requests.append((self.command, path))
+        if path == "/xet-token":
+            token = {"X-Xet-Cas-Url": hub.url, "X-Xet-Access-Token": "t", "X-Xet-Token-Expiration": 2**33}
+            return self.answer(200, json.dumps({"casUrl": hub.url, "accessToken": "t", "exp": 2**33}).encode(), token)
+        if "/reconstructions/" in path:
+            return hub.closing.wait() if hub.xet == "stall" else self.answer(hub.xet)
         if hub.status or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
             return self.answer(hub.status or 401)
         parts = path.removeprefix("/api/models").strip("/").split("/")
@@ -59,6 +67,9 @@ class _Handler(BaseHTTPRequestHandler):
             )
         data = files[parts[4]]
         headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(data).hexdigest()}"'}
-        return self.answer(200, data, headers, 100 if parts[4] == hub.cut else None)
+        if hub.xet and parts[4].endswith(".safetensors"):
+            headers |= {"X-Xet-Hash": "ab" * 32, "X-Xet-Refresh-Route": f"{hub.url}/xet-token"}
+        self.answer(200, data, headers, 100 if parts[4] in (hub.cut, hub.stall) else None)
+        return hub.closing.wait() if parts[4] == hub.stall and self.command == "GET" else None
 
     do_HEAD = do_GET

@@ -44,6 +44,7 @@ class Engine:
         model: str | os.PathLike[str] = "4bit",
         *,
         draft: str | os.PathLike[str] = "auto",
+        adapter: str | os.PathLike[str] | None = None,
         precision: Literal["native", "float32"] | None = None,
         draft_bits: int | None = None,
         revision: str | None = None,

@@ -1,10 +1,12 @@
 """config.json, checked. An option that would change the maths is honoured or refused, never ignored."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from minicpm_edge.errors import InputError, ModelError
+from minicpm_edge.checkpoint.formats.gguf_files import quantizations
+from minicpm_edge.errors import ForeignFormatError, InputError, ModelError
 from minicpm_edge.files import FETCH_AGAIN, read_model_json
 from minicpm_edge.models.config import DraftConfig, TargetConfig
 from minicpm_edge.options import SAMPLING, Sampling, check_options
@@ -49,9 +51,9 @@ _MAX_LAYERS, _MAX_BLOCK = 1024, 31
 
 
 class ConfigFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, values: dict[str, Any] | None = None) -> None:
         self.path = path
-        self.values = read_model_json(path)
+        self.values = read_model_json(path) if values is None else values
 
     def invalid(self, key: str, value: Any, wanted: str) -> ModelError:
         if value is None:
@@ -103,8 +105,7 @@ class ConfigFile:
 
 def read_config(folder: Path) -> ConfigFile:
     if not (folder / "config.json").exists():
-        if any(folder.glob("*.gguf")):
-            raise foreign_format(folder, "GGUF")
+        refuse_gguf(folder, (file.name for file in folder.glob("*.gguf")))
         raise ModelError(f"{folder} has no config.json. Pass the folder that holds the model's files.")
     if (folder / CONVERSION_RECORD).exists():
         version = ConfigFile(folder / CONVERSION_RECORD).whole("format_version")
@@ -113,11 +114,21 @@ def read_config(folder: Path) -> ConfigFile:
     return ConfigFile(folder / "config.json")
 
 
-def foreign_format(where: object, kind: str) -> ModelError:
-    return ModelError(
-        f"{where} is a {kind} checkpoint, and minicpm-edge reads only safetensors that are unquantized or "
-        "MLX-quantized. Use --model 4bit, or convert the original model with `python -m convert.target`."
-    )
+def refuse_gguf(where: object, listing: Iterable[str]) -> None:
+    if kinds := list(quantizations(listing).values()):
+        usual = next((kind for kind in kinds if kind.upper() == "Q4_K_M"), kinds[0])
+        raise ForeignFormatError(where, "GGUF", usual if len(kinds) > 1 else None)
+
+
+def config_for_mlx_lm(values: dict[str, Any], config: TargetConfig) -> dict[str, Any]:
+    """mlx-lm reads RoPE's theta under one spelling only, and without it silently uses 10000."""
+    explicit = {
+        "rope_theta": config.rope_theta,
+        "tie_word_embeddings": config.tie_word_embeddings,
+        "rope_scaling": None,
+    }
+    packing = values.get("quantization") or values.get("quantization_config")
+    return values | explicit | ({"quantization": packing} if packing else {})
 
 
 def _rope_theta(file: ConfigFile) -> float:
@@ -143,7 +154,7 @@ def _stack(file: ConfigFile) -> dict[str, Any]:
     if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
         raise file.unsupported("layer_types", kinds)
     if method := file.section("quantization_config").get("quant_method"):
-        raise foreign_format(file.path.parent, str(method).upper())
+        raise ForeignFormatError(file.path.parent, str(method).upper())
     hidden, heads = file.whole("hidden_size"), file.whole("num_attention_heads")
     kv_heads, head_dim = file.whole("num_key_value_heads", heads), file.whole("head_dim", hidden // heads)
     if heads % kv_heads:

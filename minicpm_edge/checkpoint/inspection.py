@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from minicpm_edge.checkpoint.configs import ConfigFile, foreign_format
+from minicpm_edge.checkpoint.configs import ConfigFile
 from minicpm_edge.checkpoint.formats.safetensors import Header, local_shards, read_headers
 from minicpm_edge.checkpoint.shapes import Shapes, draft_shapes, is_matrix, target_shapes
-from minicpm_edge.errors import ModelError
+from minicpm_edge.errors import ForeignFormatError, ModelError
 from minicpm_edge.files import FETCH_AGAIN
 from minicpm_edge.models.config import DraftConfig, TargetConfig
 
@@ -18,6 +18,12 @@ Config = TypeVar("Config", TargetConfig, DraftConfig)
 _FLOATS = ("BF16", "F16", "F32")
 # Harmless extras: a table that RoPE recomputes, and DeepSpec's copies of the target's tables.
 _UNUSED = re.compile(r".*rotary_emb\.inv_freq|(lm_head|embed_tokens)\.(weight|scales|biases)")
+
+
+def file_identity(path: Path) -> tuple[int, ...]:
+    """It changes with any write. Reading gigabytes to hash them would cost more than a warm prompt saves."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class Packing(NamedTuple):
@@ -48,9 +54,7 @@ class Checkpoint(Generic[Config]):
 
     @property
     def identity(self) -> str:
-        """It changes with the weights. Reading gigabytes to hash them would cost more than a warm prompt saves."""
-        files = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, self.shards)]
-        return repr((self.config, self.packing, files))
+        return repr((self.config, self.packing, list(map(file_identity, self.shards))))
 
     @property
     def bits(self) -> int:
@@ -100,8 +104,8 @@ def inspect(file: ConfigFile, config: Config) -> Checkpoint[Config]:
         headers = read_headers(shards)
     except OSError as cause:
         raise ModelError(f"Cannot read the weights in {folder}: {cause}. Check their permissions.") from None
-    if any(name.endswith(".qweight") for name in headers):
-        raise foreign_format(folder, "GPTQ or AWQ")
+    if any(name.endswith((".qweight", ".weight_packed")) for name in headers):
+        raise ForeignFormatError(folder, "GPTQ or AWQ")
     if isinstance(config, TargetConfig) and "lm_head.weight" in headers:
         # A head that is stored is the one that was trained, whatever the config says of tying.
         config = _untied(config)

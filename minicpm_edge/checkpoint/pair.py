@@ -3,13 +3,22 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from minicpm_edge.checkpoint.catalog import DEMO_DRAFT, TARGETS, draft_for
 from minicpm_edge.checkpoint.configs import check_fit, draft_config, read_config, target_config
-from minicpm_edge.checkpoint.inspection import Checkpoint, inspect
-from minicpm_edge.checkpoint.sources import DRAFT_FILES, TARGET_FILES, HubSettings, ModelSource, Report, locate
-from minicpm_edge.errors import DownloadError
+from minicpm_edge.checkpoint.formats.adapters import Adapter, read_adapter
+from minicpm_edge.checkpoint.inspection import Checkpoint, file_identity, inspect
+from minicpm_edge.checkpoint.sources import (
+    ADAPTER_FILES,
+    DRAFT_FILES,
+    TARGET_FILES,
+    HubSettings,
+    ModelSource,
+    Report,
+    locate,
+)
+from minicpm_edge.errors import DownloadError, ForeignFormatError
 from minicpm_edge.events import Progress
 from minicpm_edge.models.config import DraftConfig, StackConfig, TargetConfig
 from minicpm_edge.options import Name
@@ -27,6 +36,7 @@ class Pair:
     target: Checkpoint[TargetConfig]
     draft_source: ModelSource | None
     draft: Checkpoint[DraftConfig] | None
+    adapter: Adapter | None = None
 
     @property
     def demo(self) -> bool:
@@ -48,19 +58,24 @@ class Pair:
 
     def identity(self, as_float32: bool, draft_bits: int) -> str:
         """All that the values in its caches depend on, besides the tokens."""
-        return repr((self.target.identity, self.draft and (self.draft.identity, draft_bits), as_float32))
+        adapter = self.adapter and (self.adapter.modules, file_identity(self.adapter.file))
+        return repr((self.target.identity, adapter, self.draft and (self.draft.identity, draft_bits), as_float32))
 
     def build(self, as_float32: bool, draft_bits: int) -> "tuple[Target, Draft | None]":
-        """The models, with their weights still unread."""
+        return self.build_in_parts(as_float32, draft_bits)[:2]
+
+    def build_in_parts(self, as_float32: bool, draft_bits: int) -> "tuple[Target, Draft | None, dict[str, Any]]":
+        """The models, with their weights still unread; and the files' own arrays that each part is made from."""
         from minicpm_edge.checkpoint.weights import Weights
         from minicpm_edge.models.draft import Draft
         from minicpm_edge.models.target import Target
 
-        target = Target(self.target.config, Weights(self.target, as_float32=as_float32))
+        own = Weights(self.target, as_float32=as_float32, adapter=self.adapter)
+        target = Target(self.target.config, own)
         if not self.draft:
-            return target, None
+            return target, None, own.raw
         weights = Weights(self.draft, as_float32=as_float32, dtype=target.dtype, bits=draft_bits)
-        return target, Draft(self.draft.config, weights, target, rough_head=not as_float32)
+        return target, Draft(self.draft.config, weights, target, rough_head=not as_float32), own.raw | weights.raw
 
 
 @contextmanager
@@ -71,25 +86,41 @@ def _advising(advice: str) -> Iterator[None]:
         raise DownloadError(f"{error}{advice}") from error.__cause__
 
 
-def fetch_pair(model: Name, draft: Name, revision: str | None, hub: HubSettings, report: Report) -> Pair:
-    """Both configs are checked before any large file is fetched, and all headers before any weight is read."""
+@contextmanager
+def _as_named(model: Name) -> Iterator[None]:
+    """The command that converts it should have the user's own name for it, not a folder in the hub's cache."""
+    try:
+        yield
+    except ForeignFormatError as error:
+        raise ForeignFormatError(model, error.kind, error.quantization) from None
+
+
+def fetch_pair(
+    model: Name, draft: Name, revision: str | None, hub: HubSettings, report: Report, adapter: Name | None = None
+) -> Pair:
+    """All configs are checked before any large file is fetched, and all headers before any weight is read."""
     with _advising("" if model in ("demo", TARGETS["demo"]) else " To try a small demo pair, use --model demo."):
-        target_source = locate(model, TARGET_FILES, hub, revision)
-        target_file = read_config(target_source.folder)
-        target = target_config(target_file)
+        with _as_named(model):
+            target_source = locate(model, TARGET_FILES, hub, revision)
+            target_file = read_config(target_source.folder)
+            target = target_config(target_file)
         draft_name = draft_for(target) if draft == "auto" else None if draft == "none" else draft
         with _advising(_WITHOUT_DRAFT):
             draft_source = None if draft_name is None else locate(draft_name, DRAFT_FILES, hub)
         if draft_source:
             draft_file = read_config(draft_source.folder)
             check_fit(draft_config(draft_file), target, draft_source.name, target_source.name)
-        for source in (target_source, draft_source):
+        adapter_source = None if adapter is None else locate(adapter, ADAPTER_FILES, hub)
+        for source in (target_source, draft_source, adapter_source):
             if source and source.notice:
                 report(Progress("notice", source.notice))
-        target_source.fetch(report)
-        stored_target = inspect(target_file, target)
+        for source in filter(None, (adapter_source, target_source)):
+            source.fetch(report)
+        with _as_named(model):
+            checked = inspect(target_file, target)
+        lora = read_adapter(adapter_source.folder, checked.shapes, target_source.name) if adapter_source else None
         if not draft_source:
-            return Pair(target_source, stored_target, None, None)
+            return Pair(target_source, checked, None, None, lora)
         with _advising(_WITHOUT_DRAFT):
             draft_source.fetch(report)
-        return Pair(target_source, stored_target, draft_source, inspect(draft_file, draft_config(draft_file)))
+        return Pair(target_source, checked, draft_source, inspect(draft_file, draft_config(draft_file)), lora)

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from minicpm_edge.checkpoint.catalog import TARGETS
-from minicpm_edge.checkpoint.configs import foreign_format
+from minicpm_edge.checkpoint.formats import adapters, gguf_files
 from minicpm_edge.checkpoint.formats.safetensors import INDEX, shard_names
-from minicpm_edge.errors import DownloadError, InputError, ModelError
+from minicpm_edge.errors import DownloadError, ForeignFormatError, InputError, ModelError
 from minicpm_edge.events import Progress
 from minicpm_edge.files import human_size
 from minicpm_edge.options import suggest
@@ -25,11 +25,12 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 @dataclass(frozen=True)
 class Wanted:
-    """The files of a repo that are needed, besides its weights."""
+    """The files of a repo that are needed."""
 
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
     rare: tuple[str, ...] = ()  # a cached copy without these is not asked about again
+    weights: Callable[[Path, list[str], str], list[str]] = shard_names  # from its folder, its listing and its name
 
 
 TARGET_FILES = Wanted(
@@ -38,6 +39,7 @@ TARGET_FILES = Wanted(
     ("special_tokens_map.json", "added_tokens.json", "chat_template.json"),
 )
 DRAFT_FILES = Wanted(("config.json",))
+ADAPTER_FILES = Wanted((adapters.CONFIG,), weights=lambda folder, listing, name: adapters.weights_file(listing, name))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +73,7 @@ class Download(ModelSource):
         for file in ("config.json", INDEX):
             if file in listing:
                 self._hub.download(file, self._commit)
-        shards = shard_names(self.folder, listing, repo)
+        shards = wanted.weights(self.folder, list(listing), repo)
         # Raised only by `fetch`, since the config may show a better reason: a draft has no tokenizer.
         self._lacking = next((file for file in (*wanted.required, *shards) if file not in listing), None)
         self._absent = [file for file in wanted.optional if file not in listing]
@@ -128,11 +130,13 @@ def locate(name: str | os.PathLike[str], wanted: Wanted, hub: HubSettings, revis
             raise InputError(f"{name} is a folder, which has no revisions. Leave out the revision.")
         return ModelSource(str(name), path)
     if os.path.isfile(path):
-        if path.suffix == ".gguf":
-            raise foreign_format(name, "GGUF")
+        if gguf_files.is_gguf(path):
+            raise ForeignFormatError(name, "GGUF")
         raise ModelError(f"{name} is a file. Pass the folder that holds the model: {path.parent}")
     if isinstance(name, str) and _HUB_ID.fullmatch(name):
         return _on_hub(name, revision or "main", wanted, hub)
+    if isinstance(name, str) and (name.startswith(gguf_files.OLLAMA) or _HUB_ID.fullmatch(name.rpartition(":")[0])):
+        raise ForeignFormatError(name, "GGUF")
     if isinstance(name, str) and "/" not in name:
         raise ModelError(f"{name!r} is not a model's name, a hub id or a folder. {suggest(name, TARGETS)}")
     raise ModelError(f"The folder {name} does not exist. Check the path.")
@@ -146,7 +150,7 @@ def _on_hub(repo: str, revision: str, wanted: Wanted, hub: HubSettings) -> Model
     if ".." in revision or revision.startswith("/"):
         raise InputError(f"{revision!r} is not a revision. Pass a branch, a tag or a commit.")
     cached = CachedRepo(repo, revision, hub.cache_dir)
-    missing, unknown = cached.missing(wanted.required), cached.unaccounted(wanted.optional)
+    missing, unknown = cached.missing(wanted.required, wanted.weights), cached.unaccounted(wanted.optional)
     if unknown == ["chat_template.jinja"] and _has_inline_template(cached.folder):
         unknown = []
     local = ModelSource(repo, cached.folder, cached.commit)

@@ -55,7 +55,7 @@ class BackgroundLoad:
 
     def close(self) -> None:
         self._abandoned = True
-        self._thread.join(timeout=2)  # A request to the hub may hang, and need not be waited for.
+        self._thread.join(timeout=4)  # A request to the hub may hang, and need not be waited for.
         self._display.close()
         if self._engine.done() and not self.failed:
             self.engine.close()

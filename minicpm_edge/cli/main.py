@@ -10,7 +10,9 @@ from minicpm_edge.cli.commands.bench import bench
 from minicpm_edge.cli.commands.cache import cache
 from minicpm_edge.cli.commands.chat import chat
 from minicpm_edge.cli.commands.completion import completion
+from minicpm_edge.cli.commands.convert import converter
 from minicpm_edge.cli.commands.doctor import doctor
+from minicpm_edge.cli.commands.models import models
 from minicpm_edge.cli.commands.pull import pull
 from minicpm_edge.cli.commands.run import run
 from minicpm_edge.cli.commands.serve import serve
@@ -38,7 +40,7 @@ class _ChatByDefault(click.Group):
 
 @click.group(
     cls=_ChatByDefault,
-    commands=[chat, run, serve, bench, pull, cache, doctor, completion],
+    commands=[chat, run, serve, bench, pull, models, converter(), cache, doctor, completion],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="minicpm-edge %(version)s")

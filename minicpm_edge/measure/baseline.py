@@ -10,6 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from minicpm_edge.checkpoint.configs import config_for_mlx_lm
 from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.measure.arms import Task, Timing, waits_between
 from minicpm_edge.measure.together import BatchTiming
@@ -18,21 +19,12 @@ from minicpm_edge.prefixes import common_prefix
 from minicpm_edge.runtime.threads import MLX_THREAD, Process
 
 
-def config_for_mlx_lm(stored: Checkpoint[TargetConfig]) -> dict[str, Any]:
-    """mlx-lm reads RoPE's theta under one spelling only, and without it silently uses 10000."""
-    explicit = {"rope_theta": stored.config.rope_theta, "tie_word_embeddings": stored.config.tie_word_embeddings}
-    config = stored.file.values | explicit | {"rope_scaling": None}
-    if stored.packing and not config.get("quantization"):
-        config["quantization"] = config["quantization_config"]
-    return config
-
-
 def load_in_mlx_lm(stored: Checkpoint[TargetConfig]) -> Any:
     """Lazily, through a folder that shows mlx-lm nothing but the shards and the config that we have checked."""
     from mlx_lm.utils import load_model
 
     with tempfile.TemporaryDirectory() as view:
-        Path(view, "config.json").write_text(json.dumps(config_for_mlx_lm(stored)))
+        Path(view, "config.json").write_text(json.dumps(config_for_mlx_lm(stored.file.values, stored.config)))
         for index, shard in enumerate(stored.shards):
             Path(view, f"model-{index}.safetensors").symlink_to(shard.resolve())
         return load_model(Path(view), lazy=True)[0]

@@ -39,10 +39,17 @@ class Draft:
             :, None
         ]
 
-    def parts(self) -> list[object]:
-        """The weights, in pieces small enough to load one at a time."""
-        small = (self.hidden_norm, self.context_k_norm, self.norm, self.confidence_weights, self.confidence_bias)
-        return [self.fc, *self.layers, self.context_proj, self.markov_w1, self.markov_w2, small, self.rough_head]
+    def parts(self) -> dict[str, object]:
+        """The weights by `part_of`, in pieces small enough to load one at a time."""
+        return {
+            "fc": self.fc,
+            **{f"layers.{index}": layer for index, layer in enumerate(self.layers)},
+            "hidden_norm": (self.hidden_norm, self.context_proj, self.context_k_norm),
+            "norm": (self.norm, self.rough_head),
+            "markov_head.markov_w1": self.markov_w1,
+            "markov_head.markov_w2": self.markov_w2,
+            "confidence_head.proj": (self.confidence_weights, self.confidence_bias),
+        }
 
     def absorb(self, taps: mx.array, segments: Sequence[Segment]) -> None:
         """Turn the taps of these segments' rows into context."""

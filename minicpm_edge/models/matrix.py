@@ -1,10 +1,13 @@
 """A weight matrix, dense or packed."""
 
+import re
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple, Protocol
 
 import mlx.core as mx
+
+GROUP_SIZES = (64, 32)
 
 
 class Matrix(NamedTuple):
@@ -15,15 +18,22 @@ class Matrix(NamedTuple):
     biases: mx.array | None = None
     group_size: int = 0
     bits: int = 16
+    # An adapter's [rank, inputs] and [outputs, rank]. Merged into 16 bits or fewer, most of it would round away.
+    lora: tuple[mx.array, mx.array] | None = None
 
     def __call__(self, x: mx.array) -> mx.array:
         if self.scales is None:
-            return x @ self.weight.T
-        return mx.quantized_matmul(x, self.weight, self.scales, self.biases, group_size=self.group_size, bits=self.bits)
+            y = x @ self.weight.T
+        else:
+            y = mx.quantized_matmul(
+                x, self.weight, self.scales, self.biases, group_size=self.group_size, bits=self.bits
+            )
+        return mx.addmm(y, x @ self.lora[0].T, self.lora[1].T) if self.lora else y
 
     @property
     def arrays(self) -> list[mx.array]:
-        return arrays_in(self)
+        """Without an adapter's."""
+        return arrays_in(self[:3])
 
     @property
     def dtype(self) -> mx.Dtype:
@@ -35,21 +45,23 @@ class Matrix(NamedTuple):
         return self._replace(weight=arrays[0], scales=arrays[1], biases=arrays[2])
 
     def dense(self) -> mx.array:
-        if self.scales is None:
-            return self.weight
-        return mx.dequantize(self.weight, self.scales, self.biases, group_size=self.group_size, bits=self.bits)
+        weight = self.weight
+        if self.scales is not None:
+            weight = mx.dequantize(weight, self.scales, self.biases, group_size=self.group_size, bits=self.bits)
+        return weight + self.lora[1] @ self.lora[0] if self.lora else weight
 
     def rows(self, ids: mx.array) -> mx.array:
         """The dense rows with these ids: an embedding."""
-        return self.with_arrays([array[ids] for array in self.arrays]).dense()
+        rows = self.with_arrays([array[ids] for array in self.arrays])
+        return (rows._replace(lora=(self.lora[0], self.lora[1][ids])) if self.lora else rows).dense()
 
     def astype(self, dtype: mx.Dtype) -> "Matrix":
         return self.with_arrays([a if a.dtype == mx.uint32 else a.astype(dtype) for a in self.arrays])
 
-    def packed(self, bits: int) -> "Matrix":
+    def packed(self, bits: int, group_sizes: Sequence[int] = GROUP_SIZES) -> "Matrix":
         """This matrix quantized, or as it is where no group size divides its width."""
         weight = self.dense()
-        for group_size in (64, 32):
+        for group_size in group_sizes:
             if weight.shape[-1] % group_size == 0:
                 words, scales, biases = mx.quantize(weight, group_size=group_size, bits=bits)
                 return Matrix(words, scales, biases, group_size, bits)
@@ -64,11 +76,25 @@ class Tensors(Protocol):
     def array(self, name: str) -> mx.array: ...
 
 
+def _fused_lora(matrices: Sequence[Matrix]) -> tuple[mx.array, mx.array] | None:
+    """The second halves go on a diagonal, so that each still reaches only its own outputs."""
+    downs, ups, row = [], [], 0
+    outputs = sum(matrix.weight.shape[0] for matrix in matrices)
+    for matrix in matrices:
+        if matrix.lora:
+            downs.append(matrix.lora[0])
+            ups.append(mx.pad(matrix.lora[1], [(row, outputs - row - matrix.weight.shape[0]), (0, 0)]))
+        row += matrix.weight.shape[0]
+    return (mx.concatenate(downs), mx.concatenate(ups, axis=1)) if downs else None
+
+
 def fuse(matrices: Sequence[Matrix]) -> tuple[Matrix, ...]:
     """Stack matrices that read one input. Neighbours packed in different ways stay apart."""
     runs = [list(run) for _, run in groupby(matrices, key=lambda matrix: (matrix.bits, matrix.group_size))]
     return tuple(
-        run[0].with_arrays([mx.concatenate(list(parts)) for parts in zip(*(m.arrays for m in run), strict=True)])
+        run[0]
+        .with_arrays([mx.concatenate(list(parts)) for parts in zip(*(m.arrays for m in run), strict=True)])
+        ._replace(lora=_fused_lora(run))
         for run in runs
     )
 
@@ -81,3 +107,9 @@ def arrays_in(nest: object) -> list[mx.array]:
 
 def project(fused: tuple[Matrix, ...], x: mx.array) -> mx.array:
     return fused[0](x) if len(fused) == 1 else mx.concatenate([matrix(x) for matrix in fused], axis=-1)
+
+
+def part_of(name: str) -> str:
+    """The piece of a model that a tensor is loaded with: its layer, or else its own module."""
+    layer = re.match(r"(model\.)?layers\.\d+", name)
+    return layer[0] if layer else name.removesuffix(".weight").removesuffix(".bias")

@@ -40,10 +40,11 @@ class Target:
         self.lm_head = self.embed_tokens if config.tie_word_embeddings else tensors.matrix("lm_head")
         self.dtype = self.embed_tokens.dtype
 
-    def parts(self) -> list[object]:
-        """The weights, in pieces small enough to load one at a time."""
-        head = [] if self.config.tie_word_embeddings else [self.lm_head]
-        return [self.embed_tokens, *self.layers, self.norm, *head]
+    def parts(self) -> dict[str, object]:
+        """The weights by `part_of`, in pieces small enough to load one at a time."""
+        layers = {f"model.layers.{index}": layer for index, layer in enumerate(self.layers)}
+        head = {} if self.config.tie_word_embeddings else {"lm_head": self.lm_head}
+        return {"model.embed_tokens": self.embed_tokens, **layers, "model.norm": self.norm, **head}
 
     def __call__(self, tokens: mx.array, segments: Sequence[Segment], tapped: Sequence[int] = ()) -> TargetOutput:
         """All rows share each product, so the weights are read once. Each segment attends to its own cache."""

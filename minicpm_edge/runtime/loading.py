@@ -35,7 +35,9 @@ def _notices(options: Settled, pair: Pair, prompter: Prompter) -> list[str]:
 
 def load(options: Settled, report: Report) -> Session:
     hub = HubSettings(cache_dir=options.cache_dir, offline=options.offline)
-    return load_pair(fetch_pair(options.model, options.draft, options.revision, hub, report), options, report)
+    return load_pair(
+        fetch_pair(options.model, options.draft, options.revision, hub, report, options.adapter), options, report
+    )
 
 
 def load_pair(pair: Pair, options: Settled, report: Report) -> Session:

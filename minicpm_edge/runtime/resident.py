@@ -25,15 +25,18 @@ class Resident:
     ) -> None:
         """`disk` is the prompt cache's folder and its budget."""
         self.store = Store(*disk, pair.identity(as_float32, draft_bits)) if disk else None
-        self.target, self.draft = pair.build(as_float32, draft_bits)
+        self.target, self.draft, self._raw = pair.build_in_parts(as_float32, draft_bits)
         self.pool = Pool(self.target, self.draft, cache_bytes)
-        parts = self.target.parts() + (self.draft.parts() if self.draft else [])
-        self.unread = [arrays for part in parts if (arrays := arrays_in(part))]
-        self.total_bytes = sum(array.nbytes for part in self.unread for array in part)
+        parts = self.target.parts() | (self.draft.parts() if self.draft else {})
+        self.unread = {name: arrays_in(part) for name, part in parts.items()}
+        self.total_bytes = sum(array.nbytes for part in self.unread.values() for array in part)
         self.weight_bytes = 0
 
     def read_more(self) -> None:
         """One part of the weights, so that other engines get their turns in between."""
-        mx.eval(self.unread[0])
-        self.weight_bytes += sum(array.nbytes for array in self.unread.pop(0))
+        name = next(iter(self.unread))
+        # From the disk first. Read inside the GPU's work, a slow disk can make that work time out.
+        mx.eval(self._raw.pop(name))
+        mx.eval(self.unread[name])
+        self.weight_bytes += sum(array.nbytes for array in self.unread.pop(name))
         mx.clear_cache()

@@ -1,13 +1,17 @@
 """Downloads, through the command and the real client. The hub's settings are read once, so each run is a process."""
 
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from bench.synthetic import draft_values, target_values, write_hollow_model
+from minicpm_edge.checkpoint.sources import TARGET_FILES, HubSettings, locate
+from tests.conversion.foreign import write_gguf
 from tests.hub import Hub
 from tests.terminal import COMMAND, run
 
@@ -27,6 +31,7 @@ def hub(babbler, tmp_path, monkeypatch):
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         yield server
+        server.closing.set()
         server.shutdown()
 
 
@@ -71,6 +76,7 @@ def test_no_network_and_offline(hub, monkeypatch):
     assert f"{hub.url} cannot be reached" in run("pull", *PAIR, code=1).stderr
 
 
+@pytest.mark.slow
 def test_a_cut_download_is_not_taken_for_complete_and_goes_on(hub):
     hub.cut = "model.safetensors"
     assert "the connection was cut" in run("pull", *PAIR, code=1).stderr.splitlines()[-1]
@@ -153,3 +159,46 @@ assert last.done == last.total > 100_000
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     assert hub.downloads().count("model.safetensors") == 1
+
+
+@pytest.mark.parametrize("transport", ["xet", "http"])
+def test_ctrl_c_stops_a_stalled_download_and_leaves_no_partial_file(hub, tmp_path, transport):
+    hub.xet, hub.stall = ("stall", None) if transport == "xet" else (None, "model.safetensors")
+    with subprocess.Popen([*COMMAND, "pull", *PAIR], stderr=subprocess.PIPE, text=True) as process:
+        while not (
+            any("/reconstructions/" in path for _, path in hub.requests) or "model.safetensors" in hub.downloads()
+        ):
+            assert process.poll() is None
+            time.sleep(0.02)
+        time.sleep(0.2)
+        assert list(tmp_path.rglob("*.incomplete"))
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(30), "Traceback" in process.stderr.read()) == (130, False)
+    assert not list(tmp_path.rglob("*.incomplete"))
+
+
+def test_a_xet_failure_gets_advice_that_fits(hub):
+    hub.xet = 403
+    assert (
+        "Xet storage answered with error 403. Try again, or set HF_HUB_DISABLE_XET=1"
+        in run("pull", *PAIR, code=1).stderr
+    )
+
+
+def test_a_named_quantization_alone_is_fetched_and_models_are_listed_and_removed(hub, babbler, tmp_path):
+    (tmp_path / "repo").mkdir()
+    write_gguf(babbler.target, tmp_path / "repo" / "M-F16.gguf")
+    hub.publish("org/gguf", tmp_path / "repo", extra=["M-Q4_K_M.gguf"])
+    assert "convert org/gguf:Q4_K_M" in run("run", "--model", "org/gguf", "Go", code=1).stderr
+    run("convert", "org/gguf:f16", tmp_path / "out")
+    assert hub.downloads() == ["M-F16.gguf"]
+    target = Path(run("pull", *PAIR).stdout.splitlines()[0])
+    for copied in (target.parent.parent, target.parent, target / "config.json"):
+        assert locate(copied, TARGET_FILES, HubSettings()).folder == target
+    assert [line.split()[0] for line in run("models").stdout.splitlines()] == ["NAME", "org/target", "org/draft"]
+    assert "--yes" in run("models", "rm", "org/target", code=1).stderr
+    run("models", "rm", "org/target", stdin=b"y\n")
+    assert sorted(path.name for path in (tmp_path / "hf" / "hub").glob("models--*")) == [
+        "models--org--draft",
+        "models--org--gguf",
+    ]

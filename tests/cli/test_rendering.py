@@ -1,4 +1,6 @@
 import io
+import itertools
+import re
 
 import pyte
 import pytest
@@ -110,3 +112,27 @@ def test_after_a_resize_the_tail_is_erased_as_the_terminal_has_rewrapped_it():
     console.width = 30
     view.close()
     assert output.getvalue().count("\x1b[A") == 3
+
+
+STARTS = ["", "", "- ", "1. ", "7) ", "> ", "> > ", "  ", "    ", "  - ", "# ", "| ", "```", "~~~ ", "* ", "$$"]
+BITS = ["W", "W", "W.", "N.", "**W**", "`W`", "| W", "|", "[W](W)", "<W>", "---", "|---|---|", "_W", "\\W", ":"]
+
+
+@settings(max_examples=120)
+@given(
+    st.lists(
+        st.tuples(st.lists(st.sampled_from(STARTS), max_size=2), st.lists(st.sampled_from(BITS), max_size=4)),
+        max_size=8,
+    ),
+    st.integers(3, 60),
+)
+def test_every_word_and_number_is_shown(lines, size):
+    numbers = itertools.count(4217)
+    text = "\n".join("".join(starts) + " ".join(bits) for starts, bits in lines)
+    text = re.sub("[WN]", lambda kind: f"{'w' * (kind[0] == 'W')}{next(numbers)}", text)
+    shown = drawn((text[at : at + size] for at in range(0, len(text), size)), width=100)
+    assert [word for word in re.findall(r"w?4\d{3}", text) if word not in shown] == []
+
+
+def test_an_answer_that_looks_like_an_empty_list_item_is_shown():
+    assert drawn(["The answer is:\n\n", "4217", "."]) == "The answer is:\n\n4217."

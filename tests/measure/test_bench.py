@@ -109,3 +109,22 @@ def test_prompt_files(tmp_path):
         path.write_text(text)
         with pytest.raises(InputError, match=complaint):
             read_prompts(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("gsm8k.jsonl", '{"question": "Why?", "answer": "So."}'),
+        ("arena.jsonl", '{"turns": [{"content": "Why?"}]}'),
+        ("chat.jsonl", '{"messages": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]}'),
+        (
+            "sharegpt.json",
+            '[\n{"conversations": [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So."}]}]',
+        ),
+        ("alpaca.json", '[{"instruction": "Why?", "input": "", "output": "So."}]'),
+        ("sheet.csv", "id;Question\n1;Why?\n;\n"),
+    ],
+)
+def test_public_data_sets_give_the_question_and_not_its_answer(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert [prompt.messages for prompt in read_prompts(tmp_path / name)] == [[{"role": "user", "content": "Why?"}]]

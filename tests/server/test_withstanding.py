@@ -109,7 +109,8 @@ def connect(served, **fields):
         json.dumps({"messages": HELLO} | fields),
         socket.create_connection(("127.0.0.1", httpx.URL(served.url).port)),
     )
-    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    head += f"Content-Length: {len(body)}\r\n\r\n"
     connection.sendall((head + body).encode())
     return connection
 

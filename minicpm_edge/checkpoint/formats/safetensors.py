@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from minicpm_edge.checkpoint.configs import ConfigFile, foreign_format
-from minicpm_edge.errors import ModelError
+from minicpm_edge.checkpoint.configs import ConfigFile, refuse_gguf
+from minicpm_edge.errors import ForeignFormatError, ModelError
 from minicpm_edge.files import FETCH_AGAIN, human_size
 
 INDEX = "model.safetensors.index.json"
-_FOREIGN = {".gguf": "GGUF", ".bin": "pickle", ".pt": "pickle", ".pth": "pickle", ".ckpt": "pickle"}
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
 class Header(NamedTuple):
@@ -36,9 +36,11 @@ def shard_names(folder: Path, listing: Iterable[str], name: str) -> list[str]:
         return ["model.safetensors"]
     if shards := sorted(file for file in listing if file.startswith("model") and file.endswith(".safetensors")):
         return shards
-    for file in listing:
-        if Path(file).suffix in _FOREIGN:
-            raise foreign_format(name, _FOREIGN[Path(file).suffix])
+    refuse_gguf(name, listing)
+    if any(file.endswith(_PICKLES) for file in listing):
+        raise ModelError(
+            f"{name} is a pickle checkpoint, which could run code. Save it as safetensors, or use --model 4bit."
+        )
     raise ModelError(f"{name} has no model.safetensors. {FETCH_AGAIN}")
 
 
@@ -56,7 +58,7 @@ def _damage(path: Path, cause: Exception) -> ModelError:
     if start.startswith(b"version https://git-lfs"):
         return ModelError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in {path.parent}.")
     if start.startswith(b"GGUF"):
-        return foreign_format(path, "GGUF")
+        return ForeignFormatError(path, "GGUF")
     size = human_size(path.stat().st_size)
     # In the hub's cache the path is a link, and deleting that would only bring the same file back.
     doomed = path.resolve() if path.is_symlink() else "it"

@@ -2,11 +2,12 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from huggingface_hub import constants
 
-from minicpm_edge.checkpoint.formats.safetensors import local_shards
+from minicpm_edge.checkpoint.formats.safetensors import shard_names
 from minicpm_edge.errors import ModelError
 from minicpm_edge.files import write_atomically
 
@@ -31,7 +32,9 @@ class CachedRepo:
         """The files that are neither here nor known to be absent from the repo."""
         return [file for file in files if not (self.folder / file).exists() and not self._absence_mark(file).exists()]
 
-    def missing(self, required: tuple[str, ...]) -> str | None:
+    def missing(
+        self, required: tuple[str, ...], weights: Callable[[Path, list[str], str], list[str]] = shard_names
+    ) -> str | None:
         """Why this copy cannot be used, if it cannot."""
         if not self.folder.is_dir():
             return "It is not in the cache."
@@ -39,7 +42,10 @@ class CachedRepo:
             if not (self.folder / file).exists():
                 return f"Its cached copy lacks {file}."
         try:
-            local_shards(self.folder)
+            listing = [str(file.relative_to(self.folder)) for file in self.folder.rglob("*")]
+            for file in weights(self.folder, listing, str(self.folder)):
+                if not (self.folder / file).exists():
+                    return f"Its cached copy lacks {file}."
         except ModelError as error:
             return f"Its cached copy is incomplete: {str(error).split('. ')[0]}."
         return None

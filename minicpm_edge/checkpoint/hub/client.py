@@ -2,15 +2,18 @@
 
 import errno
 import logging
+import os
+import re
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
+from huggingface_hub.utils._xet import abort_xet_session
 
 from minicpm_edge.errors import DownloadError
 
@@ -19,6 +22,8 @@ _THREAD = "minicpm-edge download"
 _TIMEOUT_SECONDS = 20
 _GO_ON = "Run it again, and it goes on from the files that are complete."
 _MIRROR = "If the hub is blocked where you are, set HF_ENDPOINT to a mirror."
+_OF_XET = re.compile(r"\b(xet|cas|reconstruction)", re.IGNORECASE)
+_UNWIND_SECONDS = 3
 _BY_STATUS = {
     401: "the hub wants a valid token (401): the repo is private or gated, or the name is wrong. "
     "Check the name, then set HF_TOKEN or run `hf auth login`.",
@@ -51,6 +56,10 @@ def _explain(error: Exception, cache: Path) -> str:
             return f"the disk that holds {cache} is full. Free some space, or set HF_HOME to another disk. {_GO_ON}"
         if code in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
             return f"the cache {cache} cannot be written. Set HF_HOME or --cache-dir to a folder that can."
+    if isinstance(error, RuntimeError | OSError) and (said := str(error)) and _OF_XET.search(said):
+        number = re.search(r"\b([45]\d\d) [A-Z]", said)
+        what = f"answered with error {number[1]}" if number else "failed"
+        return f"the hub's Xet storage {what}. Try again, or set HF_HUB_DISABLE_XET=1 to download over plain HTTP."
     # By name, since the hub's HTTP library is its own affair and has changed before.
     kinds = {type(cause).__name__ for cause in causes}
     if kinds & {"ConnectError", "ConnectTimeout", "ProxyError"}:
@@ -72,8 +81,17 @@ class Hub:
     def __init__(self, repo: str, cache: Path) -> None:
         self._repo, self._cache = repo, cache
 
-    def _call(self, what: str, work: Callable[[], T], tick: Callable[[], None] = lambda: None) -> T:
-        """Work on a thread of its own, so that `tick` runs on the caller's and may abort by raising."""
+    def _call(
+        self,
+        what: str,
+        work: Callable[[], T],
+        tick: Callable[[], None] = lambda: None,
+        abort: Callable[[], bool] = lambda: False,
+    ) -> T:
+        """Work on a thread of its own, so that `tick` runs on the caller's and may abort by raising.
+
+        `abort` then tells the work to stop, and says whether its end is worth waiting for.
+        """
         result: Future[T] = Future()
 
         def run() -> None:
@@ -83,8 +101,15 @@ class Hub:
                 result.set_exception(error)
 
         threading.Thread(target=run, name=_THREAD, daemon=True).start()
-        while not wait([result], timeout=0.1).done:
-            tick()
+        try:
+            while not wait([result], timeout=0.1).done:
+                tick()
+        except BaseException:
+            # Again and again, since a transfer that has not begun yet cannot be aborted.
+            for _ in range(10 * _UNWIND_SECONDS):
+                if not abort() or wait([result], timeout=0.1).done:
+                    break
+            raise
         with explained(what, self._cache):
             return result.result()
 
@@ -111,16 +136,35 @@ class Hub:
                 super().__init__(total=options.get("total"), disable=True)
 
             def update(self, n: int = 1) -> None:
-                if abandoned.is_set():
+                # Xet calls this from threads of its own, where raising only prints a traceback.
+                if abandoned.is_set() and threading.current_thread().name == _THREAD:
                     raise InterruptedError
                 # A Xet download has two bars: bytes received, and bytes written.
                 received[id(self)] = received.get(id(self), 0) + n
+
+        def abort() -> bool:
+            abandoned.set()
+            abort_xet_session()  # It is private, and the only way. It stops every Xet transfer of the process.
+            return True
 
         try:
             self._call(
                 f"{file} of {self._repo}",
                 lambda: hf_hub_download(self._repo, file, revision=commit, cache_dir=self._cache, tqdm_class=Counter),
                 lambda: report(max(list(received.values()), default=0)),
+                abort,
             )
         finally:
-            abandoned.set()
+            if abandoned.is_set():
+                self._remove_own_partial_files()
+
+    def _remove_own_partial_files(self) -> None:
+        """The client does so as its thread unwinds, which a stalled connection puts off past the end of the process."""
+        opened = set()
+        for descriptor in os.listdir("/dev/fd"):
+            with suppress(OSError):
+                opened.add(os.fstat(int(descriptor))[1:3])
+        for partial in (self._cache / f"models--{self._repo.replace('/', '--')}").glob("blobs/*.incomplete"):
+            with suppress(OSError):
+                if partial.stat()[1:3] in opened:
+                    partial.unlink()

@@ -25,7 +25,12 @@ def pull(name: str | None, **given: Any) -> None:
     hub = HubSettings(cache_dir=wanted.get("cache_dir"), offline=wanted.get("offline", False), refresh=True)
     with closing(LoadDisplay()) as display:
         pair = fetch_pair(
-            wanted.get("model", "4bit"), wanted.get("draft", "auto"), wanted.get("revision"), hub, display
+            wanted.get("model", "4bit"),
+            wanted.get("draft", "auto"),
+            wanted.get("revision"),
+            hub,
+            display,
+            wanted.get("adapter"),
         )
     for source in filter(None, (pair.target_source, pair.draft_source)):
         click.echo(printable(str(source.folder)))

@@ -42,7 +42,7 @@ class Responses(Dialect):
         self._texts: list[str] | None = None  # of the last item, while it is open
         tools, choice = allowed(self._flattened(), body.get("tool_choice"))
         given = body.get("input")
-        items = (
+        items: list[Body] = (
             [{"role": "user", "content": given}] if isinstance(given, str) else objects(body, "input", required=True)
         )
         shown = {place: name for name, place in self._true_names.items()}

@@ -9,15 +9,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from minicpm_edge import InputError, __version__
+from minicpm_edge import __version__
 from minicpm_edge.checkpoint.configs import CONVERSION_RECORD, CONVERSION_VERSION, ConfigFile
 from minicpm_edge.checkpoint.sources import ModelSource
+from minicpm_edge.errors import InputError
 from minicpm_edge.files import human_size
 
 LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 # The config takes its real name last, so a folder that is still being written never loads.
 _PENDING_CONFIG = "config.pending"
 _SPARE_BYTES = 50_000_000
+
+
+def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in ("quantization", "quantization_config")}
 
 
 class Staging:
@@ -37,7 +42,11 @@ class Staging:
 
     def write_record(self, source: ModelSource, settings: dict[str, Any], report: dict[str, Any]) -> None:
         """A folder is recorded by its name alone, since the result may be published."""
-        name = source.name if source.revision else source.folder.resolve().name
+        name = (
+            source.folder.resolve().name
+            if not source.revision and os.path.isdir(os.path.expanduser(source.name))
+            else source.name
+        )
         record = {"source": name, "revision": source.revision, "settings": settings, "report": report}
         self._write(CONVERSION_RECORD, {"format_version": CONVERSION_VERSION, "converter": __version__, **record})
 

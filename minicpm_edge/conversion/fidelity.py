@@ -1,6 +1,5 @@
 """How far a converted target's predictions are from its source's. One layer is in memory at a time."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import mlx.core as mx
@@ -8,7 +7,7 @@ import numpy as np
 
 from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.checkpoint.weights import Weights
-from minicpm_edge.cli.console import progress_bar
+from minicpm_edge.conversion.job import Onlooker
 from minicpm_edge.models.attention import attend
 from minicpm_edge.models.config import TargetConfig
 from minicpm_edge.models.layer import Layer
@@ -19,20 +18,19 @@ _MAX_TOKENS = 384
 _HEAD_ROWS = 8192
 
 
-def _final_hidden(stored: Checkpoint[TargetConfig], texts: list[list[int]], advance: Callable[[], None]) -> mx.array:
+def _final_hidden(stored: Checkpoint[TargetConfig], texts: list[list[int]], onlooker: Onlooker) -> mx.array:
     """[tokens of all texts, hidden], in float32, so that only the weights differ between two models."""
     config, first = stored.config, mx.array(0)
     table = Weights(stored, dtype=mx.float32).matrix if stored.packing else Weights(stored).matrix
     embedding = table("model.embed_tokens")
     states = [embedding.rows(mx.array(ids)).astype(mx.float32) for ids in texts]
     del table, embedding
-    for index in range(config.num_hidden_layers):
+    for index in onlooker.track(range(config.num_hidden_layers), "Comparing"):
         # Opened anew for each layer, since a tensor once read lives as long as its opener.
         layer = Layer.read(config, Weights(stored, as_float32=True), f"model.layers.{index}")
         states = [layer.after_attention(x, attend(*layer.before_attention(x, first), "causal")) for x in states]
         mx.eval(states)
         mx.clear_cache()
-        advance()
     norm = Weights(stored, as_float32=True).array("model.norm.weight")
     return mx.fast.rms_norm(mx.concatenate(states), norm, config.rms_norm_eps)
 
@@ -49,17 +47,13 @@ def _log_probabilities(stored: Checkpoint[TargetConfig], hidden: mx.array) -> mx
 
 
 def compare(
-    source: Checkpoint[TargetConfig], converted: Checkpoint[TargetConfig], tokenizer: Tokenizer
+    source: Checkpoint[TargetConfig], converted: Checkpoint[TargetConfig], tokenizer: Tokenizer, onlooker: Onlooker
 ) -> dict[str, dict[str, float]]:
     """For each built-in text, the mean KL(source || converted) in nats, and how often the best tokens agree."""
     passages = [(Path(__file__).parent / "texts" / file).read_text(encoding="utf-8") for file in _TEXTS.values()]
     texts = [(tokenizer.opening() + tokenizer.encode(passage))[:_MAX_TOKENS] for passage in passages]
     cuts = np.cumsum([len(ids) for ids in texts])[:-1].tolist()
-    with progress_bar() as bar:
-        task = bar.add_task("Comparing", total=2 * source.config.num_hidden_layers)
-        before, after = (
-            mx.split(_final_hidden(stored, texts, lambda: bar.advance(task)), cuts) for stored in (source, converted)
-        )
+    before, after = (mx.split(_final_hidden(stored, texts, onlooker), cuts) for stored in (source, converted))
     figures = {}
     for name, exact, rounded in zip(_TEXTS, before, after, strict=True):
         p, q = (np.asarray(_log_probabilities(source, exact)), np.asarray(_log_probabilities(converted, rounded)))

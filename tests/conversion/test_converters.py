@@ -54,7 +54,7 @@ def test_a_target_at_each_width_runs_here_and_in_mlx_lm(babbler, tmp_path):
 
 def test_the_reports_figures_are_those_that_mlx_lm_gives(babbler, tmp_path, engine):
     convert(target, babbler.target, tmp_path / "out")
-    text = (DATA.parent.parent / "convert" / "texts" / "code.txt").read_text()
+    text = (DATA.parent.parent / "minicpm_edge" / "conversion" / "texts" / "code.txt").read_text()
     ids = mx.array([engine._session.prompter.tokenizer.encode(text)[:384]])
     logs = []
     for folder in (babbler.target, tmp_path / "out"):
@@ -90,7 +90,12 @@ def test_a_converted_draft_equals_one_quantized_while_loading(tmp_path, bits):
     assert not set(copies) & set(mx.load(str(tmp_path / "out" / "model.safetensors")))
     converted, direct = (
         arrays_in(
-            fetch_pair(DATA / "tiny" / "target", folder, None, HubSettings(), print).build(False, asked)[1].parts()
+            list(
+                fetch_pair(DATA / "tiny" / "target", folder, None, HubSettings(), print)
+                .build(False, asked)[1]
+                .parts()
+                .values()
+            )
         )
         for folder, asked in ((tmp_path / "out", 4 if bits < 16 else 16), (source, bits))
     )
@@ -145,6 +150,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_file_operation_leaves_no_partial_model_and_the_next_run_succeeds(babbler, tmp_path):
     home = tmp_path / "home"
     convert(draft, babbler.draft, home / "out")

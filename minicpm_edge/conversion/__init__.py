@@ -1,0 +1,1 @@
+"""From any source to a folder that loads: quantize, write whole or not at all, report."""
