@@ -1,8 +1,10 @@
 """python -m bench.company: what a request loses to company, and whether a lone one is as fast as it was."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from time import perf_counter, sleep
+from typing import Any
 
 import click
 
@@ -33,18 +35,19 @@ from minicpm_edge.runtime.session import Session
 _SHORT, _LONG_PROMPT, _SHARED = 8, 2000, 400
 
 
-def released_arm(session: Session, schedule: str = "auto") -> Arm:
+def released_arm(session: Session) -> Any:
+    """Its tasks need only the attributes that ours have."""
     assert session.pair.draft
     folders = session.pair.target.folder, session.pair.draft.folder
     engine = released("engine").Engine.load(folders[0], draft=folders[1], precision=session.info.precision)
-    arm, sampling = released("measure.arms").EngineArm(engine, schedule), released("options").Sampling
-    known = vars(sampling())
+    sampling = released("options").Sampling
 
-    def run(task: Task) -> object:
-        settings = sampling(**{name: value for name, value in vars(task.sampling).items() if name in known})
-        return arm(Task(task.prompt, task.max_tokens, settings, task.seed))
+    class ReleasedArm(released("measure.arms").EngineArm):  # type: ignore[misc]
+        def __call__(self, task: Task) -> Any:
+            settings = sampling(**{name: getattr(task.sampling, name) for name in vars(sampling())})
+            return super().__call__(replace(task, sampling=settings))
 
-    return run  # type: ignore[return-value]
+    return ReleasedArm(engine, "auto")
 
 
 def _alone(session: Session, prompts: list[list[int]], max_tokens: int) -> list[str]:

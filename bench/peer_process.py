@@ -10,7 +10,7 @@ from typing import Any
 from bench.release import ROOT
 from minicpm_edge import Error
 from minicpm_edge.cli.console import say
-from minicpm_edge.measure.arms import Arm, Timing
+from minicpm_edge.measure.arms import Arm, Task, Timing
 from minicpm_edge.measure.machine import describe_machine
 
 PEER_VERSION = "0.20.3"
@@ -64,6 +64,11 @@ class PeerProcess:
         """`cap` is the number of tokens that it drafts, or "auto" for its own controller."""
         return lambda task: Timing(
             **self._ask({**vars(task), "sampling": vars(task.sampling), "cap": cap, "copies": True})
+        )
+
+    def idle(self, task: Task) -> list[list[float]]:
+        return list(
+            self._ask({**vars(task), "sampling": vars(task.sampling), "cap": "7", "copies": False, "idle": True})
         )
 
     def close(self) -> None:

@@ -39,7 +39,7 @@ _CAPS = ("1", "2", "3", "5", "7", "auto")
 _FINALISTS, _PILOT_PROMPTS, _PILOT_TOKENS = 2, 6, 64
 
 
-def _unpacked(draft: Checkpoint[DraftConfig], scratch: Path) -> Path:
+def unpacked(draft: Checkpoint[DraftConfig], scratch: Path) -> Path:
     """The peer reads only 16-bit drafts, and the demo's is stored packed."""
     if not draft.packing:
         return draft.folder
@@ -102,7 +102,7 @@ def main(
         }
         tables, samples = [], {}
         with closing(
-            PeerProcess(peer_version, pair.target.folder, _unpacked(pair.draft, Path(scratch)), precision)
+            PeerProcess(peer_version, pair.target.folder, unpacked(pair.draft, Path(scratch)), precision)
         ) as peer:
             candidates = {f"mlx-dspark {peer_version}, cap {cap}": peer.arm(cap) for cap in caps}
             for name in samplings:

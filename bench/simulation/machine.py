@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,13 +36,14 @@ class Rows(NamedTuple):
     branches: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Machine:
     name: str
     weights: str
     curve: dict[str, list[float]]
     draft_scale: float = 1.0
 
+    @cache  # noqa: B019  (there are only a few machines)
     def products(self, rows: int) -> float:
         """Between a curve's points, a straight line. Past its last, rows cost in proportion: the worst case."""
         known = self.curve["rows"]

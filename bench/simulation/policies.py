@@ -1,10 +1,12 @@
 """What the planner is compared with."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from bench.release import released
 from bench.simulation.machine import SORT, WAIT, Habits
+from minicpm_edge.decoding.planning.calibration import column
 from minicpm_edge.decoding.planning.guesses import Guesses
 from minicpm_edge.decoding.planning.outlook import Outlook, Plan, Round
 from minicpm_edge.decoding.planning.planner import PassTiming, Planner
@@ -19,11 +21,15 @@ PEER = {
     "greedy": Habits(_PEER_MEGABYTES, 0.0021, -WAIT, cuts_chains=False),
     "sampled": Habits(_PEER_MEGABYTES, 0.0021, -WAIT, cuts_chains=False, extra_seconds=3 * WAIT + 15 * SORT),
 }
-_PEER_MATCH, _PEER_COPY = 4, 6
+_PEER_MATCH, _PEER_COPY, _PEER_LONG_MATCH = 4, 6, 8
+
+
+def _matched(copy: Guesses) -> int:
+    return round(8 * math.exp(copy.evidence[0, column("copy", "log_run")])) if copy.tokens else 0
 
 
 class FixedLength(Planner):
-    """So many tokens of the draft's chain. With `copies` it is mlx-dspark's policy: a short copy after a match."""
+    """So many tokens of the draft's chain. With `copies` it is mlx-dspark's policy: a copy after a match instead."""
 
     def __init__(self, guesses: int, copies: bool = False) -> None:
         super().__init__(Tuning(branches=1, copies=copies))
@@ -31,12 +37,15 @@ class FixedLength(Planner):
 
     def choose(self, outlooks: Sequence[Outlook]) -> None:
         for outlook in outlooks:
-            matched = bool(outlook.copy.tokens) and 8 * 2.7183 ** outlook.copy.evidence[0, 1] > _PEER_MATCH - 0.5
-            outlook.wanted = "copy" if matched else "tree" if self._guesses else "plain"
+            outlook.wanted = "copy" if _matched(outlook.copy) >= _PEER_MATCH else "tree" if self._guesses else "plain"
 
     def plan(self, proposals: Sequence[tuple[Outlook, Guesses]]) -> list[Plan]:
-        most = {"copy": _PEER_COPY, "tree": self._guesses, "plain": 0}
-        return [Plan(o, guesses, range(min(most[guesses.source], len(guesses.tokens)))) for o, guesses in proposals]
+        return [Plan(o, guesses, range(min(self._most(guesses), len(guesses.tokens)))) for o, guesses in proposals]
+
+    def _most(self, guesses: Guesses) -> int:
+        if guesses.source != "copy":
+            return self._guesses
+        return 2 * _matched(guesses) if _matched(guesses) >= _PEER_LONG_MATCH else _PEER_COPY
 
     def stays_plain(self, plans: Sequence[Plan]) -> bool:
         return not self._guesses

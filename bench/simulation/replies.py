@@ -66,6 +66,6 @@ def made_up(seed: int, skill: float, length: int = 256, honest_from: int = 0) ->
 
 
 def strong_replies(sampling: str) -> list[Recording]:
-    """Four for each kind of text, at the tokens a round of the real draft's model card."""
+    """Three for each kind of text, at the tokens a round of the real draft's model card."""
     skills = [skill_for(rate) for kind, rate in MODEL_CARD[sampling].items() if kind != "all"]
-    return [made_up(seed, skill) for seed, skill in enumerate(skills * 4)]
+    return [made_up(seed, skill, 192) for seed, skill in enumerate(skills * 3)]

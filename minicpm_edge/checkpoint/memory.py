@@ -18,7 +18,7 @@ def physical_memory() -> int:
 def check_weights_fit(name: str, weight_bytes: int, memory: int) -> None:
     if weight_bytes + _SCRATCH_BYTES > memory:
         raise ModelError(
-            f"{name} needs {human_size(weight_bytes + _SCRATCH_BYTES)} of memory, and this machine has "
+            f"{name} needs {human_size(weight_bytes + _SCRATCH_BYTES)} of memory, and this machine can give it "
             f"{human_size(memory)}. Use a smaller model, such as --model 4bit with --precision native."
         )
 

@@ -90,7 +90,8 @@ class Download(ModelSource):
         if self._lacking:
             raise ModelError(f"The repo {self.name} lacks {self._lacking}. Use a complete copy of the model.")
         total, done = sum(self._sizes.values()), 0
-        if total and total > (free := shutil.disk_usage(self._cached.root).free):
+        existing = next(folder for folder in (self._cached.root, *self._cached.root.parents) if folder.exists())
+        if total and total > (free := shutil.disk_usage(existing).free):
             raise DownloadError(
                 f"Could not download {self.name}: it needs {human_size(total)}, and the disk that holds "
                 f"{self._cached.root} has {human_size(free)} free. Free some space, or set HF_HOME to another disk."

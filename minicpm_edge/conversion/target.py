@@ -34,7 +34,7 @@ def _plan(origin: Origin, job: Job, own: PackingPlan) -> PackingPlan:
         wanted = job.head_bits if job.head_bits and module in _TABLES else None if bits == usual else bits
         if wanted or (packing and job.group_size):
             wanted = wanted or (packing.bits if packing else 16)
-            same = packing.group_size if packing and packing.bits == wanted else 64
+            same = packing.group_size if packing and packing.bits == wanted and bits == usual else 64
             packing = Packing(job.group_size or same, wanted) if wanted < 16 else None
         if packing and (width := origin.shapes[f"{module}.weight"][1]) % packing.group_size:
             raise InputError(

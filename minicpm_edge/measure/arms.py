@@ -6,6 +6,8 @@ from itertools import pairwise
 from time import perf_counter
 from typing import Any, TypeVar
 
+import mlx.core as mx
+
 from minicpm_edge.api.engine import Engine
 from minicpm_edge.decoding.drafting.tree import head_confidence
 from minicpm_edge.decoding.loop import Decoder
@@ -13,10 +15,13 @@ from minicpm_edge.decoding.planning.outlook import Round
 from minicpm_edge.events import Text
 from minicpm_edge.options import Sampling, Schedule
 from minicpm_edge.runtime.batcher import Batcher
+from minicpm_edge.runtime.resident import usable_memory
 from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.threads import MLX_THREAD
 
 T = TypeVar("T")
 DRAFT_ON, DRAFT_OFF, FIXED, MLX_LM = "draft on", "draft off", "fixed", "mlx-lm"
+LLAMA_CPP, WIRED, FREE = "llama.cpp", "draft on, wired", "draft off, no schema"
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Task:
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     warm: bool = False  # whether the arm may reuse what its last task left in the cache
+    schema: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +43,7 @@ class Timing:
     decode_seconds: float  # from the first token to the last
     waits: list[float] = field(default_factory=list)  # between pieces of text
     rounds: list[dict[str, Any]] = field(default_factory=list)
+    parsed: Any = None
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -78,7 +85,11 @@ class EngineArm:
                 batcher.forget()
 
         self._session.inside(prepare)
-        options: dict[str, Any] = vars(task.sampling) | {"max_tokens": task.max_tokens, "seed": task.seed}
+        options: dict[str, Any] = vars(task.sampling) | {
+            "max_tokens": task.max_tokens,
+            "seed": task.seed,
+            "schema": task.schema,
+        }
         with Engine(self._session).stream(task.prompt, schedule=self._schedule, **options) as stream:
             pieces = [perf_counter() for event in stream if isinstance(event, Text)]
         assert stream.reply
@@ -89,9 +100,23 @@ class EngineArm:
             cached_tokens=stats.cached_tokens,
             first_token_seconds=stats.first_token_seconds,
             decode_seconds=stats.decode_seconds,
+            parsed=stream.reply.parsed,
             waits=waits_between(pieces),
             rounds=[_record(played) for played in rounds],
         )
+
+
+def with_wired_limit(arm: Arm) -> Arm:
+    """On a Mac. mlx-lm's commands raise this limit and we do not, so a fair comparison shows what it is worth."""
+
+    def run(task: Task) -> Timing:
+        before = MLX_THREAD.call(lambda: mx.set_wired_limit(usable_memory()))
+        try:
+            return arm(task)
+        finally:
+            MLX_THREAD.call(lambda: mx.set_wired_limit(before))
+
+    return run
 
 
 def waits_between(moments: list[float]) -> list[float]:

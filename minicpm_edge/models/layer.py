@@ -90,6 +90,15 @@ class Layer(NamedTuple):
             ),
         )
 
+    def unpacked(self) -> "Layer":
+        """With dense matrices, which are made when they are used and then dropped."""
+        before, after = self
+        qkv, gate_up = (
+            tuple(Matrix(matrix.dense()) for matrix in fused) for fused in (before.qkv_proj, after.gate_up_proj)
+        )
+        o, down = Matrix(after.o_proj.dense()), Matrix(after.down_proj.dense())
+        return Layer(before._replace(qkv_proj=qkv), after._replace(o_proj=o, gate_up_proj=gate_up, down_proj=down))
+
     def before_attention(self, x: mx.array, positions: mx.array) -> Heads:
         """[rows, hidden] to queries, keys and values, each [1, heads, rows, head_dim].
 

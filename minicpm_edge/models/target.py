@@ -20,6 +20,7 @@ from minicpm_edge.models.attention import (
 from minicpm_edge.models.config import TargetConfig
 from minicpm_edge.models.layer import Layer
 from minicpm_edge.models.matrix import Tensors
+from minicpm_edge.models.wide import WideProducts
 
 # The GPU starts on the layers built so far while Python builds the rest.
 _START_AFTER_LAYERS = (0, 2, 9)
@@ -39,6 +40,7 @@ class Target:
         self.norm = tensors.array("model.norm.weight")
         self.lm_head = self.embed_tokens if config.tie_word_embeddings else tensors.matrix("lm_head")
         self.dtype = self.embed_tokens.dtype
+        self.wide = WideProducts(self.layers[0].after.down_proj)
 
     def parts(self) -> dict[str, object]:
         """The weights by `part_of`, in pieces small enough to load one at a time."""
@@ -58,7 +60,9 @@ class Target:
         x = self.embed_tokens.rows(tokens)
         leaving: dict[int, mx.array] = {}
         written: list[list[mx.array]] = [[] for _ in segments]
-        for index, layer in enumerate(self.layers):
+        for index, layer in enumerate(
+            map(Layer.unpacked, self.layers) if self.wide.unpacking_pays(rows) else self.layers
+        ):
             # Of a prompt's rows, nothing reads more from the last layer than its keys and values.
             thinning = len(wanted) < rows and index == len(self.layers) - 1 and index not in tapped
             parts = [split_rows(whole, cuts) for whole in layer.before_attention(x, positions)]

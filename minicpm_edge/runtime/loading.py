@@ -15,7 +15,7 @@ from minicpm_edge.runtime.admission import SPARE_ROWS, Admission
 from minicpm_edge.runtime.batcher import Batcher
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder, default_folder
 from minicpm_edge.runtime.prompter import Prompter
-from minicpm_edge.runtime.resident import Resident, default_precision
+from minicpm_edge.runtime.resident import Resident, default_precision, usable_memory
 from minicpm_edge.runtime.session import Session
 from minicpm_edge.runtime.threads import MLX_THREAD
 
@@ -48,7 +48,7 @@ def load_pair(pair: Pair, options: Settled, report: Report) -> Session:
         pair.weight_bytes(as_float32, draft_bits),
         token_bytes(pair.configs, 4 if as_float32 else pair.target.value_bytes),
     )
-    check_weights_fit(name, weight_bytes, memory)
+    check_weights_fit(name, weight_bytes, MLX_THREAD.call(usable_memory))
     trained = pair.target.config.max_position_embeddings
     max_context = context_limit(options.max_context, trained, weight_bytes, a_token, memory)
     # Enough for one chat at its longest; and a small `max_context` does not leave several chats short of room.

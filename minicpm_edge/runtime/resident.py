@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 
+from minicpm_edge.checkpoint.memory import physical_memory
 from minicpm_edge.checkpoint.pair import Pair
 from minicpm_edge.models.matrix import arrays_in
 from minicpm_edge.runtime.pool import Pool
@@ -12,6 +13,12 @@ from minicpm_edge.runtime.prompt_cache.store import Store
 def default_precision() -> str:
     """The CPU's 16-bit and quantized kernels are scalar, so there float32 is much the faster."""
     return "native" if mx.default_device().type == mx.gpu else "float32"
+
+
+def usable_memory() -> int:
+    """A GPU may use only a part of the machine's memory."""
+    on_gpu = mx.default_device().type == mx.gpu
+    return int(mx.device_info().get("max_recommended_working_set_size", 0) if on_gpu else 0) or physical_memory()
 
 
 def clear_memory() -> None:

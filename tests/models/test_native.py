@@ -18,6 +18,7 @@ from minicpm_edge.decoding.planning.tuning import Tuning
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.measure.arms import Task
 from minicpm_edge.measure.probes import first_difference
+from minicpm_edge.models.attention import piece_rows
 from minicpm_edge.options import Sampling
 from tests.pairs import SHARED, inside, needs_shared, random_pair
 
@@ -114,3 +115,17 @@ def test_one_round_at_the_real_shapes(tmp_path):
         reply = engine.generate([0, 20], max_tokens=3)
     assert len(reply.tokens) == 3
     assert reply.stats.drafted_tokens
+
+
+def test_unpacking_for_a_long_prompt_gives_the_same_logits(tmp_path):
+    pair, found = random_pair(tmp_path, quantization=FOUR), []
+    for unpacks in (False, True):
+        context = native_context(pair.target, pair.draft)
+        context.target.wide.unpacking_pays = lambda rows, unpacks=unpacks: unpacks
+        found.append(read_alone(context, [20 + n % 9 for n in range(130)]))
+    assert (found[1].dtype, mx.abs(found[0] - found[1]).max() < 0.03 * mx.abs(found[0]).max()) == (mx.bfloat16, True)
+
+
+def test_short_and_long_chains_attend_in_the_pieces_that_metal_fuses():
+    cases = [(8, 127), (8, 128), (16, 2047), (16, 2048), (32, 16384)]
+    assert [piece_rows(rows, keys) for rows, keys in cases] == [4, 8, 16, 8, 32]

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from minicpm_edge.measure.benchmark.tables import Table
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
+_PARTS = ("footprint", "decoding", "depths", "extraction", "concurrency", "passes")
 
 
 def _depths(context: click.Context, flag: click.Parameter, value: str | None) -> tuple[int, ...] | None:
@@ -115,6 +117,8 @@ def _report(result: "Result", as_json: bool, markdown: bool, out: Path | None, p
 @click.option(
     "--sustained", type=click.FloatRange(0, 1440), default=0.0, metavar="MINUTES", help="Then show speed over time."
 )
+@click.option("--only", type=click.Choice(_PARTS), multiple=True, help="Run just this part. May be repeated.")
+@click.option("--gguf", type=_FILE, help="The same model as a GGUF, to add llama.cpp as an arm.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result, with its raw samples; tables go to stderr.")
 @click.option("--markdown", is_flag=True, help="Print the tables as Markdown.")
 @click.option("--out", type=_FILE, help="Also save the result as JSON.")
@@ -130,6 +134,8 @@ def bench(
     depths: tuple[int, ...] | None,
     concurrency: tuple[int, ...],
     sustained: float,
+    only: tuple[str, ...],
+    gguf: Path | None,
     as_json: bool,
     markdown: bool,
     out: Path | None,
@@ -139,7 +145,7 @@ def bench(
     **given: Any,
 ) -> int:
     """Measure the draft on, the draft off and mlx-lm on this machine."""
-    from minicpm_edge.measure import prompt_files, workloads
+    from minicpm_edge.measure import llama_cpp, prompt_files, workloads
     from minicpm_edge.measure.benchmark import plot, results, speed_tables
     from minicpm_edge.measure.benchmark.run import Benchmark, BenchmarkPlan
 
@@ -158,6 +164,8 @@ def bench(
     except (KeyError, TypeError, AttributeError, ZeroDivisionError) as cause:
         named = show or " or ".join(map(str, compare or ()))
         raise InputError(f"{named} is damaged ({cause!r}). Pass a file saved from `minicpm-edge bench`.") from None
+    if gguf:
+        llama_cpp.check_installed(gguf)
     chosen = prompt_files.read_prompts(prompts) if prompts else workloads.built_in()
     settings = Settings(given)
     settings.loading.setdefault("max_concurrent", max([8, *concurrency]))
@@ -166,11 +174,14 @@ def bench(
         repeats=repeats or (1 if quick else 2),
         depths=depths or ((128,) if quick else (512,)),
         concurrency=concurrency,
+        parts=only or _PARTS,
+        extractions=2 if quick else 12,
         sustained_minutes=sustained,
         draft_bits=settings.loading.get("draft_bits"),
     )
     with settings.open_session() as session:
-        running = Benchmark(session, chosen[:3] if quick else chosen, plan)
-        code = _run(running)
+        running = Benchmark(session, chosen[:3] if quick else chosen, plan, gguf)
+        with closing(running):
+            code = _run(running)
         _report(running.result, as_json, markdown, out, picture)
     return code

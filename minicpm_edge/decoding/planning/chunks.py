@@ -22,7 +22,7 @@ class Reader(NamedTuple):
 class Chunker:
     def __init__(self, steady: bool) -> None:
         """Steady chunks ignore timings, so that 16-bit rounding repeats from run to run."""
-        self._steady = steady
+        self.steady = steady
         self.row_seconds: float | None = None  # with no context
 
     def share(self, readers: Sequence[Reader], writers: int, step_seconds: float | None, most: int) -> list[int]:
@@ -40,7 +40,7 @@ class Chunker:
         return sizes
 
     def _budget(self, readers: Sequence[Reader], writers: int, step_seconds: float | None) -> int:
-        if self._steady:
+        if self.steady:
             return readers[0].unread
         if self.row_seconds is None:
             return _FIRST_ROWS

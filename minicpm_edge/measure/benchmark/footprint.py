@@ -1,8 +1,9 @@
 """Load time and peak memory of one arm, in a process of its own."""
 
+import ctypes
 import importlib
 import json
-import resource
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,9 @@ from minicpm_edge.measure.arms import DRAFT_ON, MLX_LM, Arm, EngineArm, Task
 from minicpm_edge.measure.baseline import MlxLmArm
 from minicpm_edge.runtime.session import Session
 from minicpm_edge.runtime.threads import MLX_THREAD
+
+# From <sys/resource.h>; the second counts 64-bit words into the struct.
+_RUSAGE_INFO_V4, _LIFETIME_MAX_PHYS_FOOTPRINT = 4, 30
 
 
 def measure_footprint(session: Session, arm: str, draft_bits: int | None, task: Task) -> dict[str, float]:
@@ -41,7 +45,10 @@ def measure_footprint(session: Session, arm: str, draft_bits: int | None, task: 
 
 def peak_resident_bytes() -> int:
     if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        # Metal's buffers are missing from the resident size, and macOS's own figure is `phys_footprint`.
+        usage = (ctypes.c_uint64 * 64)()
+        ctypes.CDLL("/usr/lib/libSystem.B.dylib").proc_pid_rusage(os.getpid(), _RUSAGE_INFO_V4, usage)
+        return int(usage[_LIFETIME_MAX_PHYS_FOOTPRINT])
     # Linux carries ru_maxrss over from the parent, but not this.
     status = Path("/proc/self/status").read_text()
     return int(status.split("VmHWM:")[1].split()[0]) * 1024

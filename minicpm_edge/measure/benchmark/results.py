@@ -9,7 +9,7 @@ from minicpm_edge.files import read_json
 from minicpm_edge.measure.arms import Timing
 
 FORMAT, VERSION = "minicpm-edge-bench", 1
-Phase = Literal["decode", "warm", "depth", "sustained"]
+Phase = Literal["decode", "warm", "depth", "disk", "extraction", "sustained"]
 
 
 @dataclass(frozen=True, kw_only=True)

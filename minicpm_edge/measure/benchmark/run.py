@@ -1,9 +1,12 @@
 """`minicpm-edge bench`: what is run, and in which order."""
 
+import sys
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import count, product
+from pathlib import Path
 from time import perf_counter
 
 from minicpm_edge.checkpoint.memory import physical_memory
@@ -12,22 +15,32 @@ from minicpm_edge.measure.arms import (
     DRAFT_OFF,
     DRAFT_ON,
     FIXED,
+    FREE,
+    LLAMA_CPP,
     MLX_LM,
+    WIRED,
     Arm,
     EngineArm,
     Task,
     Timing,
     in_turn,
+    with_wired_limit,
 )
 from minicpm_edge.measure.baseline import MlxLmArm
 from minicpm_edge.measure.benchmark.footprint import measure_footprint
 from minicpm_edge.measure.benchmark.results import Phase, Result, Sample
+from minicpm_edge.measure.extraction import EXTRACTIONS, Extraction
+from minicpm_edge.measure.llama_cpp import LlamaCppArm
 from minicpm_edge.measure.machine import describe_machine, describe_model
 from minicpm_edge.measure.probes import first_difference, pass_seconds
 from minicpm_edge.measure.together import BatchArm, EngineBatchArm
-from minicpm_edge.measure.workloads import Prompt, filler
+from minicpm_edge.measure.workloads import Prompt, built_in, filler
 from minicpm_edge.options import Sampling
+from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
+from minicpm_edge.runtime.prompt_cache.store import Store
+from minicpm_edge.runtime.resident import usable_memory
 from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.threads import DISK_THREAD, MLX_THREAD
 
 # What a model with no sampling settings of its own is measured at: MiniCPM5's.
 _USUAL_SAMPLING = Sampling(temperature=1.0, top_p=0.95)
@@ -43,13 +56,15 @@ class BenchmarkPlan:
     depths: tuple[int, ...]
     sustained_minutes: float
     draft_bits: int | None
-    concurrency: tuple[int, ...] = ()
+    concurrency: tuple[int, ...]
+    parts: tuple[str, ...]
+    extractions: int
 
 
 class Benchmark:
     """Run its `steps` in order. `result` is whole after each, so an interrupted run keeps what it measured."""
 
-    def __init__(self, session: Session, prompts: list[Prompt], settings: BenchmarkPlan) -> None:
+    def __init__(self, session: Session, prompts: list[Prompt], settings: BenchmarkPlan, gguf: Path | None) -> None:
         self._session, self._prompts, self._settings = session, prompts, settings
         self._prompter, info = session.prompter, session.info
         own = self._prompter.sampling
@@ -61,6 +76,9 @@ class Benchmark:
                 f"{info.max_context:,}. Shorten them, or raise --max-context."
             )
         self._arms: dict[str, Arm] = {DRAFT_ON: EngineArm(session, "auto"), DRAFT_OFF: EngineArm(session, "off")}
+        self._gguf, self._context = gguf, min(info.max_context, 2 * (longest + 2 * settings.max_tokens) + 256)
+        if sys.platform == "darwin":
+            self._arms[WIRED] = with_wired_limit(EngineArm(session, "auto"))
         self._batch_arms: dict[str, BatchArm] = {
             DRAFT_ON: EngineBatchArm(session),
             DRAFT_OFF: EngineBatchArm(session, "off"),
@@ -68,7 +86,7 @@ class Benchmark:
         self._fixed: dict[str, Arm] = {FIXED: EngineArm(session, "fixed")} if info.draft else {}
         weights = session.pair.weight_bytes(info.precision == "float32", settings.draft_bits or 4)
         # mlx-lm holds a second copy of the weights, and a machine that swaps measures nothing.
-        self._room_for_two = 2 * weights < 0.7 * physical_memory()
+        self._room_for_two = 2 * weights < min(0.7 * physical_memory(), 0.9 * MLX_THREAD.call(usable_memory))
         self._trials, self._began = count(), perf_counter()
         samplings = {name: vars(sampling) for name, sampling in self._samplings.items()}
         self.result = Result(
@@ -78,21 +96,32 @@ class Benchmark:
         )
 
     def steps(self) -> Iterator[Step]:
-        settings = self._settings
-        if self._room_for_two:
+        settings, wanted = self._settings, self._settings.parts
+        if self._room_for_two and "footprint" in wanted:
             for arm in (DRAFT_ON, DRAFT_OFF, MLX_LM):
                 yield "Load time and memory", partial(self._footprint, arm)
         yield "Warming up", self._warm_up
         for repeat, prompt, sampling in product(range(settings.repeats), self._prompts, self._samplings):
-            yield "Decoding", partial(self._decode, prompt, sampling, first_time=not repeat)
-        for _, depth in product(range(settings.repeats), settings.depths):
+            if "decoding" in wanted:
+                yield "Decoding", partial(self._decode, prompt, sampling, first_time=not repeat)
+        for _, depth in product(range(settings.repeats), settings.depths if "depths" in wanted else ()):
             yield "Long contexts", partial(self._depth, depth)
-        for repeat, requests in product(range(settings.repeats + 1), settings.concurrency):
+        for extraction in (
+            EXTRACTIONS[: settings.extractions] if "extraction" in wanted and self._prompter.end_ids else ()
+        ):
+            yield "Extraction", partial(self._extract, extraction)
+        for repeat, requests in product(
+            range(settings.repeats + 1), settings.concurrency if "concurrency" in wanted else ()
+        ):
             yield "Several at once", partial(self._together, requests, repeat)
-        for _ in range(3 * settings.repeats):
+        for _ in range(3 * settings.repeats * ("passes" in wanted)):
             yield "The cost of a pass", self._passes
         if settings.sustained_minutes:
             yield f"Sustained, {settings.sustained_minutes:g} minutes", self._sustain
+
+    def close(self) -> None:
+        if isinstance(arm := self._arms.get(LLAMA_CPP), LlamaCppArm):
+            arm.close()
 
     def _ids(self, prompt: Prompt) -> list[int]:
         return self._prompter.template.encode(prompt.messages)
@@ -106,6 +135,10 @@ class Benchmark:
             loaded = self._session
             baseline = MlxLmArm(loaded.pair.target, loaded.info.precision, self._prompter.end_ids)
             self._arms[MLX_LM], self._batch_arms[MLX_LM] = baseline, baseline.batch
+        if self._gguf:
+            self._arms[LLAMA_CPP] = LlamaCppArm(self._gguf, self._context)
+        if self._settings.parts == ("concurrency",):
+            return  # It has its own.
         for arm, sampling in product([*self._arms.values(), *self._fixed.values()], self._samplings.values()):
             arm(Task(self._ids(_WARM_UP), min(_SHORT_REPLY, self._settings.max_tokens), sampling))
 
@@ -145,6 +178,7 @@ class Benchmark:
         arms = {**self._arms, **(self._fixed if first_time else {})}
         timings = self._trial("decode", arms, task, sampling, prompt, follow_up=sampling == "greedy")
         plain = timings.pop(DRAFT_OFF).tokens
+        timings.pop(LLAMA_CPP, None)  # It has other weights.
         if sampling != "greedy":
             timings.pop(MLX_LM, None)  # It draws other random numbers.
         for name, timing in timings.items():
@@ -164,14 +198,36 @@ class Benchmark:
         opening = min(depth // 4, 32)  # The cut falls in the filler, and spares the template on both sides.
         task = Task(ids[:opening] + ids[len(ids) - depth + opening :], min(2 * _SHORT_REPLY, self._settings.max_tokens))
         self._trial("depth", self._arms, task, "greedy", prompt)
+        with tempfile.TemporaryDirectory() as scratch:
+            store = Store(CacheFolder(Path(scratch)), 2**40, "")
+            self._session.inside(lambda batcher: setattr(batcher.resident, "store", store))
+            try:
+                self._arms[DRAFT_ON](replace(task, max_tokens=1))
+                DISK_THREAD.call(lambda: None)
+                self._trial("disk", {DRAFT_ON: self._arms[DRAFT_ON]}, replace(task, max_tokens=1), "greedy", prompt)
+            finally:
+                self._session.inside(lambda batcher: setattr(batcher.resident, "store", None))
+                DISK_THREAD.call(lambda: None)
+
+    def _extract(self, extraction: Extraction) -> None:
+        prompt, off = Prompt("extraction", extraction.messages), self._arms[DRAFT_OFF]
+        task = Task(self._ids(prompt), self._settings.max_tokens, schema=extraction.schema)
+        arms = {
+            DRAFT_ON: self._arms[DRAFT_ON],
+            DRAFT_OFF: off,
+            FREE: lambda task: off(replace(task, schema=None, max_tokens=min(task.max_tokens, 48))),
+        }
+        self._trial("extraction", arms, task, "greedy", prompt)
 
     def _together(self, requests: int, repeat: int) -> None:
         """Each group of prompts once. The first repeat only warms up, on one group."""
-        for first in range(0, len(self._prompts) if repeat else 1, requests):
-            prompts = [self._ids(self._prompts[(first + n) % len(self._prompts)]) for n in range(requests)]
+        # The same prompt twice would be read once, which mlx-lm's batch does not do.
+        varied = [*self._prompts, *(prompt for prompt in built_in() if prompt not in self._prompts)]
+        for first in range(0, max(1, len(self._prompts) - requests + 1) if repeat else 1, requests):
+            prompts = [self._ids(varied[(first + n) % len(varied)]) for n in range(requests)]
             trial, most = next(self._trials), self._settings.max_tokens
             for name, arm in in_turn(self._batch_arms, trial):
-                timing = arm(prompts, most if repeat else min(most, _SHORT_REPLY // 2))
+                timing = arm(prompts, most if repeat else min(most, _SHORT_REPLY // 4))
                 if repeat:
                     self.result.batches.append({"arm": name, "trial": trial, **asdict(timing)})
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from itertools import product
 
 from minicpm_edge.files import human_size
-from minicpm_edge.measure.arms import DRAFT_OFF, DRAFT_ON, MLX_LM, Timing
+from minicpm_edge.measure.arms import DRAFT_OFF, DRAFT_ON, FREE, LLAMA_CPP, MLX_LM, WIRED, Timing
 from minicpm_edge.measure.benchmark.results import Result, Sample
 from minicpm_edge.measure.benchmark.statistics import Estimate, estimate, percentile
 from minicpm_edge.measure.benchmark.tables import Table
@@ -88,14 +88,34 @@ def _latency(result: Result) -> Table:
     )
 
 
+def _others(result: Result) -> Table:
+    rows = []
+    for arm, sampling in product((WIRED, LLAMA_CPP), values_of(result.select(phase="decode"), "sampling")):
+        ours, theirs = (result.select(phase="decode", sampling=sampling, arm=name) for name in (DRAFT_ON, arm))
+        rows += [[arm, sampling, shown(decode_rate(theirs)), shown(speedup(theirs, ours), 2, unit="x")]] * bool(theirs)
+    return Table("Other arms, decoding", ["arm", "sampling", "tokens/s", "over draft on"], rows)
+
+
 def _depths(result: Result) -> Table:
     rows = []
-    for depth in values_of(result.select(phase="depth"), "kind"):
-        for arm in ARMS:
-            if samples := result.select(phase="depth", kind=depth, arm=arm):
-                prefill = median_of(samples, lambda t: (t.prompt_tokens - t.cached_tokens) / t.first_token_seconds)
-                rows.append([depth, arm, shown(prefill, 0), shown(decode_rate(samples))])
-    return Table("By context length, tokens a second", ["prompt tokens", "arm", "prefill", "decode"], rows)
+    for depth, arm in product(values_of(result.select(phase="depth"), "kind"), (*ARMS, WIRED, LLAMA_CPP)):
+        if samples := result.select(phase="depth", kind=depth, arm=arm):
+            prefill = median_of(samples, lambda t: (t.prompt_tokens - t.cached_tokens) / t.first_token_seconds)
+            stored = result.select(phase="disk", kind=depth, arm=arm)
+            warm = median_of(stored, lambda t: t.first_token_seconds if t.cached_tokens else None)
+            first = [shown(found, 0, 1000) for found in (median_of(samples, cold_first_token), warm)]
+            rows.append([depth, arm, shown(prefill, 0), shown(decode_rate(samples)), *first])
+    header = ["prompt tokens", "arm", "prefill", "decode", "first token, ms: cold", "warm from disk"]
+    return Table("By context length, tokens a second", header, rows)
+
+
+def _extraction(result: Result) -> Table:
+    on, off, free = (result.select(phase="extraction", arm=arm) for arm in (DRAFT_ON, DRAFT_OFF, FREE))
+    parsed = sum(sample.timing.parsed is not None for sample in on)
+    row = [f"{parsed} of {len(on)}", *(shown(decode_rate(samples)) for samples in (on, off, free))]
+    row += [shown(speedup(*pair), 2, unit="x") for pair in ((on, off), (off, free))]
+    header = ["whole within the tokens", DRAFT_ON, DRAFT_OFF, FREE, "on / off", "held / free"]
+    return Table("Extraction held to a schema, tokens a second", header, [row] * bool(on))
 
 
 def _together(result: Result) -> Table:
@@ -127,8 +147,8 @@ def _footprints(result: Result) -> Table:
         ]
         for arm, used in result.footprints.items()
     ]
-    note = "One run each. The time leaves out imports, and mlx-lm is spared its tokenizer."
-    return Table("Each arm in a process of its own", ["arm", "load, s", "peak in MLX", "peak resident"], rows, note)
+    note = "One run each, without imports, or mlx-lm's tokenizer. On a Mac, the peak in all is phys_footprint."
+    return Table("Each arm in a process of its own", ["arm", "load, s", "peak in MLX", "peak in all"], rows, note)
 
 
 def _sustained(result: Result) -> Table:
@@ -147,7 +167,7 @@ def _sustained(result: Result) -> Table:
 def speed_tables(result: Result) -> list[Table]:
     return [
         table
-        for build in (_decoding, _latency, _depths, _together, _footprints, _sustained)
+        for build in (_decoding, _others, _latency, _depths, _extraction, _together, _footprints, _sustained)
         if (table := build(result)).rows
     ]
 

@@ -1,0 +1,190 @@
+"""python -m bench.serving: the server against the API and against `mlx_lm.server`, and under a crowd."""
+
+import http.client
+import json
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from time import perf_counter
+from typing import Any, cast
+
+import click
+import mlx.core as mx
+
+from bench.common import load_session, out_flag, publish
+from bench.synthetic import draft_values, narrow_values, write_model
+from minicpm_edge import Engine, Text
+from minicpm_edge.cli.console import run_command
+from minicpm_edge.measure.arms import in_turn
+from minicpm_edge.measure.benchmark.speed_tables import shown
+from minicpm_edge.measure.benchmark.statistics import estimate
+from minicpm_edge.measure.benchmark.tables import Table
+from minicpm_edge.measure.llama_cpp import ask, free_port, wait_until_healthy
+from minicpm_edge.measure.workloads import built_in, filler
+from minicpm_edge.runtime.session import Session
+
+_CHAT = "/v1/chat/completions"
+_OURS = [sys.executable, "-m", "minicpm_edge", "serve", "--no-history"]
+# With the same BLAS as ours.
+_THEIRS = [sys.executable, "-c", "import minicpm_edge, mlx_lm.server; mlx_lm.server.main()"]
+_TURNS, _SYSTEM_TOKENS, _REPLY_TOKENS = 5, 1000, 32
+_CLIENTS, _REQUESTS, _BATCHES = 32, 1000, 4
+
+
+@contextmanager
+def _running(command: list[Any]) -> Iterator[tuple[str, int]]:
+    """Its address, and its process."""
+    port = free_port()
+    with subprocess.Popen(
+        [*map(str, command), "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as process:
+        try:
+            wait_until_healthy(f"http://127.0.0.1:{port}", process, "A server")
+            yield f"127.0.0.1:{port}", process.pid
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def _posted(address: str, path: str, body: dict[str, Any]) -> Iterator[http.client.HTTPConnection]:
+    with closing(http.client.HTTPConnection(address)) as connection:
+        connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+        yield connection
+
+
+def _through_http(session: Session, address: str) -> list[str]:
+    """With the draft off, which sends the most events and does the same work on both sides."""
+    options: dict[str, Any] = {"max_tokens": _REPLY_TOKENS, "temperature": 0, "schedule": "off"}
+
+    def direct(messages: Any) -> list[float]:
+        return [perf_counter() for event in Engine(session).stream(messages, **options) if isinstance(event, Text)]
+
+    def served(messages: Any) -> list[float]:
+        with _posted(address, _CHAT, {"messages": messages, "stream": True} | options) as connection:
+            return [perf_counter() for line in connection.getresponse() if b'{"content"' in line]
+
+    ratios = []
+    for trial, prompt in enumerate(built_in()[:6]):
+        moments = {name: arm(prompt.messages) for name, arm in in_turn({"direct": direct, "served": served}, trial)}
+        ratios.append((moments["direct"][-1] - moments["direct"][0]) / (moments["served"][-1] - moments["served"][0]))
+    return ["decode speed through HTTP, over the API's", shown(estimate(ratios), 2, unit="x")]
+
+
+def _conversations(address: str, system: str, clients: int) -> float:
+    def converse(client: int) -> None:
+        messages = [{"role": "system", "content": system}]
+        for prompt in (built_in() * 2)[2 * client :][:_TURNS]:
+            messages += prompt.messages
+            answer = ask(
+                f"http://{address}{_CHAT}", {"messages": messages, "max_tokens": _REPLY_TOKENS, "temperature": 0}
+            )
+            messages.append({"role": "assistant", "content": answer["choices"][0]["message"].get("content") or ""})
+
+    began = perf_counter()
+    with ThreadPoolExecutor(clients) as threads:
+        list(threads.map(converse, range(clients)))
+    return perf_counter() - began
+
+
+def _same_weights(session: Session, scratch: Path) -> Path:
+    """mlx-lm's server runs a model as it is stored."""
+    if session.info.precision == "native":
+        return session.pair.target.folder
+    folder = shutil.copytree(
+        session.pair.target.folder, scratch / "float32", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    for shard in session.pair.target.shards:
+        arrays = cast(dict[str, mx.array], mx.load(str(shard), format="safetensors"))
+        mx.save_safetensors(
+            str(folder / shard.name),
+            {k: a if a.dtype == mx.uint32 else a.astype(mx.float32) for k, a in arrays.items()},
+        )
+    return folder
+
+
+def _speeds(model: str, draft: str, repeats: int, scratch: Path) -> Table:
+    with (
+        load_session(model, draft, None) as session,
+        _running([*_OURS, "--model", model, "--draft", draft]) as (ours, _),
+        _running([*_THEIRS, "--model", _same_weights(session, scratch)]) as (theirs, _),
+    ):
+        ask(f"http://{theirs}{_CHAT}", {"messages": built_in()[2].messages, "max_tokens": 8})
+        rows, tokenizer = [_through_http(session, ours)], session.prompter.tokenizer
+        for clients in (1, 4):
+            seconds = {ours: 0.0, theirs: 0.0}
+            for trial in range(repeats):
+                system = tokenizer.decode(
+                    tokenizer.encode(f"{clients}{trial}. {filler(_SYSTEM_TOKENS)}")[:_SYSTEM_TOKENS]
+                )
+                for address, _ in in_turn(seconds, trial + clients):
+                    seconds[address] += _conversations(address, system, clients) / repeats
+            figure = f"{seconds[theirs] / seconds[ours]:.2f}x ({seconds[ours]:.1f} s against {seconds[theirs]:.1f})"
+            rows.append([f"{clients} at once through {_TURNS} turns, over mlx_lm.server", figure])
+    return Table("The server's speed", ["what", "figure"], rows)
+
+
+def _one_of_the_crowd(address: str, number: int) -> str:
+    pick, dropped = random.Random(number), number % 3 == 0
+    text, most = "word " * pick.randint(1, 40), 1000 if dropped else pick.randint(1, 8)
+    body = {
+        "messages": [{"role": "user", "content": text}],
+        "input": text,
+        "prompt": text,
+        "stream": pick.random() < 0.5,
+    }
+    path = pick.choice([_CHAT, "/v1/completions", "/v1/messages", "/v1/responses"])
+    with _posted(
+        address,
+        path,
+        body | {"max_tokens": most, "max_output_tokens": most, "prompt": text * (path == "/v1/completions")},
+    ) as sent:
+        if dropped:
+            sent.getresponse().readline() if body["stream"] else ask(f"http://{address}/health")
+            return "dropped"
+        answer = sent.getresponse()
+        return "failed" if b'"error": {' in answer.read() and answer.status == 200 else str(answer.status)
+
+
+def _crowd(scratch: Path) -> Table:
+    config, rows, endings = narrow_values(eos_token_id=None), [], Counter[str]()
+    pair = ["--model", write_model(scratch / "t", config), "--draft", write_model(scratch / "d", draft_values(config))]
+    with (
+        _running([*_OURS, *pair, "--max-context", 2048, "--cache-bytes", 8_000_000]) as (address, process),
+        ThreadPoolExecutor(_CLIENTS) as threads,
+    ):
+        for first in range(0, _REQUESTS, _REQUESTS // _BATCHES):
+            endings.update(
+                threads.map(lambda n: _one_of_the_crowd(address, n), range(first, first + _REQUESTS // _BATCHES))
+            )
+            resident = int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(process)]))
+            rows.append(
+                [
+                    str(endings.total()),
+                    ", ".join(f"{k}: {n}" for k, n in sorted(endings.items())),
+                    f"{resident / 1000:.0f}",
+                ]
+            )
+    return Table(
+        f"Mixed requests from {_CLIENTS} clients, on a narrow model", ["requests", "endings", "resident, MB"], rows
+    )
+
+
+@click.command()
+@click.option("--model", default="4bit", show_default=True)
+@click.option("--draft", default="auto", show_default=True)
+@click.option("--repeats", type=click.IntRange(1), default=2, show_default=True)
+@out_flag
+def main(model: str, draft: str, repeats: int, out: Path | None) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        publish("serving", [_speeds(model, draft, repeats, Path(scratch)), _crowd(Path(scratch))], out)
+
+
+if __name__ == "__main__":
+    run_command(main, "python -m bench.serving")
