@@ -16,6 +16,8 @@ from minicpm_edge.errors import Error, InputError, ModelError
 MAX_TEXT_BYTES = 4_000_000
 MAX_JSON_BYTES = 200_000_000
 FETCH_AGAIN = "Download or convert the model again."
+# A coloured log is so full of these that it would pass for binary.
+_TERMINAL_CODES = bytes.maketrans(b"\a\b\x1b", b"   ")
 
 
 def human_size(size: float) -> str:
@@ -28,12 +30,13 @@ def human_size(size: float) -> str:
 def _detect(data: bytes, name: str) -> str:
     import chardet  # It takes a while to load, and a first reply needs none of it.
 
+    data = data.translate(_TERMINAL_CODES)
     # The two that are left out are plain ASCII to look at, and would rewrite text that only resembles them.
     found = chardet.detect(
         data, max_bytes=len(data) + 1, prefer_superset=True, compat_names=False, exclude_encodings=("utf-7", "hz")
     )
     if not found["encoding"]:
-        raise InputError(f"{name} is a binary file, not text. Export it as plain text first.")
+        raise InputError(f"{name} is binary, or text whose encoding cannot be told. Save it as UTF-8 text.")
     return found["encoding"]
 
 

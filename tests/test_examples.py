@@ -2,11 +2,13 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+from docs import flags
 from tests.pairs import ROOT
 from tests.terminal import run
 
@@ -63,6 +65,57 @@ def test_tools(scripted):
     )
 
 
+def test_classifying_a_csv(scripted, tmp_path):
+    (tmp_path / "tickets.csv").write_text('\ufefftext,id\r\n"It crashes, twice",1\r\nIt hangs,2\r\n')
+    done = run(EXAMPLES / "classify_csv.py", tmp_path / "tickets.csv", scripted(["bug"]).target, command=PYTHON)
+    assert done.stdout.splitlines() == ["text,label,chance", '"It crashes, twice",bug,1.00', "It hangs,bug,1.00"]
+
+
+def test_extracting_records(scripted, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text(f"Note {name}")
+    pair = scripted(['{"owner": "Sales", "action": "call back", "urgency": "high"}'])
+    assert run(EXAMPLES / "extract_records.py", tmp_path, pair.target, command=PYTHON).stdout.splitlines() == [
+        f"{name}.txt: Task(owner='Sales', action='call back', urgency='high')" for name in "ab"
+    ]
+
+
+def test_many_questions_of_one_document(scripted, tmp_path):
+    (tmp_path / "log.txt").write_text("The lamp was lit at dusk. " * 20)
+    done = run(
+        EXAMPLES / "ask_document.py",
+        tmp_path / "log.txt",
+        scripted(["Dusk."]).target,
+        command=PYTHON,
+        stdin=b"When?\nWhy?\n",
+    )
+    (first, _), (reused, whole) = (map(int, found) for found in re.findall(r"Dusk. \((\d+) of (\d+)", done.stdout))
+    assert first == 0
+    assert reused > 0.8 * whole
+
+
+def test_an_app_that_warms_up_and_unloads(scripted):
+    done = run(EXAMPLES / "warm_and_unload.py", scripted(["Shop."]).target, command=PYTHON)
+    assert done.stdout == "Shop.\nMemory(weights=0, caches=0)\n" * 2
+
+
+def test_the_table_of_flags_is_up_to_date():
+    assert flags.PAGE.read_text() == flags.page(), "Run python -m docs.flags"
+
+
+def test_the_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, heading in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if heading:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert heading in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles], (
+                    page.name,
+                    heading,
+                )
+
+
 @pytest.mark.skipif(
     not importlib.util.find_spec("PySide6") and not os.environ.get("CI"), reason="PySide6 is not installed"
 )
@@ -76,8 +129,8 @@ def test_the_qt_window_streams_stops_and_quits(babbler, monkeypatch):
 @pytest.mark.slow
 def test_a_frozen_app_needs_neither_mlx_lm_nor_transformers(scripted, tmp_path, monkeypatch):
     left_out = [f"--exclude-module={name}" for name in ("mlx_lm", "transformers")]
-    flags = ["--collect-all=mlx", "--collect-data=minicpm_edge", *left_out, f"--paths={ROOT}"]
-    subprocess.run([*PYTHON, "-m", "PyInstaller", *flags, EXAMPLES / "with_asyncio.py"], cwd=tmp_path, check=True)
+    bundling = ["--collect-all=mlx", "--collect-data=minicpm_edge", *left_out, f"--paths={ROOT}"]
+    subprocess.run([*PYTHON, "-m", "PyInstaller", *bundling, EXAMPLES / "with_asyncio.py"], cwd=tmp_path, check=True)
     bundle = tmp_path / "dist" / "with_asyncio"
     assert not [*bundle.rglob("mlx_lm"), *bundle.rglob("transformers")]
     assert list(bundle.rglob("demo/model.safetensors"))

@@ -6,14 +6,14 @@ from datetime import date
 from minicpm_edge import Engine
 
 
-def days_between(first: str, second: str) -> int:
+def days_between(first: date, second: date) -> int:
     """Count the days from one date to another.
 
     Args:
         first: The earlier date, as YYYY-MM-DD.
         second: The later date, as YYYY-MM-DD.
     """
-    return (date.fromisoformat(second) - date.fromisoformat(first)).days
+    return (second - first).days
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ def test_a_draft_that_does_not_fit_is_refused_with_both_values(pair, tmp_path, c
 
 def test_a_model_larger_than_memory(tmp_path):
     huge = write_hollow_model(tmp_path / "huge", target_values(intermediate_size=2**21))
-    with pytest.raises(ModelError, match=r"needs .* GB of memory, and this machine has"):
+    with pytest.raises(ModelError, match=r"needs .* GB of memory, and this machine can give it"):
         Engine.load(huge, precision="native")
 
 

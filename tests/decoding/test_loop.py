@@ -62,6 +62,7 @@ def test_rows_that_top_p_leaves_unresolved_are_finished_the_same_way(engine, mon
         assert engine.generate("Hello", schedule=schedule, **options).tokens == expected
 
 
+@pytest.mark.slow
 def test_the_demo_pair_answers_alike_under_every_schedule(demo):
     for sampling in ({}, {"temperature": 1, "top_p": 0.95, "seed": 1}):
         replies = [
@@ -131,6 +132,7 @@ def test_the_penalty_reaches_a_phrase(scripted, schedule, length):
     assert reply.text == "".join(words(length))
 
 
+@pytest.mark.slow
 def test_a_reply_may_run_past_the_drafts_own_context(babbler, tmp_path):
     pair = babbler.copy(tmp_path)
     edit_json(pair.draft / "config.json", max_position_embeddings=16)

@@ -22,7 +22,7 @@ from minicpm_edge.decoding.planning.planner import Planner
 # A steep curve, a staircase and a flat one always run.
 MACHINES = pytest.mark.parametrize(
     "machine",
-    [pytest.param(m, id=m.name, marks=() if n in (5, 8, 10) else pytest.mark.slow) for n, m in enumerate(machines())],
+    [pytest.param(m, id=m.name, marks=() if n in (5, 8) else pytest.mark.slow) for n, m in enumerate(machines())],
 )
 
 

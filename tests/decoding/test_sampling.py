@@ -22,7 +22,7 @@ from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.options import Sampling
 from tests.pairs import SteadyCosts, at_once, use_planner
 
-PROMPT, LENGTH, DRAWS = [20, 30, 40], 4, 600
+PROMPT, LENGTH, DRAWS = [20, 30, 40], 4, 2400
 SETTINGS = Sampling(temperature=1.5, top_p=0.8, top_k=5, min_p=0.05, repetition_penalty=1.3)
 
 
@@ -102,16 +102,18 @@ def fit(engine, exact, acceptance, draws):
     return min(p_values), replies
 
 
+@pytest.mark.parametrize("draws", [200, pytest.param(DRAWS, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("acceptance", ["coupled", "rejection"])
-def test_the_scheduler_keeps_the_distribution(engine, exact, acceptance):
-    p_value, replies = fit(engine, exact, acceptance, DRAWS)
+def test_the_scheduler_keeps_the_distribution(engine, exact, acceptance, draws):
+    p_value, replies = fit(engine, exact, acceptance, draws)
     assert p_value > 1e-3
     assert all(tuple(reply.tokens) in exact for reply in replies)
     accepted, drafted = (sum(getattr(r.stats, name) for r in replies) for name in ("accepted_tokens", "drafted_tokens"))
-    assert DRAWS / 4 < accepted < drafted
+    assert draws / 4 < accepted < drafted
     assert len({reply.stats.drafted_tokens for reply in replies}) > 1
 
 
+@pytest.mark.slow
 def test_that_test_catches_rejection_that_accepts_too_readily(engine, exact, monkeypatch):
     honest = verifier.accept_or_redraw
 
@@ -119,10 +121,11 @@ def test_that_test_catches_rejection_that_accepts_too_readily(engine, exact, mon
         return honest(sampler, logits, position, replace(block, draft_probabilities=block.draft_probabilities * 0))
 
     monkeypatch.setattr(verifier, "accept_or_redraw", lenient)
-    assert fit(engine, exact, "rejection", DRAWS // 2)[0] < 1e-4
+    assert fit(engine, exact, "rejection", DRAWS)[0] < 1e-4
 
 
+@pytest.mark.slow
 def test_that_test_catches_coupling_with_weakened_noise(engine, exact, monkeypatch):
     honest = Noise.rows
     monkeypatch.setattr(Noise, "rows", lambda *arguments: honest(*arguments) * 0.6)
-    assert fit(engine, exact, "coupled", DRAWS // 2)[0] < 1e-4
+    assert fit(engine, exact, "coupled", DRAWS // 4)[0] < 1e-4

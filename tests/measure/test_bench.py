@@ -45,6 +45,7 @@ def test_a_run_its_report_its_plot_and_a_comparison(babbler, tmp_path):
     assert "| 1.00x |" in run("bench", "--compare", tmp_path / "a.json", tmp_path / "a.json", "--markdown").stdout
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_what_was_measured(babbler):
     program = """
 import os, signal

@@ -87,10 +87,10 @@ def test_the_drafts_window_hides_only_older_rows():
 
 
 @needs_shared
-@pytest.mark.parametrize(("every", "misses"), [(24, 0), pytest.param(1, 1, marks=pytest.mark.slow)])
-def test_the_stand_in_pair_writes_the_references_tokens_in_its_rounds(demo, every, misses):
+@pytest.mark.slow
+def test_the_stand_in_pair_writes_the_references_tokens_in_its_rounds(demo):
     lines = (SHARED / "standin" / "reference.jsonl").read_text().splitlines()
-    records = [json.loads(line) for line in lines[::every]]
+    records = [json.loads(line) for line in lines]
     with Engine.load("demo", draft=SHARED / "standin" / "draft", precision="float32") as engine:
         replies = [engine.generate(record["prompt"], schedule="fixed", max_tokens=128) for record in records]
     wrong = [
@@ -98,5 +98,5 @@ def test_the_stand_in_pair_writes_the_references_tokens_in_its_rounds(demo, ever
     ]
     rounds, expected = sum(reply.stats.rounds for reply in replies), sum(len(record["rounds"]) for record in records)
     print(f"{len(records) - len(wrong)} of {len(records)} replies equal, in {rounds} rounds against {expected}")
-    assert len(wrong) <= misses
+    assert len(wrong) <= 1
     assert rounds == pytest.approx(expected, rel=0.01)

@@ -45,7 +45,10 @@ def any_request(pick):
     return pick.choice(["", "Shared start. " * 5]) + "".join(pick.choices("abc ", k=pick.choice([3, 30, 200]))), options
 
 
-@pytest.mark.parametrize(("seed", "planner"), [(0, Everything), (1, lambda: Planner(costs=SteadyCosts()))])
+@pytest.mark.parametrize(
+    ("seed", "planner"),
+    [(0, Everything), pytest.param(1, lambda: Planner(costs=SteadyCosts()), marks=pytest.mark.slow)],
+)
 def test_with_any_arrivals_and_cancels_each_writes_what_it_would_alone(babbler, alone, passes, seed, planner):
     pick, started = random.Random(seed), []
     with babbler.load(max_concurrent=5) as engine:

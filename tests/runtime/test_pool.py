@@ -112,7 +112,7 @@ def test_a_chat_without_end_drops_whole_old_turns_in_large_steps(babbler):
         assert (len(reply.tokens), reply.finish_reason) == (5, "length")
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 1))])
 def test_any_mix_of_actions_gives_the_replies_of_a_cold_run(babbler, cold, seed):
     pick = random.Random(seed)
     with babbler.load(cache_bytes=3 * 256 * TOKEN_BYTES) as engine:

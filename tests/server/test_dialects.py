@@ -183,6 +183,7 @@ def test_plain_completions_take_text_and_ids(wild):
     assert "".join(chunk.choices[0].text for chunk in chunks) == "abc" + expected
 
 
+@pytest.mark.slow
 def test_an_agent_framework_runs_its_tool_loop(agent):
     from pydantic_ai import Agent
     from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel

@@ -1,0 +1,56 @@
+"""Writes docs/flags.md from the commands themselves: python -m docs.flags."""
+
+from pathlib import Path
+
+import click
+
+from minicpm_edge.cli.main import commands
+from minicpm_edge.options import ASKING, LOADING, SYSTEM
+
+PAGE = Path(__file__).with_suffix(".md")
+SHARED = {"Asking": SYSTEM | ASKING, "Loading": LOADING}
+OPENING = """# Flags
+
+<!-- Written by `python -m docs.flags`. To change a line, change the option's declaration. -->
+
+An asking or loading flag is also a key of [`config.toml`](command-line.md#defaults) and a keyword of [the API](api.md),
+with underscores: `--max-tokens` is `max_tokens`. The library keeps no prompt cache unless it is asked to.
+"""
+
+
+def flags_of(command):
+    return [flag for flag in command.params if isinstance(flag, click.Option) and not flag.hidden]
+
+
+def cells(command, flag):
+    spelling, meaning = flag.get_help_record(click.Context(command))
+    return [f"`{spelling}`", " ".join(meaning.split())]
+
+
+def table(title, header, rows):
+    lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in [header, *rows]]
+    return "\n".join([f"## {title}\n", lines[0], "|---" * len(header) + "|", *lines[1:], ""])
+
+
+def page():
+    every = dict(commands.commands) | {"models rm": commands.commands["models"].commands["rm"]}
+    sections = [OPENING]
+    for title, declared in SHARED.items():
+        rows = [
+            [
+                *cells(every["run"], flag),
+                ", ".join(n for n, c in every.items() if flag.name in {f.name for f in c.params}),
+            ]
+            for flag in flags_of(every["run"])
+            if flag.name in declared
+        ]
+        sections.append(table(title, ["flag", "meaning", "commands"], rows))
+    shared = {tuple(cells(every["run"], f)) for f in flags_of(every["run"]) if f.name in SYSTEM | ASKING | LOADING}
+    for name, command in every.items():
+        if rows := [cells(command, f) for f in flags_of(command) if tuple(cells(command, f)) not in shared]:
+            sections.append(table(name, ["flag", "meaning"], rows))
+    return "\n".join(sections)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
