@@ -40,7 +40,7 @@ def _disk(model: str, scratch: Path) -> Rows:
     flags = ["--model", model, "--json", "--temperature", 0, "--max-tokens", 8, "--file", scratch / "log.txt"]
     arms = {"on": ["Who kept this log?"], "off": ["What was sold?", "--no-prompt-cache"]}
     costs, gains, same = [], [], True
-    for trial in range(3):
+    for trial in range(2):
         first = {name: _run(scratch / str(trial), *flags, *asked) for name, asked in in_turn(arms, trial)}
         cold, warm = json.loads(first["off"][1]), json.loads(_run(scratch / str(trial), *flags, arms["off"][0])[1])
         costs.append(first["on"][0] / first["off"][0])

@@ -8,9 +8,10 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any, cast
@@ -34,7 +35,7 @@ _CHAT = "/v1/chat/completions"
 _OURS = [sys.executable, "-m", "minicpm_edge", "serve", "--no-history"]
 # With the same BLAS as ours.
 _THEIRS = [sys.executable, "-c", "import minicpm_edge, mlx_lm.server; mlx_lm.server.main()"]
-_TURNS, _SYSTEM_TOKENS, _REPLY_TOKENS = 5, 1000, 32
+_TURNS, _SYSTEM_TOKENS, _REPLY_TOKENS = 5, 1000, 16
 _CLIENTS, _REQUESTS, _BATCHES = 32, 1000, 4
 
 
@@ -180,10 +181,12 @@ def _crowd(scratch: Path) -> Table:
 @click.option("--model", default="4bit", show_default=True)
 @click.option("--draft", default="auto", show_default=True)
 @click.option("--repeats", type=click.IntRange(1), default=2, show_default=True)
+@click.option("--case", "wanted", type=click.Choice(["speed", "crowd"]), multiple=True, default=["speed", "crowd"])
 @out_flag
-def main(model: str, draft: str, repeats: int, out: Path | None) -> None:
+def main(model: str, draft: str, repeats: int, wanted: tuple[str, ...], out: Path | None) -> None:
+    cases: dict[str, Callable[[Path], Table]] = {"speed": partial(_speeds, model, draft, repeats), "crowd": _crowd}
     with tempfile.TemporaryDirectory() as scratch:
-        publish("serving", [_speeds(model, draft, repeats, Path(scratch)), _crowd(Path(scratch))], out)
+        publish("serving", [cases[name](Path(scratch)) for name in wanted], out)
 
 
 if __name__ == "__main__":

@@ -13,13 +13,13 @@ from minicpm_edge.decoding.planning.planner import PassTiming, Planner
 from minicpm_edge.decoding.planning.tuning import Tuning
 
 _OUR_MEGABYTES = {"4bit": 298, "8bit": 152, "bf16": 306}
-OURS = Habits(_OUR_MEGABYTES, 0.00045, 0.00060)
-RELEASED = Habits(_OUR_MEGABYTES, 0.00105, 0.00105, cuts_chains=False)
+OURS = Habits(_OUR_MEGABYTES, 0.00028, 0.00135)
+RELEASED = Habits(_OUR_MEGABYTES, 0.00093, 0.00117, cuts_chains=False)
 _PEER_MEGABYTES = {"4bit": 430, "8bit": 564, "bf16": 815}
 # It reads nothing between its draft and its pass when greedy. With top-p it waits three more times, and sorts.
 PEER = {
-    "greedy": Habits(_PEER_MEGABYTES, 0.0021, -WAIT, cuts_chains=False),
-    "sampled": Habits(_PEER_MEGABYTES, 0.0021, -WAIT, cuts_chains=False, extra_seconds=3 * WAIT + 15 * SORT),
+    "greedy": Habits(_PEER_MEGABYTES, 0.00038, -WAIT, cuts_chains=False),
+    "sampled": Habits(_PEER_MEGABYTES, 0.00038, -WAIT, cuts_chains=False, extra_seconds=3 * WAIT + 15 * SORT),
 }
 _PEER_MATCH, _PEER_COPY, _PEER_LONG_MATCH = 4, 6, 8
 
