@@ -32,9 +32,9 @@ class Continuation:
         return self.context.length, self.anchor
 
     @property
-    def has_forced_guesses(self) -> bool:
+    def has_sure_guesses(self) -> bool:
         state = self.sampler.grammar_state
-        return bool(self.copies and state and len(state.forced) > 1)
+        return bool(self.copies and state and (len(state.forced) > 1 or state.expects_layout()))
 
     def advance(self, tokens: Sequence[int]) -> None:
         """The target has chosen these, and the context has all but the last."""

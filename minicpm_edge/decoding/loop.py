@@ -39,7 +39,7 @@ class Decoder:
         parts: dict[Continuation, Part] = {c: proposals[c].rows(plan) for c, plan in plans.items() if not ahead}
         flights = ahead or launch({**parts, **chunks})
         all_plain = len(plans) == len(running) and self.planner.stays_plain(list(plans.values()))
-        verdicts, self._ahead = verify(flights, run_ahead=all_plain and not any(c.has_forced_guesses for c in writers))
+        verdicts, self._ahead = verify(flights, run_ahead=all_plain and not any(c.has_sure_guesses for c in writers))
         began, self._verdict_at = self._verdict_at, perf_counter()
         going_on = [c for c in running if c.writing and not (c in verdicts and verdicts[c].error)]
         self._proposer.start(going_on, running_ahead=bool(self._ahead))

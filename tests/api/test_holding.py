@@ -13,9 +13,10 @@ import pydantic
 import pytest
 
 from bench.synthetic import draft_values, narrow_values, write_model
-from minicpm_edge import InputError, Notice
+from minicpm_edge import Engine, InputError, Notice
 from minicpm_edge.api.stream import collect
-from tests.pairs import DATA, Everything, Folders, at_once, use_planner
+from minicpm_edge.decoding.planning.planner import Planner
+from tests.pairs import DATA, Everything, Folders, SteadyCosts, at_once, use_planner
 
 RECORD = {
     "type": "object",
@@ -83,6 +84,16 @@ def test_one_seed_gives_one_text_and_forced_text_comes_in_few_rounds(wild, more)
     assert auto.stats.rounds < plain.stats.rounds - 15
     for a, b in zip(plain.logprobs or (), auto.logprobs or (), strict=True):
         assert (a.token, a.logprob, a.top[0].token) == (b.token, pytest.approx(b.logprob, abs=1e-3), b.top[0].token)
+
+
+def test_the_stretch_between_two_values_takes_one_round_with_no_draft(demo):
+    fields = {name: {"type": "integer"} for name in ("apples", "pears", "plums", "figs", "limes", "dates")}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    with Engine.load("demo", draft="none", precision="float32") as engine:
+        use_planner(engine, Planner(costs=SteadyCosts()))
+        reply = engine.generate("As JSON: 1 apple, 2 pears, 3 plums, 4 figs, 5 limes, 6 dates.", schema=schema)
+    assert list(reply.parsed) == list(fields)
+    assert reply.stats.tokens_per_round > 2, reply
 
 
 def test_regex_choices_grammar_and_a_cut(wild):

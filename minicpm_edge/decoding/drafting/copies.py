@@ -1,13 +1,12 @@
 """Guesses from text that is already there: what followed the last time that these tokens appeared."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from minicpm_edge.decoding.planning.calibration import blank_evidence, column
 from minicpm_edge.decoding.planning.guesses import NOTHING, Guesses, chain_parents
-from minicpm_edge.decoding.sampling.guide import GrammarState
 
 MAX_COPY = 31
 _LONGEST_MATCH = 64
@@ -45,6 +44,16 @@ class CopyIndex:
 
     def shorten(self, count: int) -> None:
         self._text, self._followed = self._text[: len(self._text) - count], None
+
+    def latest(self, count: int) -> Iterator[int]:
+        return map(ord, self._text[: -count - 1 : -1].partition(_BETWEEN)[0])
+
+    def followers(self, token: int, count: int) -> Iterator[int]:
+        """What came after it the last few times, the latest first."""
+        found = len(self._text) - 1
+        for _ in range(count):
+            if (found := self._text.rfind(chr(token), 0, max(found, 0))) >= 0 and self._text[found + 1] != _BETWEEN:
+                yield ord(self._text[found + 1])
 
     def _matched(self, source: int) -> int:
         text, matched = self._text, 0
@@ -86,15 +95,3 @@ class CopyIndex:
         evidence[:, _CONSTANT], evidence[:, _REJOINS] = 1, rejoins
         evidence[:, _LOG_RUN] = np.log(np.minimum(matched + np.arange(len(ahead)), _LONGEST_MATCH) / 8)
         return Guesses("copy", list(map(ord, ahead)), chain_parents(len(ahead)), evidence) if ahead else NOTHING
-
-
-def within_grammar(copy: Guesses, state: GrammarState) -> Guesses:
-    """As much of the copy as the grammar allows; or the text that it forces, where that is more."""
-    forced, allowed, reached = state.forced[:MAX_COPY], 0, state
-    while allowed < len(copy.tokens) and (following := reached.after(copy.tokens[allowed])):
-        allowed, reached = allowed + 1, following
-    tokens, evidence = forced, blank_evidence("copy", len(forced))
-    if allowed > len(forced):
-        tokens, evidence = list(copy.tokens[:allowed]), np.concatenate([evidence, copy.evidence[len(forced) : allowed]])
-    evidence[: len(forced), column("copy", "is_forced")] = 1
-    return Guesses("copy", tokens, chain_parents(len(tokens)), evidence) if tokens else NOTHING

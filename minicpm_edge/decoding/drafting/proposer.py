@@ -6,8 +6,8 @@ import mlx.core as mx
 
 from minicpm_edge.decoding.continuation import Continuation
 from minicpm_edge.decoding.drafting.chain import Chain, start_chains
-from minicpm_edge.decoding.drafting.copies import within_grammar
 from minicpm_edge.decoding.drafting.lattice import Lattices, start_lattices
+from minicpm_edge.decoding.drafting.skeleton import within_grammar
 from minicpm_edge.decoding.drafting.tree import grow_tree
 from minicpm_edge.decoding.passes import run_draft
 from minicpm_edge.decoding.planning.guesses import NOTHING, Guesses, chain_parents
@@ -24,11 +24,11 @@ class Proposal:
         self.place, self._copy = continuation.place, continuation.outlook.copy
 
     def heed_grammar(self) -> None:
-        """While the draft runs. Forced text is offered as a copy is."""
+        """While the draft runs. What the grammar suggests is offered as a copy is."""
         outlook, state = self._continuation.outlook, self._continuation.sampler.grammar_state
         if state and self._continuation.copies:
-            outlook.copy = self._copy = within_grammar(self._copy, state)
-            if outlook.wanted == "copy" or (outlook.wanted == "plain" and state.forced):
+            outlook.copy = self._copy = within_grammar(self._copy, state, self._continuation.copies)
+            if outlook.wanted in ("copy", "plain"):
                 self._ready = self._copy
 
     def wait(self) -> None:

@@ -23,7 +23,14 @@ PRIORS: dict[GuessSource, dict[str, tuple[float, float]]] = {
         "is_forced": (8.0, 0.1),
     },
     "chain": {"constant": (0.0, 0.8), "confidence": (1.0, 0.3)},
-    "copy": {"constant": (1.4, 0.6), "log_run": (1.3, 0.3), "rejoins_after_edit": (1.5, 0.8), "is_forced": (8.0, 0.1)},
+    "copy": {
+        "constant": (1.4, 0.6),
+        "log_run": (1.3, 0.3),
+        "rejoins_after_edit": (1.5, 0.8),
+        "is_forced": (8.0, 0.1),
+        "is_usual_layout": (2.5, 0.5),
+        "is_recent_layout": (1.5, 0.6),
+    },
 }
 # Each round gives back this share of the prior doubt, so that the weights follow a change of subject.
 _FORGETTING = 0.002

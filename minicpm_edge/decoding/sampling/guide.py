@@ -1,11 +1,14 @@
 """Which tokens may come next: under a grammar, and while a cut token is being healed."""
 
-from collections.abc import Sequence, Set
+import re
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from minicpm_edge.errors import InputError
+
+_LAYOUT = re.compile(rb"[^\w\x80-\xff]+")
 
 
 class Spellings(Protocol):
@@ -23,8 +26,8 @@ class Spellings(Protocol):
 class _Cursor:
     """One matcher serves every path, by rolling back and going forward. A copy would cost its whole history."""
 
-    def __init__(self, matcher: Any, end_ids: Set[int]) -> None:
-        self.matcher, self.end_ids = matcher, end_ids
+    def __init__(self, matcher: Any, spellings: Spellings) -> None:
+        self.matcher, self.spellings = matcher, spellings
         self.path: list[GrammarState] = []  # the states that it has passed, by depth
 
     def move_to(self, state: "GrammarState") -> Any:
@@ -65,7 +68,7 @@ class GrammarState:
             if self._forced:
                 # In forced text the matcher accepts any spelling, and the mask only one.
                 fits, state._forced = token == self._forced[0], self._forced[1:] or None
-            elif token in self._cursor.end_ids:
+            elif token in self._cursor.spellings.end_ids:
                 fits = False
             else:
                 fits = (
@@ -86,6 +89,15 @@ class GrammarState:
     def allows(self, token: int) -> bool:
         return bool(self.mask[token // 8] >> token % 8 & 1)
 
+    def is_layout(self, token: int) -> bool:
+        """Whether it is only spaces and marks."""
+        return bool(_LAYOUT.fullmatch(self._cursor.spellings.tokens[token]))
+
+    def expects_layout(self, after_forced: bool = False) -> bool:
+        """Whether this is between two values. Inside a string, most of the vocabulary is allowed."""
+        between = after_forced or (self.depth > 0 and self.is_layout(self.token))
+        return between and int(np.count_nonzero(self.mask)) < len(self.mask) / 2
+
     def leave(self, token: int) -> "GrammarState":
         """The state after a token that is committed. This one is never asked again, and lets go of what it knows."""
         following = self._next.get(token) or GrammarState(self._cursor, self, token)
@@ -97,7 +109,7 @@ class Guide:
     def __init__(self, spellings: Spellings, matcher: Any, to_spell: list[int]) -> None:
         """The reply must first spell the text of the tokens `to_spell`, with these or with longer ones."""
         self._spellings = spellings
-        self._cursor = _Cursor(matcher, spellings.end_ids)
+        self._cursor = _Cursor(matcher, spellings)
         self.state = GrammarState(self._cursor) if matcher else None
         self._usual, self._unspelled = to_spell, b"".join(spellings.tokens[token] for token in to_spell)
 
