@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 
 # The models here are narrow, and several tests run at once.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -16,6 +17,8 @@ from tests.pairs import ROOT, random_pair, scripted_pair
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
