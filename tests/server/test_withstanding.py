@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import time
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -169,13 +170,19 @@ def test_an_idle_server_unloads_and_loads_again(babbler):
 def test_the_model_cards_command_serves_and_a_signal_ends_its_streams_properly(babbler, ending, code):
     card = ["--model-path", babbler.target, "--trust-remote-code", "--speculative-algorithm", "DSPARK", "--port", 0]
     card += ["--speculative-draft-model-path", babbler.draft, "--speculative-dspark-block-size", 7]
-    with subprocess.Popen(
-        [*COMMAND, "serve", *map(str, card)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as process:
+    with (
+        subprocess.Popen(
+            [*COMMAND, "serve", *map(str, card)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        ) as process,
+        ExitStack() as cleanup,
+    ):
+        cleanup.callback(process.kill)  # or a failure would wait for it for ever
         url = process.stdout.readline().split()[2].rstrip(".")
         if not code:
             assert "is in use" in run("serve", "--model", "./absent", "--port", httpx.URL(url).port, code=1).stderr
-        with httpx.stream("POST", url + CHAT, json={"messages": HELLO, "stream": True}, trust_env=False) as answer:
+        with httpx.stream(
+            "POST", url + CHAT, json={"messages": HELLO, "stream": True}, trust_env=False, timeout=60
+        ) as answer:
             lines = filter(None, answer.iter_lines())
             next(lines)
             process.send_signal(ending)
