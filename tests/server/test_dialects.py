@@ -248,3 +248,9 @@ def test_a_coding_agent_gets_through_a_call_and_its_result(scripted, tmp_path, n
         )
         assert "All done." in done.stdout, done.stderr
         assert any("a-secret-word" in served.engine.detokenize(prompt) for prompt in prompts)
+
+
+def test_a_grammar_past_the_limit_is_refused_and_not_cut(wild):
+    ebnf = 'root ::= "a"' + " " * 200_000 + '"b"'
+    with pytest.raises(openai.BadRequestError, match="ebnf has 200,015 characters"):
+        wild.openai.completions.create(model="any", prompt="abc", extra_body={"ebnf": ebnf})

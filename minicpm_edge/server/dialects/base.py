@@ -20,6 +20,7 @@ _AS_THEY_ARE = (*SAMPLING, "seed", "regex", "think_budget", "schedule", "accepta
 # SGLang's and others', which would change the text.
 _NOT_HONOURED = ("min_tokens", "ignore_eos", "stop_token_ids", "stop_regex", "lora_path", "no_stop_trim")
 MAX_CHOICES = 32
+_MAX_EBNF = 200_000
 
 
 class Ask(NamedTuple):
@@ -57,10 +58,14 @@ def common_options(body: Body) -> Body:
     stop = body.get("stop")
     options["stop"] = [item for item in stop if item != ""] if isinstance(stop, list) else None if stop == "" else stop
     if ebnf := field(body, "ebnf", str, ""):
+        if len(ebnf) > _MAX_EBNF:
+            raise RefusalError(
+                f"ebnf has {len(ebnf):,} characters, and the limit is {_MAX_EBNF:,}. Simplify it.", param="ebnf"
+            )
         from llguidance.gbnf_to_lark import gbnf_to_lark
 
         try:
-            options["grammar"] = gbnf_to_lark(ebnf[:200_000])
+            options["grammar"] = gbnf_to_lark(ebnf)
         except Exception as cause:  # The converter raises nothing narrower.
             raise RefusalError(f"ebnf is not a GBNF grammar ({str(cause)[:200]}). Correct it.", param="ebnf") from None
     return options
