@@ -21,6 +21,9 @@ Name = str | os.PathLike[str]
 _MAX_STOPS = 1024
 # The vendor's advice for this model, whose low-bit builds loop while thinking.
 THINKING_PENALTY = 1.05
+# Each of these holds the whole answer, so one replaces another.
+HOLDING = ("schema", "regex", "choices", "grammar")
+SYSTEM_ROLES = ("system", "developer")
 
 
 class Rule(NamedTuple):

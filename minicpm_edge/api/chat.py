@@ -10,7 +10,7 @@ from minicpm_edge.api.stream import Stream, acollect, collect
 from minicpm_edge.api.turn import ChatState, Turn
 from minicpm_edge.errors import Error, InputError
 from minicpm_edge.events import Reply
-from minicpm_edge.options import Options, check_text, is_whole, whole
+from minicpm_edge.options import SYSTEM_ROLES, Options, check_text, is_whole, whole
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.text.history import NOT_RUN, arrange, unanswered
 from minicpm_edge.text.messages import Message, entries_of
@@ -40,7 +40,7 @@ class Chat:
         self._session = session
         history = _copied([] if messages is None else messages)
         if system is not None:
-            replaces = bool(history) and history[0].get("role") in ("system", "developer")
+            replaces = bool(history) and history[0].get("role") in SYSTEM_ROLES
             history[:replaces] = _copied([{"role": "system", "content": system}] if system else [])
         self._state = ChatState(history)
         self._lock = threading.RLock()

@@ -14,7 +14,7 @@ from minicpm_edge.cli.console import printable, progress_bar, say
 from minicpm_edge.cli.render.playback import why_cut
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.files import parse_json
-from minicpm_edge.options import ASKING, LOADING
+from minicpm_edge.options import ASKING, LOADING, SYSTEM_ROLES
 
 # Lines that are asked ahead, for each that can run, so that one long answer does not leave the other places empty.
 _AHEAD = 8
@@ -53,7 +53,7 @@ class Each:
         elif self._files or self._instruction:
             messages = [*messages, {"role": "user", "content": compose(*self._files, self._instruction)}]
         system = record.get("system", self._settings.system)
-        has_own = messages[0].get("role") in ("system", "developer")
+        has_own = messages[0].get("role") in SYSTEM_ROLES
         return self._engine.stream(
             [{"role": "system", "content": system}] * bool(system and not has_own) + messages, **options
         )

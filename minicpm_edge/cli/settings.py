@@ -16,7 +16,7 @@ from minicpm_edge.cli.console import LoadDisplay
 from minicpm_edge.cli.flags import from_text, with_flags
 from minicpm_edge.files import read_text
 from minicpm_edge.limits import measure
-from minicpm_edge.options import ASKING, LOADING, SYSTEM, suggest
+from minicpm_edge.options import ASKING, HOLDING, LOADING, SYSTEM, suggest
 
 if TYPE_CHECKING:
     from minicpm_edge.runtime.session import Session
@@ -63,8 +63,8 @@ def _read_defaults() -> dict[str, Any]:
 def _overridden(values: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     if "model" in later and _located(later["model"]) != _located(values.get("model")):
         values = {name: v for name, v in values.items() if name not in _OF_THE_MODEL or (name, v) == ("draft", "none")}
-    if later.keys() & {"schema", "regex", "choices", "grammar"}:
-        values = {name: v for name, v in values.items() if name not in ("schema", "regex", "choices", "grammar")}
+    if later.keys() & HOLDING:
+        values = {name: v for name, v in values.items() if name not in HOLDING}
     return values | later
 
 

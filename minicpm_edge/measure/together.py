@@ -18,10 +18,6 @@ class BatchTiming:
     first_token_at: list[float]
     last_token_at: list[float]
 
-    @property
-    def tokens_per_second(self) -> float:
-        return sum(self.tokens) / self.seconds
-
 
 # Takes greedy prompts and the most tokens for each.
 BatchArm = Callable[[Sequence[list[int]], int], BatchTiming]

@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from minicpm_edge.errors import InputError
-from minicpm_edge.options import Settled, suggest
+from minicpm_edge.options import HOLDING, Settled, suggest
 from minicpm_edge.text.declarations import Schema
 
 if TYPE_CHECKING:
     from minicpm_edge.text.grammars.reply import ReplyGrammar
-
-HOLDING = ("schema", "regex", "choices", "grammar")
 
 
 def choose_tools(tools: dict[str, Schema], choice: str | Mapping[str, str]) -> tuple[dict[str, Schema], str]:

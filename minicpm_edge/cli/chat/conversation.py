@@ -14,11 +14,11 @@ from minicpm_edge.cli.history import History, modified
 from minicpm_edge.cli.render.playback import play, summary
 from minicpm_edge.cli.render.views import open_view
 from minicpm_edge.cli.settings import Settings
+from minicpm_edge.options import SYSTEM_ROLES
 from minicpm_edge.text.history import for_template
 from minicpm_edge.text.saved import read_chat
 
 Message = dict[str, Any]
-_SYSTEM_ROLES = ("system", "developer")
 
 
 class Conversation:
@@ -50,7 +50,7 @@ class Conversation:
 
     @property
     def system_messages(self) -> list[Message]:
-        return [message for message in self.messages[:1] if message.get("role") in _SYSTEM_ROLES]
+        return [message for message in self.messages[:1] if message.get("role") in SYSTEM_ROLES]
 
     def set_system(self, text: str) -> None:
         with self._making:

@@ -7,8 +7,7 @@ from typing import Any
 from minicpm_edge import InputError
 from minicpm_edge.cli.chat.conversation import Conversation
 from minicpm_edge.cli.flags import from_text, with_flags
-from minicpm_edge.options import ASKING, THINKING_PENALTY, suggest
-from minicpm_edge.text.holding import HOLDING
+from minicpm_edge.options import ASKING, HOLDING, THINKING_PENALTY, suggest
 
 SETTABLE = {name: option for name, option in with_flags(ASKING).items() if name != "raw"}
 _UNSET = {"max_tokens": "all that the context has left", "seed": "new for each reply", "think_budget": "unlimited"}

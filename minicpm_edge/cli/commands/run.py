@@ -28,6 +28,11 @@ class _NoticesOnly(PlainView):
         super().show([event for event in events if isinstance(event, Notice)])
 
 
+def _lasting(settings: dict[str, Any]) -> dict[str, Any]:
+    """A follow-up keeps the model and its manner. A schema or a limit belonged to the question that had it."""
+    return {name: value for name, value in settings.items() if name in (*LOADING, *SAMPLING, "think")}
+
+
 def _show(engine: Engine, stream: Stream, as_json: bool) -> Reply:
     reply = play(stream, _NoticesOnly() if as_json else open_view())
     if as_json:
@@ -81,8 +86,7 @@ def run(
         else history.to_resume("runs", last, resume)
     )
     saved_at, saved = modified(source), remembered(source)
-    # A follow-up keeps the model and its manner. A schema or a limit belonged to the question that had it.
-    settings = Settings(given, {name: v for name, v in saved.items() if name in (*LOADING, *SAMPLING, "think")})
+    settings = Settings(given, _lasting(saved))
     settings.use_prompt_cache(not no_history)
     attached = list(map(attachment, files))
     if each:
@@ -101,9 +105,7 @@ def run(
         chat = engine.load_chat(source) if source else engine.chat(system=settings.system)
         if source and "system" in settings.flags:
             chat.messages = engine.chat(system=settings.system, messages=chat.messages).messages
-        chat.metadata["settings"] = saved | {
-            name: v for name, v in settings.to_remember().items() if name in (*LOADING, *SAMPLING, "think")
-        }
+        chat.metadata["settings"] = saved | _lasting(settings.to_remember())
         reply = _show(engine, chat.stream(message, **settings.asking), as_json)
         if kept_in:
             chat.save(kept_in)

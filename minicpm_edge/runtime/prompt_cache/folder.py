@@ -32,6 +32,11 @@ def _chat_key(path: str | os.PathLike[str]) -> str:
     return hashlib.blake2b(os.fsencode(os.path.realpath(os.path.expanduser(path))), digest_size=8).hexdigest()
 
 
+def _holder(name: str) -> str:
+    """The owner that a record is of, or the process that is writing a partial file."""
+    return name.partition(".")[0].rpartition("-")[2]
+
+
 def _is_alive(process: int) -> bool:
     try:
         os.kill(process, 0)
@@ -87,7 +92,7 @@ class CacheFolder:
         """Remove the least recently used until `needed` more bytes fit, and give the bytes that now do."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         names = self.names()
-        self.remove(n for n in names if n.endswith(_PARTIAL) and not _is_alive(int(n.split(".")[0].split("-")[-1], 16)))
+        self.remove(n for n in names if n.endswith(_PARTIAL) and not _is_alive(int(_holder(n), 16)))
         if len(records := [name for name in names if name.endswith((_CLAIM, _CHAT))]) > _MAX_RECORDS:
             self._drop_old_records(records)
         files = self._oldest_first(names)
@@ -101,7 +106,7 @@ class CacheFolder:
     def _drop_old_records(self, records: list[str]) -> None:
         """With what only they claim, which nothing could find to delete afterwards."""
         old = [name for _, _, name in self._oldest_first(records)[: _MAX_RECORDS // 4]]
-        self._forget({name.split(".")[0].split("-")[-1] for name in old})
+        self._forget({_holder(name) for name in old})
 
     def _claimed(self, owner: str) -> set[str]:
         try:
@@ -127,4 +132,4 @@ class CacheFolder:
     def _forget(self, owners: set[str]) -> None:
         others = {name.removesuffix(_CLAIM) for name in self.names(_CLAIM)} - owners
         self.remove(set[str]().union(*map(self._claimed, owners)).difference(*map(self._claimed, others)))
-        self.remove(name for name in self.names() if name.split(".")[0].split("-")[-1] in owners)
+        self.remove(name for name in self.names() if _holder(name) in owners)
