@@ -72,7 +72,8 @@ def _turns(model: str, scratch: Path) -> Rows:
         ]
         until_prefill(long := engine.chat(messages=said), 0)
         for turn in range(9):
-            until_prefill(short := engine.chat(), 0)
+            # Each opens differently, or its second turn would be timed copying an earlier chat's context.
+            until_prefill(short := engine.chat(), _TURNS + turn)
             early.append(until_prefill(short, turn))
             late.append(until_prefill(long, turn))
     figure = f"{median(late) / median(early):.2f}x ({median(late) * 1000:.1f} ms against {median(early) * 1000:.1f})"

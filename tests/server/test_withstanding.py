@@ -184,7 +184,8 @@ def test_the_model_cards_command_serves_and_a_signal_ends_its_streams_properly(b
             "POST", url + CHAT, json={"messages": HELLO, "stream": True}, trust_env=False, timeout=60
         ) as answer:
             lines = filter(None, answer.iter_lines())
-            next(lines)
+            # MLX's CPU back end first looks for a compiler through system(), which ignores SIGINT meanwhile.
+            next(line for line in lines if '"delta": {"content"' in line)
             process.send_signal(ending)
             *_, error, last = lines
         assert ("shutting down" in error, last, process.wait(20)) == (True, "data: [DONE]", code)
