@@ -53,6 +53,9 @@ class _EightRows(Planner):
         for outlook in outlooks:
             outlook.wanted, outlook.unread_guesses = outlook.drafted, 7 * self._unread
 
+    def price_ahead(self, outlooks: Sequence[Outlook]) -> None:
+        pass
+
     def plan(self, proposals: Sequence[tuple[Outlook, Guesses]]) -> list[Plan]:
         return [Plan(o, g, g.depth_first(range(min(7, len(g.parents))))) for o, g in proposals]
 

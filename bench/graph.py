@@ -78,7 +78,11 @@ class Script:
             return np.zeros(array.shape, int)
         key = (array.shape, self.spread)
         if key not in self._made_up:
-            self._made_up[key] = np.random.default_rng(0).normal(0, self.spread, array.shape).astype(np.float32)
+            scores = np.random.default_rng(0).normal(0, self.spread, array.shape).astype(np.float32)
+            # Those of a lattice are shares.
+            self._made_up[key] = (
+                np.exp(scores - np.logaddexp.reduce(scores, -1, keepdims=True)) if array.ndim == 3 else scores
+            )
         return self._made_up[key]
 
     def _load(self, path: Any, **_: Any) -> dict[str, mx.array]:

@@ -103,7 +103,7 @@ def _masks(session: Session) -> Table:
     arm, rounds = EngineArm(session, "auto"), list[list[float]]()
     with ExitStack() as stack:
         stack.enter_context(clock.installed())
-        for name in ("forced", "mask", "after"):
+        for name in ("forced", "mask", "after", "situation"):
             own = vars(GrammarState)[name]
             stack.enter_context(
                 mock.patch.object(

@@ -181,6 +181,9 @@ class SteadyCosts(Costs):
     def passes(self, rows, shape, hopeful=False):
         return 1 + 0.06 * (rows / shape.segments - 1)
 
+    def has_timed(self, rows):
+        return True
+
     def draft(self, length, drafts):
         return 0.1 * bool(drafts)
 
@@ -198,6 +201,9 @@ class Everything(Planner):
             copying = outlook.copy.tokens and self.turn % 3 == 0
             outlook.wanted = "plain" if self.turn % 9 < 3 else "copy" if copying else outlook.drafted
             outlook.unread_guesses = 5 * (self.turn % 9 == 4 and not outlook.must_read)
+
+    def price_ahead(self, outlooks):
+        pass
 
     def plan(self, proposals):
         grafted = [(o, self._with_copy(o, guesses, o.copy) if guesses.tokens else guesses) for o, guesses in proposals]

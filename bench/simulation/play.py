@@ -8,6 +8,7 @@ from bench.simulation.machine import WAIT, Habits, Machine, Rows
 from bench.simulation.policies import OURS
 from bench.simulation.replies import Recording
 from minicpm_edge.decoding.drafting.copies import CopyIndex
+from minicpm_edge.decoding.planning.calibration import chance, column
 from minicpm_edge.decoding.planning.guesses import NOTHING, Guesses, chain_parents
 from minicpm_edge.decoding.planning.outlook import Outlook, Plan, Round
 from minicpm_edge.decoding.planning.planner import PassTiming, Planner
@@ -16,6 +17,16 @@ from minicpm_edge.decoding.planning.planner import PassTiming, Planner
 _TIMING_NOISE = 0.05
 # It is not told where a reply ends: only a budget would be known.
 _BUDGET = 10_000
+
+
+def _as_far_as_grown(tree: Guesses, outlook: Outlook) -> Guesses:
+    """A recording holds the whole tree, likeliest first, and the loop would have stopped sooner."""
+    reach = {-1: 1.0}
+    for guess, odds in enumerate(tree.evidence[:, column("tree", "log_odds")].tolist()):
+        reach[guess] = reach[tree.parents[guess]] * chance(odds)
+        if reach[guess] < outlook.least_worth[guess]:
+            return Guesses("tree", tree.tokens[:guess], tree.parents[:guess], tree.evidence[:guess])
+    return tree
 
 
 @dataclass
@@ -30,7 +41,7 @@ class _Playing:
             return self.outlook.copy if self.outlook.wanted == "copy" else NOTHING
         if self.outlook.unread_guesses:
             return Guesses("tree", parents=chain_parents(self.outlook.unread_guesses))
-        return (self.recording.trees if trees else self.recording.chains)[self.at]
+        return _as_far_as_grown((self.recording.trees if trees else self.recording.chains)[self.at], self.outlook)
 
     def play(self, plan: Plan) -> Round:
         unread = bool(plan.chosen) and not plan.guesses.tokens
@@ -66,6 +77,7 @@ def play(
             playing.outlook.length = context + playing.at
             playing.outlook.copy = playing.copies.guess() if playing.copies else NOTHING
         planner.choose([playing.outlook for playing in running])
+        planner.price_ahead([playing.outlook for playing in running])
         trees = planner.tuning.branches > 1
         plans = planner.plan([(p.outlook, NOTHING if ahead else p.guesses(trees)) for p in running])
         run_ahead = planner.stays_plain(plans)

@@ -13,13 +13,13 @@ from minicpm_edge.decoding.planning.planner import PassTiming, Planner
 from minicpm_edge.decoding.planning.tuning import Tuning
 
 _OUR_MEGABYTES = {"4bit": 298, "8bit": 152, "bf16": 306}
-OURS = Habits(_OUR_MEGABYTES, 0.00028, 0.00135)
-RELEASED = Habits(_OUR_MEGABYTES, 0.00093, 0.00117, cuts_chains=False)
+OURS = Habits(_OUR_MEGABYTES, 0.00025, 0.00067)
+RELEASED = Habits(_OUR_MEGABYTES, 0.00097, 0.00113, cuts_chains=False)
 _PEER_MEGABYTES = {"4bit": 430, "8bit": 564, "bf16": 815}
 # It reads nothing between its draft and its pass when greedy. With top-p it waits three more times, and sorts.
 PEER = {
-    "greedy": Habits(_PEER_MEGABYTES, 0.00038, -WAIT, cuts_chains=False),
-    "sampled": Habits(_PEER_MEGABYTES, 0.00038, -WAIT, cuts_chains=False, extra_seconds=3 * WAIT + 15 * SORT),
+    "greedy": Habits(_PEER_MEGABYTES, 0.00036, -WAIT, cuts_chains=False),
+    "sampled": Habits(_PEER_MEGABYTES, 0.00036, -WAIT, cuts_chains=False, extra_seconds=3 * WAIT + 15 * SORT),
 }
 _PEER_MATCH, _PEER_COPY, _PEER_LONG_MATCH = 4, 6, 8
 
@@ -28,7 +28,12 @@ def _matched(copy: Guesses) -> int:
     return round(8 * math.exp(copy.evidence[0, column("copy", "log_run")])) if copy.tokens else 0
 
 
-class FixedLength(Planner):
+class _WholeTrees(Planner):
+    def price_ahead(self, outlooks: Sequence[Outlook]) -> None:
+        pass
+
+
+class FixedLength(_WholeTrees):
     """So many tokens of the draft's chain. With `copies` it is mlx-dspark's policy: a copy after a match instead."""
 
     def __init__(self, guesses: int, copies: bool = False) -> None:
@@ -54,7 +59,7 @@ class FixedLength(Planner):
         pass
 
 
-class ReleasedScheduler(Planner):
+class ReleasedScheduler(_WholeTrees):
     """The scheduler of the last release, with its own copies, for one request at a time."""
 
     def __init__(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.drafting.copies import CopyIndex
+from minicpm_edge.decoding.drafting.habits import LayoutHabits
 from minicpm_edge.decoding.planning.outlook import Outlook
 from minicpm_edge.decoding.sampling.sampler import Sampler
 
@@ -20,6 +21,7 @@ class Continuation:
     end_ids: Set[int] = field(default_factory=frozenset)
     anchor: int | None = None  # chosen, and not yet processed
     copies: CopyIndex | None = None
+    habits: LayoutHabits = field(default_factory=LayoutHabits)
 
     @property
     def writing(self) -> bool:
@@ -32,17 +34,23 @@ class Continuation:
         return self.context.length, self.anchor
 
     @property
-    def has_sure_guesses(self) -> bool:
+    def expects_skeleton(self) -> bool:
+        """Whether a grammar may soon offer a good guess, which a step that ran ahead would miss."""
         state = self.sampler.grammar_state
-        return bool(self.copies and state and (len(state.forced) > 1 or state.expects_layout()))
+        return bool(self.copies and state and (state.after_layout or len(self.outlook.copy.tokens) > 2))
 
     def advance(self, tokens: Sequence[int]) -> None:
-        """The target has chosen these, and the context has all but the last."""
+        """The target has chosen these, and the context has all but the last. Raises if a grammar has failed."""
         self.anchor = tokens[-1]
         self.outlook.tokens_left -= len(tokens)
         self.sampler.note(tokens)
         if self.copies:
             self.copies.extend(tokens)
+        if guide := self.sampler.guide:
+            for token in tokens:
+                if self.copies and (state := self.sampler.grammar_state):
+                    self.habits.note(state, token)
+                guide.follow(token)
 
     def take_back(self, tokens: Sequence[int], anchor: int | None) -> None:
         """Undo the end of the last round, so that the reply goes on from `anchor`, the token before."""

@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from minicpm_edge.decoding.continuation import Continuation
+from minicpm_edge.decoding.drafting.habits import LayoutHabits
 from minicpm_edge.decoding.drafting.proposer import Proposal, Proposer
 from minicpm_edge.decoding.passes import largest_chunk
 from minicpm_edge.decoding.planning.chunks import Chunker, Reader
@@ -19,10 +20,11 @@ class Outcome(NamedTuple):
 
 
 class Decoder:
-    """What its planner learns lasts as long as it does."""
+    """What it learns lasts as long as it does."""
 
     def __init__(self, planner: Planner | None = None, steady_chunks: bool = False) -> None:
         self.planner, self.chunker = planner or Planner(), Chunker(steady_chunks)
+        self.habits = LayoutHabits()
         self._proposer = Proposer(self.planner)
         self._ahead: list[InFlight] = []
         self._verdict_at: float | None = None
@@ -39,7 +41,7 @@ class Decoder:
         parts: dict[Continuation, Part] = {c: proposals[c].rows(plan) for c, plan in plans.items() if not ahead}
         flights = ahead or launch({**parts, **chunks})
         all_plain = len(plans) == len(running) and self.planner.stays_plain(list(plans.values()))
-        verdicts, self._ahead = verify(flights, run_ahead=all_plain and not any(c.has_sure_guesses for c in writers))
+        verdicts, self._ahead = verify(flights, run_ahead=all_plain and not any(c.expects_skeleton for c in writers))
         began, self._verdict_at = self._verdict_at, perf_counter()
         going_on = [c for c in running if c.writing and not (c in verdicts and verdicts[c].error)]
         self._proposer.start(going_on, running_ahead=bool(self._ahead))

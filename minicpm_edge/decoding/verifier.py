@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 
@@ -80,7 +80,7 @@ def _judge(flight: InFlight, choice: Choice, peaks: mx.array) -> Verdict:
     tokens, rows = [], []
     held = [] if isinstance(part, int) else integers(part.tokens)
     children = {} if isinstance(part, int) else {(parent, held[row]): row for row, parent in enumerate(part.parents)}
-    finite = [math.isfinite(peak) for peak in integers(peaks)]
+    finite = [math.isfinite(peak) for (peak,) in cast(list[list[float]], peaks.tolist())]
     row: int | None = 0
     while row is not None:
         if not finite[row]:
@@ -90,14 +90,17 @@ def _judge(flight: InFlight, choice: Choice, peaks: mx.array) -> Verdict:
         row = None if tokens[-1] in continuation.end_ids else children.get((row, tokens[-1]))
     if held:
         continuation.context.keep(output, [held[row] for row in rows], rows)
-    continuation.advance(tokens)
+    try:
+        continuation.advance(tokens)
+    except Error as error:
+        return Verdict(error=error)
     return Verdict(tokens, rows, output.logits)
 
 
 def verify(flights: Sequence[InFlight], run_ahead: bool) -> tuple[dict[Continuation, Verdict], list[InFlight]]:
     """Each context keeps the rows that led to its verdict. With `run_ahead`, the next plain step starts first."""
     choices = {flight.continuation: choice for flight in flights if (choice := _choose(flight))}
-    peaks = {f.continuation: f.output.logits.max(axis=-1) for f in flights if f.output.logits is not None}
+    peaks = {f.continuation: f.output.logits.max(-1, keepdims=True) for f in flights if f.output.logits is not None}
     awaited: list[Any] = [list(peaks.values()), [choice.arrays for choice in choices.values()]]
     awaited += [[f.part.tokens for f in flights if not isinstance(f.part, int)]]
     awaited += [_last_work(flight) for flight in flights if flight.output.logits is None]

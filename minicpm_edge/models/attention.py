@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
-import numpy as np
 
 from minicpm_edge.models.cache import KVCache
 
@@ -51,11 +50,12 @@ def attend_to_all(queries: mx.array, keys: mx.array, values: mx.array) -> mx.arr
     return join_rows([attend(piece, keys, values, None) for piece in split_rows(queries, [*range(size, rows, size)])])
 
 
-def ancestry(parents: Sequence[int]) -> np.ndarray:
+def ancestry(parents: Sequence[int]) -> list[list[bool]]:
     """[rows, rows]: whether the second row is on the first one's path, itself included."""
-    on_path = np.eye(len(parents), dtype=bool)
-    for row, parent in enumerate(parents[1:], start=1):
-        on_path[row] |= on_path[parent]
+    on_path: list[list[bool]] = []
+    for row, parent in enumerate(parents):
+        on_path.append(on_path[parent].copy() if row else [False] * len(parents))
+        on_path[row][row] = True
     return on_path
 
 
@@ -68,7 +68,7 @@ class ChainLayout:
 
     def __init__(self, segment: Segment) -> None:
         self._cache, self._start, rows = segment.cache, segment.start, segment.rows
-        self.positions = np.arange(segment.start, segment.start + rows, dtype=np.int32)
+        self.positions = range(segment.start, segment.start + rows)
         size = piece_rows(rows, segment.start + rows)
         self._cuts = list(range(size, rows, size))
 
@@ -87,7 +87,7 @@ class TreeLayout:
     def __init__(self, segment: Segment) -> None:
         self._cache, self._end = segment.cache, segment.start + segment.rows
         on_path = ancestry(segment.parents)
-        self.positions = (segment.start - 1 + on_path.sum(axis=1)).astype(np.int32)
+        self.positions = [segment.start - 1 + path.count(True) for path in on_path]
         self._cuts = list(range(VECTOR_ROWS, segment.rows, VECTOR_ROWS))
         mask = mx.concatenate([mx.ones((segment.rows, segment.start), mx.bool_), mx.array(on_path)], axis=1)
         self._masks = mx.split(mask, self._cuts)

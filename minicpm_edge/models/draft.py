@@ -30,7 +30,7 @@ class Draft:
         self.markov_w1 = tensors.matrix("markov_head.markov_w1")
         self.markov_w2 = tensors.matrix("markov_head.markov_w2")
         confidence = tensors.array("confidence_head.proj.weight")[0].astype(mx.float32)
-        self.confidence_weights = mx.split(confidence, [config.hidden_size])
+        self.confidence_weights = (confidence[: config.hidden_size, None], confidence[config.hidden_size :])
         self.confidence_bias = tensors.array("confidence_head.proj.bias").astype(mx.float32)
 
     def _qk_norm(self, tensors: Tensors, prefix: str) -> mx.array:
@@ -90,4 +90,4 @@ class Draft:
     def confidence(self, hidden: mx.array, previous: mx.array) -> mx.array:
         """Logits [rows, n], for [rows, n, rank] Markov embeddings of the tokens that may come before."""
         on_hidden, on_previous = self.confidence_weights
-        return (hidden @ on_hidden + self.confidence_bias)[:, None] + previous @ on_previous
+        return mx.addmm(self.confidence_bias, hidden, on_hidden) + previous @ on_previous

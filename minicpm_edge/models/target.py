@@ -5,7 +5,6 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import mlx.core as mx
-import numpy as np
 
 from minicpm_edge.models.attention import (
     ChainLayout,
@@ -52,7 +51,7 @@ class Target:
         """All rows share each product, so the weights are read once. Each segment attends to its own cache."""
         layouts = [ChainLayout(s) if is_chain(s.parents) else TreeLayout(s) for s in segments]
         if any(isinstance(layout, TreeLayout) for layout in layouts):
-            positions = mx.array(np.concatenate([layout.positions for layout in layouts]))
+            positions = mx.array([position for layout in layouts for position in layout.positions])
         else:
             positions = positions_of(segments)
         *cuts, rows = ends = list(accumulate(segment.rows for segment in segments))

@@ -72,7 +72,9 @@ class Generation:
         )
         unread, anchor = self.tokens[context.length : -1 if written else None], written[-1] if written else None
         context.reserve(self.length)
-        self.continuation = Continuation(context, unread, sampler, outlook, request.rules.end_ids, anchor, copies)
+        self.continuation = Continuation(
+            context, unread, sampler, outlook, request.rules.end_ids, anchor, copies, decoder.habits
+        )
         # The last token is read in any case, for its logits.
         self._restoring = store.restore(context, self.tokens[:-1], decoder.chunker.row_seconds) if store else None
         if self._admitted_at is None:
@@ -110,8 +112,6 @@ class Generation:
         if not verdict.tokens:
             return
         self._first_token_at = self._first_token_at or perf_counter()
-        if guide := continuation.sampler.guide:
-            guide.follow(verdict.tokens)
         count = writer.commit(verdict.tokens)
         self._note_logprobs(verdict, count)
         if count < len(verdict.tokens):

@@ -7,6 +7,8 @@ from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
+
 from minicpm_edge.errors import InputError
 from minicpm_edge.text.tokenizer import Tokenizer
 
@@ -15,6 +17,7 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 _BYTE_OF |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 _MAX_HEALED = 4
+_LAYOUT = re.compile(rb"[^\w\x80-\xff]+")
 
 
 def spelled_bytes(entry: str) -> bytes:
@@ -46,6 +49,11 @@ class Vocabulary:
         # The library's mark for a token that matches no text.
         apart = self._tokenizer.control_ids | self.end_ids
         return [b"\xff<[%d]>" % token if token in apart or not data else data for token, data in enumerate(found)]
+
+    @cached_property
+    def layout(self) -> np.ndarray:
+        """A bit for each token, low bit first: whether it is only spaces and marks."""
+        return np.packbits([bool(_LAYOUT.fullmatch(token)) for token in self.tokens], bitorder="little")
 
     @property
     def eos_token_id(self) -> int:

@@ -114,7 +114,7 @@ def test_under_rejection_no_later_confidence_decides_whether_a_token_is_verified
 
 def test_a_damaged_draft_cannot_poison_the_scheduler():
     nan = np.full((7, 4), np.nan)
-    tree = grow_tree(Lattice(np.arange(28).reshape(7, 4), nan, np.full((7, 4, 4), np.inf), nan), branches=4)
+    tree = grow_tree(Lattice(np.arange(28).reshape(7, 4), np.full((7, 4, 4), np.nan), nan), branches=4)
     assert np.isfinite(tree.evidence).all()
 
 

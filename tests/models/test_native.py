@@ -74,8 +74,10 @@ def test_the_rough_head_picks_candidates_and_the_true_head_scores_them(babbler):
     assert context.draft.rough_head.bits == 4
     lattice = draft_lattice(context, 5, Sampler(Sampling(), 0, 320), Tuning()).read(0)
     exact = context.draft.lm_head(run_draft([context], [5], [None]))
+    # With no token before, the Markov head adds nothing.
+    scores = mx.take_along_axis(exact, mx.array(lattice.candidates), axis=1).astype(mx.float32)
     assert mx.allclose(
-        mx.take_along_axis(exact, mx.array(lattice.candidates), axis=1), mx.array(lattice.base), atol=0.03
+        scores - mx.logsumexp(scores, 1, keepdims=True), mx.array(lattice.shares[:, -1]).log(), atol=0.03
     )
 
 

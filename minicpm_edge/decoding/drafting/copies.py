@@ -11,7 +11,7 @@ from minicpm_edge.decoding.planning.guesses import NOTHING, Guesses, chain_paren
 MAX_COPY = 31
 _LONGEST_MATCH = 64
 # The long key finds the right place among many that end alike; the short one finds any.
-_KEY_LENGTHS = (8, 3)
+_KEY_LENGTHS, _SHORT_KEYS = (8, 3), (2, 1)
 # After an edit to a copied run of at least this length, the copy is looked for this near, and for this long.
 _WORTH_REJOINING, _NEAR, _PATIENCE = 6, 12, 12
 _RECENT_TOKENS = 16384
@@ -48,13 +48,6 @@ class CopyIndex:
     def latest(self, count: int) -> Iterator[int]:
         return map(ord, self._text[: -count - 1 : -1].partition(_BETWEEN)[0])
 
-    def followers(self, token: int, count: int) -> Iterator[int]:
-        """What came after it the last few times, the latest first."""
-        found = len(self._text) - 1
-        for _ in range(count):
-            if (found := self._text.rfind(chr(token), 0, max(found, 0))) >= 0 and self._text[found + 1] != _BETWEEN:
-                yield ord(self._text[found + 1])
-
     def _matched(self, source: int) -> int:
         text, matched = self._text, 0
         while matched < min(source, _LONGEST_MATCH) and text[source - 1 - matched] == text[-1 - matched]:
@@ -77,9 +70,9 @@ class CopyIndex:
                 return found + length
         return None
 
-    def guess(self) -> Guesses:
-        text = self._text
-        places = (found + n for n in _KEY_LENGTHS if (found := text.rfind(text[-n:], 0, len(text) - 1)) >= 0)
+    def guess(self, any_match: bool = False) -> Guesses:
+        text, lengths = self._text, _KEY_LENGTHS + _SHORT_KEYS * any_match
+        places = (found + n for n in lengths if (found := text.rfind(text[-n:], 0, len(text) - 1)) >= 0)
         source, rejoined = next(places, None), self._rejoined()
         if rejoined and (source is None or self._matched(source) < max(self._matched(rejoined) + 1, _WORTH_REJOINING)):
             source = rejoined

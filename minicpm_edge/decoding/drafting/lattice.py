@@ -17,7 +17,7 @@ def group_maxima(scores: mx.array, groups: int) -> mx.array:
     groups = min(groups, vocab_size)
     if vocab_size % groups:
         scores = mx.pad(scores, [(0, 0), (0, -vocab_size % groups)], constant_values=-mx.inf)
-    return mx.argmax(scores.reshape(rows, -1, groups), axis=1) * groups + mx.arange(groups, dtype=mx.uint32)
+    return mx.argmax(scores.reshape(rows, -1, groups), axis=1) * groups + mx.array(np.arange(groups, dtype=np.uint32))
 
 
 class Lattices:
@@ -35,12 +35,10 @@ class Lattices:
 
     def best_chain(self, anchor: int, count: int) -> mx.array:
         """[1 + count]: of a lone request, the anchor and the best token after each, found on the device."""
-        candidates, base, markov, _ = self._arrays
+        candidates, shares, _ = self._arrays
         width = candidates.shape[1]
         # For each candidate, the place of its best successor among all the rows' candidates.
-        following = (
-            mx.argmax(base[:, None] + markov, axis=-1) + mx.arange(0, candidates.size, width)[:, None]
-        ).flatten()
+        following = (mx.argmax(shares[:, :width], axis=-1) + mx.arange(0, candidates.size, width)[:, None]).flatten()
         shifted, places = following[width:], [following[:1]]
         for _ in range(count - 1):
             places.append(shifted[places[-1]])
@@ -74,6 +72,7 @@ def start_lattices(draft: Draft, hidden: mx.array, continuations: Sequence[Conti
     for index, continuation in enumerate(continuations):
         anchors = mx.array(np.full((1, candidates.shape[1]), continuation.anchor, np.uint32))
         before += [anchors, candidates[index * size : (index + 1) * size - 1]]
-    previous = draft.markov_w1.rows(mx.concatenate(before)).astype(mx.float32)  # [rows, candidates, rank]
-    markov = previous @ draft.markov_w2.rows(candidates).astype(mx.float32).swapaxes(1, 2)
-    return Lattices([candidates, base, markov, draft.confidence(hidden, previous)], size)
+    previous = draft.markov_w1.rows(mx.concatenate(before)).astype(mx.float32)
+    previous = mx.pad(previous, [(0, 0), (0, 1), (0, 0)])  # [rows, candidates + 1, rank]
+    scores = mx.addmm(base[:, None], previous, draft.markov_w2.rows(candidates).astype(mx.float32).swapaxes(1, 2))
+    return Lattices([candidates, mx.softmax(scores, axis=-1), draft.confidence(hidden, previous)], size)

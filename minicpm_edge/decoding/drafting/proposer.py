@@ -7,13 +7,16 @@ import mlx.core as mx
 from minicpm_edge.decoding.continuation import Continuation
 from minicpm_edge.decoding.drafting.chain import Chain, start_chains
 from minicpm_edge.decoding.drafting.lattice import Lattices, start_lattices
-from minicpm_edge.decoding.drafting.skeleton import within_grammar
+from minicpm_edge.decoding.drafting.skeleton import skeleton
 from minicpm_edge.decoding.drafting.tree import grow_tree
 from minicpm_edge.decoding.passes import run_draft
 from minicpm_edge.decoding.planning.guesses import NOTHING, Guesses, chain_parents
 from minicpm_edge.decoding.planning.outlook import Plan, Round
 from minicpm_edge.decoding.planning.planner import Planner
 from minicpm_edge.decoding.sampling.sampler import GuessRows
+
+# The device waits while a skeleton is found, so its less likely end is left until the draft is running.
+_SURE, _WORTH_OFFERING = 0.45, 0.1
 
 
 class Proposal:
@@ -23,12 +26,11 @@ class Proposal:
         self._continuation, self._ready = continuation, ready
         self.place, self._copy = continuation.place, continuation.outlook.copy
 
-    def heed_grammar(self) -> None:
-        """While the draft runs. What the grammar suggests is offered as a copy is."""
-        outlook, state = self._continuation.outlook, self._continuation.sampler.grammar_state
-        if state and self._continuation.copies:
-            outlook.copy = self._copy = within_grammar(self._copy, state, self._continuation.copies)
-            if outlook.wanted in ("copy", "plain"):
+    def finish_skeleton(self) -> None:
+        continuation, outlook = self._continuation, self._continuation.outlook
+        if continuation.copies and continuation.sampler.grammar_state and outlook.wanted != "copy":
+            outlook.copy = self._copy = skeleton(continuation, _WORTH_OFFERING)
+            if outlook.wanted == "plain":
                 self._ready = self._copy
 
     def wait(self) -> None:
@@ -69,7 +71,8 @@ class _TreeProposal(Proposal):
         self._lattices.wait()
 
     def guesses(self) -> Guesses:
-        return grow_tree(self._lattices.read(self._index), self._branches, self._continuation.sampler.grammar_state)
+        state, worth = self._continuation.sampler.grammar_state, self._continuation.outlook.least_worth
+        return grow_tree(self._lattices.read(self._index), self._branches, state, worth)
 
 
 class _UnreadProposal(Proposal):
@@ -86,6 +89,12 @@ class _UnreadProposal(Proposal):
 
     def played(self, plan: Plan, tokens: list[int]) -> Round:
         return Round(plan, grow_tree(self._lattices.read(0), self._branches), self._copy, self.place[0], tokens)
+
+
+def _without_draft(continuation: Continuation) -> Guesses:
+    if not continuation.copies:
+        return NOTHING
+    return skeleton(continuation, _SURE) if continuation.sampler.grammar_state else continuation.copies.guess()
 
 
 class Proposer:
@@ -109,7 +118,8 @@ class Proposer:
             self._choose(late)
             started |= self._draft(late)
         for continuation in writers:
-            started[continuation].heed_grammar()
+            started[continuation].finish_skeleton()
+        self._planner.price_ahead([continuation.outlook for continuation in writers])
         for continuation in writers:
             started[continuation].wait()
         return {continuation: started[continuation] for continuation in writers}
@@ -117,7 +127,7 @@ class Proposer:
     def _choose(self, writers: Sequence[Continuation]) -> None:
         for continuation in writers:
             continuation.outlook.length, continuation.outlook.wanted = continuation.context.length, "plain"
-            continuation.outlook.copy = continuation.copies.guess() if continuation.copies else NOTHING
+            continuation.outlook.copy = _without_draft(continuation)
         self._planner.choose(
             [continuation.outlook for continuation in writers if not continuation.sampler.step_by_step]
         )

@@ -1,43 +1,55 @@
 """Guesses under a grammar: the text that it forces, joined by the spaces and marks that the model has been using."""
 
+from collections.abc import Iterator
+
+import numpy as np
+
+from minicpm_edge.decoding.continuation import Continuation
 from minicpm_edge.decoding.drafting.copies import MAX_COPY, CopyIndex
-from minicpm_edge.decoding.planning.calibration import blank_evidence, column
+from minicpm_edge.decoding.drafting.habits import LayoutHabits
+from minicpm_edge.decoding.planning.calibration import chance, evidence_of
 from minicpm_edge.decoding.planning.guesses import NOTHING, Guesses, chain_parents
 from minicpm_edge.decoding.sampling.guide import GrammarState
 
-_FORCED, _HABIT, _RECENT = (column("copy", name) for name in ("is_forced", "is_usual_layout", "is_recent_layout"))
-_FOLLOWERS_TRIED, _RECENT_TRIED = 4, 48
+_RECENT_TRIED = 48
+# Past these log odds no habit is looked up, since that needs a mask.
+_SURE_COPY = 2.0
+_FORCED, _RECENT = evidence_of("copy", is_forced=1), evidence_of("copy", is_recent_layout=1)
 
 
-def _layout(index: CopyIndex, state: GrammarState) -> tuple[int, int] | None:
-    """The space or mark that is likeliest to come next, and the feature that says why."""
-    for tokens, feature in (
-        (index.followers(state.token, _FOLLOWERS_TRIED), _HABIT),
-        (index.latest(_RECENT_TRIED), _RECENT),
-    ):
-        for token in tokens:
+def _layout(state: GrammarState, habits: LayoutHabits, index: CopyIndex) -> Iterator[tuple[int, np.ndarray]]:
+    if usual := habits.guess(state):
+        yield usual[0], evidence_of("copy", is_usual_layout=1, layout_odds=usual[1])
+    elif state.after_layout and not habits.knows(state) and not state.in_free_text:
+        for token in index.latest(_RECENT_TRIED):
             if state.is_layout(token) and state.allows(token):
-                return token, feature
-    return None
+                yield token, _RECENT
+                return
 
 
-def within_grammar(copy: Guesses, state: GrammarState, index: CopyIndex) -> Guesses:
-    """One chain of forced text, as much of the copy as the grammar allows, and the layout between them."""
-    tokens, evidence = list[int](), blank_evidence("copy", MAX_COPY)
-    copied, after_forced = list(copy.tokens), False
-    for at, row in enumerate(evidence):
-        forced = state.forced
-        layout = _layout(index, state) if not forced and state.expects_layout(after_forced) else None
-        if forced:
-            token, row[_FORCED] = forced[0], 1
-        elif layout and (copied[at : at + 1] == [layout[0]] or not (copied[at:] and state.after(copied[at]))):
-            token, row[layout[1]] = layout[0], 1
-        elif copied[at:]:
-            token, row[:] = copied[at], copy.evidence[at]
+def skeleton(continuation: Continuation, least_survival: float) -> Guesses:
+    """One chain. Each token is forced, or else the likelier of the usual layout and the copy."""
+    state, index = continuation.sampler.grammar_state, continuation.copies
+    assert state and index
+    # A value is often lifted from the prompt, so its first token is match enough.
+    copy = index.guess(any_match=not state.after_layout)
+    log_odds = continuation.outlook.copy_calibration.log_odds
+    tokens, evidence, survival = list[int](), list[np.ndarray](), 1.0
+    while state and len(tokens) < MAX_COPY and survival > least_survival:
+        if state.forced:
+            token, row = state.forced[0], _FORCED
         else:
-            break
-        if not (following := state.after(token)):
-            break
+            offers = []
+            if copy.tokens[: len(tokens)] == tokens and len(copy.tokens) > len(tokens):
+                offers.append((copy.tokens[len(tokens)], copy.evidence[len(tokens)]))
+            if not (offers and log_odds(offers[0][1]) > _SURE_COPY and state.after(offers[0][0])):
+                offers += _layout(state, continuation.habits, index)
+            allowed = [(float(log_odds(row)), token, row) for token, row in offers if state.after(token)]
+            if not allowed:
+                break
+            odds, token, row = max(allowed, key=lambda offer: offer[0])
+            survival *= chance(odds)
         tokens.append(token)
-        state, after_forced, copied = following, bool(forced), copied if copied[at : at + 1] == [token] else []
-    return Guesses("copy", tokens, chain_parents(len(tokens)), evidence[: len(tokens)]) if tokens else NOTHING
+        evidence.append(row)
+        state = state.after(token)
+    return Guesses("copy", tokens, chain_parents(len(tokens)), np.array(evidence)) if tokens else NOTHING

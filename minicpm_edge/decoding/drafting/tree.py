@@ -2,17 +2,16 @@
 
 import heapq
 import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from minicpm_edge.decoding.planning.calibration import blank_evidence, column
-from minicpm_edge.decoding.planning.guesses import MAX_TREE, Guesses
+from minicpm_edge.decoding.planning.calibration import blank_evidence, chance, column
+from minicpm_edge.decoding.planning.guesses import ANY_WORTH, Guesses
 from minicpm_edge.decoding.sampling.guide import GrammarState
 
 _MAX_LOGIT = 8.0
-# No plan takes a guess less likely than this, so the tree is not grown that far.
-_LEAST_REACH = 0.01
 # The search for a token that a grammar allows gives up after this many that it forbids.
 _MAX_FORBIDDEN = 6
 _FORCED = column("tree", "is_forced")
@@ -23,9 +22,10 @@ _BEST, _ALTERNATIVE, _ODDS, _CONFIDENCE_IF_BEST, _CONFIDENCE_IF_ALTERNATIVE = (
 
 
 class Lattice(NamedTuple):
+    """The last of the `n before` stands for any token that is not a candidate, such as one that a grammar forces."""
+
     candidates: np.ndarray  # [block, n] token ids
-    base: np.ndarray  # [block, n] logits, with the sampling noise
-    markov: np.ndarray  # [block, n before, n] what each token of the row before adds
+    shares: np.ndarray  # [block, n before, n] after each token of the row before, with the sampling noise
     confidence: np.ndarray  # [block, n before] logits
 
 
@@ -42,62 +42,64 @@ class _Candidate(NamedTuple):
     rank: int  # among its siblings; -1 for one that a grammar forces
     token: int
     depth: int
-    column: int | None  # in the lattice, which may lack a forced token
+    column: int  # in the lattice
     state: GrammarState | None
     log_odds: float = 0.0
     confidence: float = 0.0
 
 
-def _children(lattice: Lattice, node: _Candidate, index: int, most: int) -> list[_Candidate]:
+def _children(lattice: Lattice, node: _Candidate, index: int, most: int) -> Iterator[_Candidate]:
+    """Likeliest first, and each only when it is asked for: the device is idle meanwhile."""
     depth, state, reach = node.depth + 1, node.state, -node.minus_reach
     if state and state.forced:
         token = state.forced[0]
         columns = np.flatnonzero(lattice.candidates[depth : depth + 1] == token).tolist()
-        return [_Candidate(-reach, index, -1, token, depth, next(iter(columns), None), state.after(token))]
-    if depth >= len(lattice.base):
-        return []
-    scores, confidence = lattice.base[depth], 0.0
-    if node.column is not None:
-        scores = scores + lattice.markov[depth, node.column]
-        confidence = _bounded(float(lattice.confidence[depth, node.column]))
-    best = int(scores.argmax())
-    weights = np.exp(scores - scores[best])
-    total, children = float(weights.sum()), list[_Candidate]()
+        yield _Candidate(-reach, index, -1, token, depth, next(iter(columns), -1), state.after(token))
+        return
+    if depth >= len(lattice.candidates):
+        return
+    shares, allowed, rank = lattice.shares[depth, node.column].copy(), 1.0, 0
+    confidence = _bounded(lattice.confidence.item(depth, node.column))
     for _ in range(most + _MAX_FORBIDDEN):
-        weight, token = float(weights[best]), int(lattice.candidates[depth, best])
-        share = min(weight / max(total, 1e-6), 1.0)
-        odds = _bounded(math.log((share + 1e-9) / (1 - share + 1e-6)))
-        own = reach / (1 + math.exp(-odds))
-        if len(children) == most or (children and own < _LEAST_REACH):
-            break
+        best = int(shares.argmax())
+        own, token = shares.item(best), lattice.candidates.item(depth, best)
         following = state and state.after(token)
         if following or not state:
-            children.append(_Candidate(-own, index, len(children), token, depth, best, following, odds, confidence))
+            share = min(max(own / max(allowed, 1e-6), 0.0), 1.0)
+            odds = _bounded(math.log((share + 1e-9) / (1 - share + 1e-6)))
+            yield _Candidate(-reach * chance(odds), index, rank, token, depth, best, following, odds, confidence)
+            if (rank := rank + 1) == most:
+                return
         else:
-            total -= weight
-        weights[best] = 0
-        best = int(weights.argmax())
-    return children
+            allowed -= own
+        shares[best] = -1
 
 
-def grow_tree(lattice: Lattice, branches: int, state: GrammarState | None = None) -> Guesses:
-    """Under a grammar, only through the tokens that it allows."""
+def grow_tree(
+    lattice: Lattice, branches: int, state: GrammarState | None = None, least_worth: Sequence[float] = ANY_WORTH
+) -> Guesses:
+    """Under a grammar, only through the tokens that it allows. Guess `n` must reach `least_worth[n]`."""
     taken: list[_Candidate] = []
-    with np.errstate(all="ignore"):
-        frontier = _children(lattice, _Candidate(-1.0, -1, 0, 0, -1, 0, state), -1, branches)
-        while frontier and len(taken) < MAX_TREE:
-            taken.append(node := heapq.heappop(frontier))
-            if len(taken) < MAX_TREE and (-node.minus_reach > _LEAST_REACH or branches == 1):
-                for child in _children(lattice, node, len(taken) - 1, branches):
-                    heapq.heappush(frontier, child)
+    frontier: list[tuple[_Candidate, Iterator[_Candidate]]] = []
+    opened = [_children(lattice, _Candidate(-1.0, -1, 0, 0, -1, 0, state), -1, branches)]
+    for worth in least_worth:
+        for siblings in opened:
+            if child := next(siblings, None):
+                heapq.heappush(frontier, (child, siblings))
+        if not frontier or -frontier[0][0].minus_reach < worth:
+            break
+        node, siblings = heapq.heappop(frontier)
+        opened = [siblings, _children(lattice, node, len(taken), branches)]
+        taken.append(node)
     evidence = blank_evidence("tree", len(taken))
-    for row, node in zip(evidence, taken, strict=True):
+    for row, node in enumerate(taken):
         kind, confidence = (_ALTERNATIVE, _CONFIDENCE_IF_ALTERNATIVE) if node.rank else (_BEST, _CONFIDENCE_IF_BEST)
-        row[_FORCED if node.rank < 0 else kind], row[_ODDS], row[confidence] = 1, node.log_odds, node.confidence
+        evidence[row, _FORCED if node.rank < 0 else kind] = 1
+        evidence[row, _ODDS], evidence[row, confidence] = node.log_odds, node.confidence
     return Guesses("tree", [node.token for node in taken], [node.parent for node in taken], evidence)
 
 
 def head_confidence(tree: Guesses, guess: int) -> float | None:
     """What the confidence head itself said of a guess. It rates only the best token after each parent."""
     row = tree.evidence[guess]
-    return 1 / (1 + math.exp(-row[_CONFIDENCE_IF_BEST])) if row[_BEST] else None
+    return chance(row[_CONFIDENCE_IF_BEST]) if row[_BEST] else None

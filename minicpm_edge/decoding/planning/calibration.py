@@ -1,6 +1,7 @@
 """From a guess's evidence to its chance of being right, learned as replies are written."""
 
 import copy
+import math
 
 import numpy as np
 
@@ -28,7 +29,8 @@ PRIORS: dict[GuessSource, dict[str, tuple[float, float]]] = {
         "log_run": (1.3, 0.3),
         "rejoins_after_edit": (1.5, 0.8),
         "is_forced": (8.0, 0.1),
-        "is_usual_layout": (2.5, 0.5),
+        "is_usual_layout": (0.2, 0.3),
+        "layout_odds": (1.0, 0.2),
         "is_recent_layout": (1.5, 0.6),
     },
 }
@@ -42,6 +44,14 @@ def column(source: GuessSource, feature: str) -> int:
 
 def blank_evidence(source: GuessSource, guesses: int) -> np.ndarray:
     return np.zeros((guesses, len(PRIORS[source])))
+
+
+def evidence_of(source: GuessSource, **features: float) -> np.ndarray:
+    return np.array([features.get(name, 0.0) for name in PRIORS[source]])
+
+
+def chance(log_odds: float) -> float:
+    return 0.5 + 0.5 * math.tanh(log_odds / 2)
 
 
 class Calibration:
@@ -68,13 +78,13 @@ class Calibration:
         chances: np.ndarray = 0.5 + 0.5 * np.tanh(self.log_odds(evidence) / 2)
         return chances
 
-    def survival(self, guesses: Guesses) -> np.ndarray:
+    def survival(self, guesses: Guesses) -> list[float]:
         """Each guess's chance of being right along with its whole path."""
-        survival = self.chances(guesses.evidence).tolist()
+        survival = list(map(chance, self.log_odds(guesses.evidence).tolist()))
         for guess, parent in enumerate(guesses.parents):
             if parent >= 0:
                 survival[guess] *= survival[parent]
-        return np.array(survival)
+        return survival
 
     def learn(self, guesses: Guesses, outcomes: dict[int, bool]) -> None:
         evidence = guesses.evidence[list(outcomes)]

@@ -26,17 +26,13 @@ _NOISE, _LEVEL_DRIFT, _SHAPE_DRIFT = 0.1, 0.02, 0.003
 # A width looks this much cheaper until it has been timed, or a wrong guess would never be put right.
 _OPTIMISM = 0.15
 _VISIT_DECAY = 0.998
+_MAX_PRICES = 16
 
 
 class PassShape(NamedTuple):
     length: int  # of the contexts, on average
     segments: int = 1
     branching: float = 0  # the share of the segments that are trees
-
-
-@cache
-def widths_between(least: int, most: int) -> np.ndarray:
-    return np.array([least, *(width for width in WIDTHS if least < width <= most)])
 
 
 @cache
@@ -82,7 +78,9 @@ class Costs:
         self._drift = np.diag([_SHAPE_DRIFT**2] * 2 * _SLOTS + [0] * len(_EXTRAS))
         self._drift[:_SLOTS, :_SLOTS] += _LEVEL_DRIFT**2
         self._visits = np.zeros(_SLOTS)
+        self.exploring = True  # whether prices are hopeful
         self._warm: set[tuple[str, int]] = set()
+        self._prices: dict[tuple[int, PassShape, bool], list[tuple[int, float]]] = {}
 
     @property
     def step_seconds(self) -> float | None:
@@ -103,11 +101,24 @@ class Costs:
         costs: np.ndarray = np.exp(logs)
         return costs * (1 - _OPTIMISM / (1 + weights @ self._visits)) if hopeful else costs
 
+    def prices(self, least: int, shape: PassShape) -> list[tuple[int, float]]:
+        """Each width from `least` up, with its cost. They are kept until the next timing."""
+        if (key := (least, shape, self.exploring)) not in self._prices:
+            widths = [least, *(width for width in WIDTHS if width > least)]
+            costs = self.passes(np.array(widths), shape, self.exploring).tolist()
+            if len(self._prices) == _MAX_PRICES:
+                self._prices.clear()
+            self._prices[key] = list(zip(widths, costs, strict=True))
+        return self._prices[key]
+
     def draft(self, length: int, drafts: int) -> float:
         if not drafts:
             return 0.0
         weights, beyond = _blend(drafts, _DRAFTS, len(WIDTHS))
         return math.exp(weights @ self._in_steps(length) + beyond)
+
+    def round(self, rows: int, shape: PassShape, drafts: int = 0) -> float:
+        return self.draft(shape.length, drafts) + float(self.passes(np.array([rows]), shape)[0])
 
     @staticmethod
     def _extras(rows: np.ndarray, shape: PassShape) -> np.ndarray:
@@ -118,7 +129,11 @@ class Costs:
     @property
     def plain_step_is_stale(self) -> bool:
         """Whether other rounds have run for a while with no plain step to compare them with."""
-        return bool(self._visits[0] < 0.5 and self._visits[1 : len(WIDTHS)].sum() > 4)
+        return bool(not self.has_timed(1) and self._visits[1 : len(WIDTHS)].sum() > 4)
+
+    def has_timed(self, rows: int) -> bool:
+        """Whether a pass of this width has been timed lately."""
+        return bool(_blend(rows, WIDTHS, 0)[0] @ self._visits >= 0.5)
 
     def observe_pass(self, rows: int, shape: PassShape, seconds: float) -> None:
         self._visits *= _VISIT_DECAY
@@ -139,6 +154,7 @@ class Costs:
             self._warm.add(kind)
             return
         self._visits += slots
+        self._prices.clear()
         design = np.concatenate([slots, slots * _depth(length), extras])
         shared = self._covariance @ design
         variance = design @ shared + _NOISE**2

@@ -8,6 +8,7 @@ import numpy as np
 
 GuessSource = Literal["plain", "copy", "tree", "chain"]
 MAX_TREE = 15
+ANY_WORTH = (0.0,) * MAX_TREE
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from minicpm_edge.decoding.planning.calibration import PRIORS, Calibration
-from minicpm_edge.decoding.planning.guesses import MAX_TREE, NOTHING, Guesses, GuessSource
+from minicpm_edge.decoding.planning.guesses import ANY_WORTH, MAX_TREE, NOTHING, Guesses, GuessSource
 from minicpm_edge.decoding.planning.pacing import Pacing
 
 # What a draft's guesses are hoped to be worth, likeliest first, until they have been seen.
@@ -35,6 +35,7 @@ class Outlook:
     length: int = 0  # of its context
     copy: Guesses = NOTHING
     wanted: GuessSource = "plain"  # for the next round
+    least_worth: Sequence[float] = ANY_WORTH  # how likely each further guess of a tree must be to pay for a row
     must_read: bool = False  # a grammar has to see the guesses before they are verified
     unread_guesses: int = 0  # the length of the draft's best chain to verify without reading it first
     loss_unread: np.ndarray | None = None  # the tokens a round that each such length has lately given up

@@ -6,20 +6,28 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minicpm_edge.decoding.planning.company import Company
 from minicpm_edge.decoding.planning.costs import Costs, PassShape
 from minicpm_edge.decoding.planning.graft import graft
-from minicpm_edge.decoding.planning.guesses import Guesses, GuessSource
+from minicpm_edge.decoding.planning.guesses import ANY_WORTH, MAX_TREE, Guesses, GuessSource
 from minicpm_edge.decoding.planning.outlook import HOPED_SURVIVAL, Experience, Outlook, Plan, Round
-from minicpm_edge.decoding.planning.selection import Alternatives, best_chain, rank, survival_of, unbiased_length
+from minicpm_edge.decoding.planning.selection import (
+    COPY_MARGIN,
+    Alternatives,
+    best_chain,
+    least_worth,
+    survival_of,
+    unbiased_length,
+)
 from minicpm_edge.decoding.planning.tuning import Tuning
 
 _MAX_EXPERIENCES = 16
-# A copy must beat the average round by this many tokens: text that repeats is easy for the draft too.
-_COPY_MARGIN = 1.0
 # How fast a reply's outlook follows its drafts, and how fast hope returns while it goes without.
 _FOLLOWING, _HOPE = 0.2, 0.01
 # Reading a draft costs the host's time, a wait, and the first layer's graph before the device starts again.
 _WAIT_SECONDS = 0.0004
+# A tree grows by the draft's own odds, which may understate a guess's chance by this factor.
+_UNCALIBRATED = 0.7
 # In tokens: one sure round does not yet speak for the next.
 _FIRST_DOUBT = 0.5
 
@@ -38,14 +46,15 @@ class Planner:
         self._experiences: dict[Hashable, Experience] = {}
         self._rate = 1.0  # the tokens that a plain step's worth of time is expected to yield: the price of time
         self._reading_seconds = 0.0
+        self._company = Company(self.costs)
 
     @property
     def step_seconds(self) -> float | None:
         return self.costs.step_seconds
 
     def seconds_for(self, plans: Sequence[Plan]) -> float:
-        rows = np.array([max(1, sum(plan.rows for plan in plans))])
-        return (self.step_seconds or 0) * float(self.costs.passes(rows, PassShape(0, max(1, len(plans))))[0])
+        rows = max(1, sum(plan.rows for plan in plans))
+        return (self.step_seconds or 0) * self.costs.round(rows, PassShape(0, max(1, len(plans))))
 
     def begin(
         self, settings: Hashable, drafted: GuessSource, scheduled: bool, tokens_left: int, block_size: int = 7
@@ -67,10 +76,11 @@ class Planner:
         """Set where each reply's next guesses should come from."""
         for outlook in outlooks:
             outlook.wanted, outlook.unread_guesses = "plain" if outlook.scheduled else outlook.drafted, 0
+        self.costs.exploring = len(outlooks) == 1 or self._company.can_afford_trials
         if len(outlooks) == 1 and outlooks[0].scheduled:
             self._choose_alone(outlooks[0])
         elif any(outlook.scheduled for outlook in outlooks):
-            self._choose_together(outlooks)
+            self._rate = self._company.choose(outlooks)
 
     def _choose_alone(self, outlook: Outlook) -> None:
         pacing = outlook.pacing
@@ -82,7 +92,7 @@ class Planner:
         if outlook.copy.tokens:
             options = Alternatives(self.costs, 1, survival_of(outlook, outlook.copy), PassShape(outlook.length))
             count, surplus = options.best(self._rate)
-            if count and surplus > (0 if outlook.wanted == "plain" else _COPY_MARGIN):
+            if count and surplus > (0 if outlook.wanted == "plain" else COPY_MARGIN):
                 outlook.wanted = "copy"
         if outlook.wanted == "tree" and outlook.loss_unread is not None and self.step_seconds:
             reading = self._rate * (self._reading_seconds + _WAIT_SECONDS) / self.step_seconds
@@ -90,36 +100,19 @@ class Planner:
             if outlook.loss_unread[best] < reading and best + 1 < outlook.tokens_left:
                 outlook.unread_guesses = best + 1
 
-    def _choose_together(self, outlooks: Sequence[Outlook]) -> None:
-        """Draft for none, the better half or all, whichever their recent drafts say would write the fastest."""
-        fixed = [outlook for outlook in outlooks if outlook.wanted != "plain"]
-        copies = {o: survival_of(o, o.copy) for o in outlooks if o.scheduled and o.copy.tokens}
-        able = [o for o in outlooks if o.scheduled and o.drafted != "plain" and o.tokens_left > 1]
-        able = [o for o in able if o not in copies or copies[o].sum() < o.survival.sum() + _COPY_MARGIN]
-        able.sort(key=lambda outlook: -outlook.survival.sum())
-        shape = PassShape(sum(outlook.length for outlook in outlooks) // len(outlooks), len(outlooks))
-        candidates = []
-        for count in sorted({0, (len(able) + 1) // 2, len(able)}):
-            hoped = [o.survival for o in able[:count]] + [s for o, s in copies.items() if o not in able[:count]]
-            options = Alternatives(
-                self.costs,
-                len(outlooks) + sum(o.block_size for o in fixed),
-                -np.sort(-np.concatenate([[], *hoped])),
-                shape,
-            )
-            rate = options.best_rate(self.costs.draft(shape.length, count + len(fixed)))
-            candidates.append((rate, -count, options.best(rate)[0]))
-        self._rate, fewer, guesses = max(candidates)
-        for outlook in copies if guesses else ():
-            outlook.wanted = "copy"
-        for outlook in able[:-fewer]:
-            outlook.wanted = outlook.drafted
+    def price_ahead(self, outlooks: Sequence[Outlook]) -> None:
+        """While the draft runs: work out the costs that `plan` will need, and how far a lone tree is worth growing."""
+        for outlook in outlooks:
+            outlook.least_worth = ANY_WORTH
+        if len(outlooks) == 1 and outlooks[0].wanted == "tree":
+            prices = [self.costs.prices(1, PassShape(outlooks[0].length, 1, branching)) for branching in (0, 1)]
+            outlooks[0].least_worth = least_worth(prices, self._rate * _UNCALIBRATED)
 
     def plan(self, proposals: Sequence[tuple[Outlook, Guesses]]) -> list[Plan]:
         """Verify the guesses that yield the most tokens beyond what their time would yield elsewhere."""
         shape = PassShape(sum(o.length for o, _ in proposals) // max(1, len(proposals)), len(proposals))
         plans: dict[Outlook, Plan] = {}
-        pooled: dict[Outlook, tuple[Guesses, np.ndarray]] = {}
+        pooled: dict[Outlook, tuple[Guesses, list[float]]] = {}
         for outlook, guesses in proposals:
             if not (outlook.scheduled and guesses.tokens):
                 plans[outlook] = Plan(outlook, guesses, range(len(guesses.parents)))
@@ -143,21 +136,29 @@ class Planner:
         return guesses
 
     def _select(
-        self, pooled: list[tuple[Guesses, np.ndarray]], rows: int, shape: PassShape, drafts: int
+        self, pooled: list[tuple[Guesses, list[float]]], rows: int, shape: PassShape, drafts: int
     ) -> tuple[list[list[int]], float]:
         """Each request's share of the likeliest guesses of all, and their surplus."""
-        owners, indices, survival = rank([survival for _, survival in pooled])
+        ranked = sorted(
+            (-own, owner, guess) for owner, (_, survival) in enumerate(pooled) for guess, own in enumerate(survival)
+        )
         trees = sum(guesses.source == "tree" for guesses, _ in pooled)
-        options = Alternatives(self.costs, rows, survival, shape._replace(branching=trees / shape.segments))
+        options = Alternatives(
+            self.costs, rows, [-own for own, _, _ in ranked], PassShape(*shape[:2], trees / shape.segments)
+        )
         # Over many requests one round is much like the next, so its own best speed is the price of time.
         rate = self._rate if shape.segments == 1 else options.best_rate(self.costs.draft(shape.length, drafts))
         count, surplus = options.best(rate)
         if trees == shape.segments == 1:
-            path = best_chain(*pooled[0])
-            length, of_chain = Alternatives(self.costs, rows, pooled[0][1][path], shape).best(rate)
+            tree, survival = pooled[0]
+            path = best_chain(tree, [guess for _, _, guess in ranked])
+            length, of_chain = Alternatives(self.costs, rows, [survival[guess] for guess in path], shape).best(rate)
             if of_chain >= surplus:
                 return [path[:length]], of_chain
-        return [indices[:count][owners[:count] == owner].tolist() for owner in range(len(pooled))], surplus
+        shares: list[list[int]] = [[] for _ in pooled]
+        for _, owner, guess in ranked[:count]:
+            shares[owner].append(guess)
+        return shares, surplus
 
     def stays_plain(self, plans: Sequence[Plan]) -> bool:
         """Whether the round after this one will be plain too, so that it may start before this one is read."""
@@ -182,6 +183,9 @@ class Planner:
             if timing.verifying is not None and (drafts or timing.drafting is not None):
                 before = 0 if drafts else (timing.drafting or 0) + timing.planning
                 self.costs.observe_pass(rows, shape, timing.verifying + before)
+        if len(rounds) > 1:
+            tokens = sum(len(played.tokens) for played in rounds)
+            self._company.observe(tokens, self.costs.round(rows, shape, drafts), shape)
         for played in rounds:
             if played.plan.outlook.scheduled:
                 self._learn(played, shape)
@@ -201,23 +205,22 @@ class Planner:
         if self.tuning.calibrate:
             known.calibrations[guesses.source].learn(guesses, guesses.outcomes(played.tokens))
         survival = known.calibrations[guesses.source].survival(guesses)
-        likeliest = np.concatenate([-np.sort(-survival), np.zeros_like(HOPED_SURVIVAL)])[: len(HOPED_SURVIVAL)]
+        likeliest = np.array((sorted(survival, reverse=True) + [0.0] * MAX_TREE)[:MAX_TREE])
         outlook.survival = outlook.survival + _FOLLOWING * (likeliest - outlook.survival)
         known.survival += _FOLLOWING / 4 * (likeliest - known.survival)
         if shape.segments == 1:
-            cost = self.costs.draft(shape.length, 1) + float(self.costs.passes(np.array([played.plan.rows]), shape)[0])
             promising = guesses.tokens[0] == played.tokens[0] or not self.tuning.pause
-            outlook.pacing.drafted(len(played.tokens), cost, promising)
+            outlook.pacing.drafted(len(played.tokens), self.costs.round(played.plan.rows, shape, 1), promising)
             known.pacing = outlook.pacing
             if guesses.source == "tree" and self.tuning.unread and not outlook.must_read:
                 self._weigh_not_reading(outlook, guesses, survival, PassShape(shape.length))
 
-    def _weigh_not_reading(self, outlook: Outlook, tree: Guesses, survival: np.ndarray, shape: PassShape) -> None:
+    def _weigh_not_reading(self, outlook: Outlook, tree: Guesses, survival: list[float], shape: PassShape) -> None:
         """Compare the best plan for this tree with each length of the chain that needs no reading."""
         _, surplus = self._select([(tree, survival)], 1, shape, 1)
         chain = np.zeros(outlook.block_size)
         path = tree.first_choices()[: len(chain)]
-        chain[: len(path)] = survival[path]
+        chain[: len(path)] = [survival[guess] for guess in path]
         rows = np.arange(2, len(chain) + 2)
         loss = surplus - (1 + np.cumsum(chain) - self._rate * self.costs.passes(rows, shape))
         last = loss + _FIRST_DOUBT if outlook.loss_unread is None else outlook.loss_unread

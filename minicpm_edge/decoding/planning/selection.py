@@ -1,65 +1,74 @@
 """The arithmetic of a plan: what each number of guesses is expected to yield, and what it costs."""
 
+import math
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
-from minicpm_edge.decoding.planning.costs import Costs, PassShape, widths_between
-from minicpm_edge.decoding.planning.guesses import Guesses
+from minicpm_edge.decoding.planning.costs import Costs, PassShape
+from minicpm_edge.decoding.planning.guesses import MAX_TREE, Guesses
 from minicpm_edge.decoding.planning.outlook import Outlook
 
+# A copy must beat the average round by this many tokens: text that repeats is easy for the draft too.
+COPY_MARGIN = 1.0
 
-def survival_of(outlook: Outlook, guesses: Guesses) -> np.ndarray:
+
+def survival_of(outlook: Outlook, guesses: Guesses) -> list[float]:
     """Each guess's chance of being right along with its whole path, and of still being wanted."""
     shared = outlook.experience.calibrations
     survival = (outlook.copy_calibration if guesses.source == "copy" else shared[guesses.source]).survival(guesses)
-    if outlook.tokens_left <= len(survival):
-        survival[np.array(guesses.depths()) >= outlook.tokens_left] = 0
-    return survival
+    if outlook.tokens_left > len(survival):
+        return survival
+    return [own * (depth < outlook.tokens_left) for own, depth in zip(survival, guesses.depths(), strict=True)]
 
 
-def rank(survivals: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """All requests' guesses, likeliest first: whose each is, its index there, and its survival."""
-    pooled = np.concatenate(survivals)
-    order = np.argsort(-pooled, kind="stable")
-    owners = np.repeat(np.arange(len(survivals)), [len(own) for own in survivals])
-    return owners[order], np.concatenate([np.arange(len(own)) for own in survivals])[order], pooled[order]
-
-
-def best_chain(tree: Guesses, survival: np.ndarray) -> list[int]:
+def best_chain(tree: Guesses, likeliest_first: Sequence[int]) -> list[int]:
     """The path that takes the likeliest child at each step."""
-    heirs: dict[int, int] = {}
-    for guess in np.argsort(-survival, kind="stable").tolist():
-        heirs.setdefault(tree.parents[guess], guess)
     path = [-1]
-    while path[-1] in heirs:
-        path.append(heirs[path[-1]])
+    for guess in likeliest_first:
+        if tree.parents[guess] == path[-1]:
+            path.append(guess)
     return path[1:]
 
 
-class Alternatives:
-    """The passes that could be made of `rows` certain rows and the first of these guesses."""
+def least_worth(prices: Sequence[Sequence[tuple[int, float]]], rate: float) -> list[float]:
+    """For each guess of a lone tree, the survival below which neither it nor any later one pays for its row."""
+    worth = [math.inf] * MAX_TREE
+    for layout in prices:
+        for at, (rows, cost) in enumerate(layout):
+            if wider := [(more - cost) / (width - rows) for width, more in layout[at + 1 :] if width <= MAX_TREE + 1]:
+                worth[rows - 1] = min(worth[rows - 1], rate * min(wider))
+    # The first guess is always wanted, to see whether the draft is right. Between two widths, rows are free.
+    return [0.0, *(0.0 if own == math.inf else own for own in worth[1:])]
 
-    def __init__(self, costs: Costs, rows: int, survival: np.ndarray, shape: PassShape) -> None:
-        widths = widths_between(rows, rows + len(survival))
-        self._counts = widths - rows
-        self._yields = shape.segments + np.concatenate([[0], np.cumsum(survival)])[self._counts]
-        self._costs = costs.passes(widths, shape, hopeful=True)
+
+class Alternatives:
+    """The passes that could be made of `rows` certain rows and the first of these guesses.
+
+    The device is idle while they are weighed, and for so few numbers, lists are quicker than arrays.
+    """
+
+    def __init__(self, costs: Costs, rows: int, survival: Sequence[float], shape: PassShape) -> None:
+        yields = list(accumulate(survival, initial=float(shape.segments)))
+        prices = costs.prices(rows, shape)
+        self._passes = [
+            (width - rows, yields[width - rows], cost) for width, cost in prices if width - rows < len(yields)
+        ]
 
     def best(self, rate: float) -> tuple[int, float]:
         """The number of guesses whose tokens most exceed what their time yields at `rate`, and by how much.
 
         Choosing so in every round gives the most tokens a second over a whole reply.
         """
-        surplus = self._yields - rate * self._costs
-        best = int(surplus.argmax())
-        return int(self._counts[best]), float(surplus[best])
+        surplus, fewer = max((tokens - rate * cost, -count) for count, tokens, cost in self._passes)
+        return -fewer, surplus
 
     def best_rate(self, draft_cost: float) -> float:
-        return float((self._yields / (self._costs + draft_cost)).max())
+        return max(tokens / (cost + draft_cost) for _, tokens, cost in self._passes)
 
 
-def unbiased_length(survival: np.ndarray, costs: Costs, shape: PassShape, rate: float) -> int:
+def unbiased_length(survival: Sequence[float], costs: Costs, shape: PassShape, rate: float) -> int:
     """Stop at the first token below a threshold that no token had a say in.
 
     A confidence depends on the token before it, so under rejection sampling, picking the best length

@@ -1,14 +1,11 @@
 """Which tokens may come next: under a grammar, and while a cut token is being healed."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from minicpm_edge.errors import InputError
-
-_LAYOUT = re.compile(rb"[^\w\x80-\xff]+")
 
 
 class Spellings(Protocol):
@@ -18,16 +15,23 @@ class Spellings(Protocol):
     @property
     def tokens(self) -> list[bytes]: ...
 
+    @property
+    def layout(self) -> np.ndarray: ...
+
     def starting_with(self, start: bytes) -> list[int]: ...
 
     def starts_of(self, data: bytes) -> list[int]: ...
+
+
+def _has(bits: np.ndarray, token: int) -> bool:
+    return bool(bits.item(token // 8) >> token % 8 & 1)
 
 
 class _Cursor:
     """One matcher serves every path, by rolling back and going forward. A copy would cost its whole history."""
 
     def __init__(self, matcher: Any, spellings: Spellings) -> None:
-        self.matcher, self.spellings = matcher, spellings
+        self.matcher, self.end_ids, self.layout = matcher, spellings.end_ids, spellings.layout
         self.path: list[GrammarState] = []  # the states that it has passed, by depth
 
     def move_to(self, state: "GrammarState") -> Any:
@@ -53,12 +57,14 @@ class GrammarState:
         self._next: dict[int, GrammarState | None] = {}
         self._mask: np.ndarray | None = None
         self._forced: list[int] | None = None
+        self._situation: int | None = None
 
     @property
     def forced(self) -> list[int]:
         """The tokens that the grammar leaves no choice about."""
         if self._forced is None:
-            self._forced = self._cursor.move_to(self).compute_ff_tokens()
+            forced = self._cursor.move_to(self).compute_ff_tokens()
+            self._forced = [token for token in forced if token not in self._cursor.end_ids]
         return self._forced
 
     def after(self, token: int) -> "GrammarState | None":
@@ -68,7 +74,7 @@ class GrammarState:
             if self._forced:
                 # In forced text the matcher accepts any spelling, and the mask only one.
                 fits, state._forced = token == self._forced[0], self._forced[1:] or None
-            elif token in self._cursor.spellings.end_ids:
+            elif token in self._cursor.end_ids:
                 fits = False
             else:
                 fits = (
@@ -87,16 +93,28 @@ class GrammarState:
         return self._mask
 
     def allows(self, token: int) -> bool:
-        return bool(self.mask[token // 8] >> token % 8 & 1)
+        return _has(self.mask, token)
 
     def is_layout(self, token: int) -> bool:
         """Whether it is only spaces and marks."""
-        return bool(_LAYOUT.fullmatch(self._cursor.spellings.tokens[token]))
+        return _has(self._cursor.layout, token)
 
-    def expects_layout(self, after_forced: bool = False) -> bool:
-        """Whether this is between two values. Inside a string, most of the vocabulary is allowed."""
-        between = after_forced or (self.depth > 0 and self.is_layout(self.token))
-        return between and int(np.count_nonzero(self.mask)) < len(self.mask) / 2
+    @property
+    def after_layout(self) -> bool:
+        return self.depth > 0 and self.is_layout(self.token)
+
+    @property
+    def in_free_text(self) -> bool:
+        """As inside a string, where most of the vocabulary is allowed."""
+        return int(np.count_nonzero(self.mask)) > len(self.mask) / 2
+
+    @property
+    def situation(self) -> int:
+        """The same for all places that allow the same layout, such as those after a comma or inside a last string."""
+        if self._situation is None:
+            layout = self._cursor.layout
+            self._situation = hash(((self.mask[: len(layout)] & layout).tobytes(), self.after_layout))
+        return self._situation
 
     def leave(self, token: int) -> "GrammarState":
         """The state after a token that is committed. This one is never asked again, and lets go of what it knows."""
@@ -109,26 +127,25 @@ class Guide:
     def __init__(self, spellings: Spellings, matcher: Any, to_spell: list[int]) -> None:
         """The reply must first spell the text of the tokens `to_spell`, with these or with longer ones."""
         self._spellings = spellings
-        self._cursor = _Cursor(matcher, spellings)
-        self.state = GrammarState(self._cursor) if matcher else None
+        self._matcher = matcher
+        self.state = GrammarState(_Cursor(matcher, spellings)) if matcher else None
         self._usual, self._unspelled = to_spell, b"".join(spellings.tokens[token] for token in to_spell)
 
     @property
     def healing(self) -> bool:
         return bool(self._unspelled)
 
-    def follow(self, tokens: Sequence[int]) -> None:
-        """Raises if the grammar could not vouch for one of these, which the target has chosen."""
-        for token in tokens:
-            if self._unspelled:
-                self._unspelled = self._unspelled[len(self._spellings.tokens[token]) :]
-                self._usual = self._usual[1:] if self._usual[:1] == [token] else []
-            if self.state:
-                # A matcher that has failed allows only the end of the turn, which would pass for a clean stop.
-                if not self.state.allows(token) or self._cursor.matcher.is_error():
-                    cause = " ".join(self._cursor.matcher.get_error().split())[:200] or "no token fits"
-                    raise InputError(f"Its grammar could not be followed ({cause}). Simplify the schema or grammar.")
-                self.state = self.state.leave(token)
+    def follow(self, token: int) -> None:
+        """Raises if the grammar could not vouch for this token, which the target has chosen."""
+        if self._unspelled:
+            self._unspelled = self._unspelled[len(self._spellings.tokens[token]) :]
+            self._usual = self._usual[1:] if self._usual[:1] == [token] else []
+        if self.state:
+            # A matcher that has failed allows only the end of the turn, which would pass for a clean stop.
+            if not self.state.allows(token) or self._matcher.is_error():
+                cause = " ".join(self._matcher.get_error().split())[:200] or "no token fits"
+                raise InputError(f"Its grammar could not be followed ({cause}). Simplify the schema or grammar.")
+            self.state = self.state.leave(token)
 
     def masks(self, parents: Sequence[int], guessed: Sequence[int]) -> np.ndarray | None:
         """[rows, bytes]: each row's mask, from the state after its own path. No path leads past a forbidden guess."""

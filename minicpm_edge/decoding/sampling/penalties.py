@@ -21,7 +21,7 @@ def penalized(
         guessed = tokens[1:]
         counts = mx.concatenate([counts, counts @ (ids[:, None] == guessed).astype(mx.float32)], axis=1)
         ids = mx.concatenate([ids, guessed.astype(mx.uint32)])
-        on_path = mx.array(ancestry(parents)[:, 1:]).astype(mx.float32)
+        on_path = mx.array([path[1:] for path in ancestry(parents)], mx.float32)
         counts = counts + on_path @ (guessed[:, None] == ids).astype(mx.float32)
     logits, places = logits.astype(mx.float32), mx.broadcast_to(ids, counts.shape)
     before = mx.take_along_axis(logits, places, axis=1)

@@ -115,5 +115,5 @@ class Sampler:
     def _noise_for(self, position: int, block: GuessRows | None) -> mx.array:
         if block is None or is_chain(block.parents):
             return self.noise.rows(position, len(block.parents) if block else 1)
-        depths = (ancestry(block.parents).sum(axis=1) - 1).tolist()
+        depths = [path.count(True) - 1 for path in ancestry(block.parents)]
         return self.noise.rows(position, max(depths) + 1)[mx.array(depths)]
