@@ -18,6 +18,7 @@ from typing import Any, cast
 
 import click
 import mlx.core as mx
+import numpy as np
 
 from bench.common import load_session, out_flag, publish
 from bench.synthetic import draft_values, narrow_values, write_model
@@ -35,8 +36,8 @@ _CHAT = "/v1/chat/completions"
 _OURS = [sys.executable, "-m", "minicpm_edge", "serve", "--no-history"]
 # With the same BLAS as ours.
 _THEIRS = [sys.executable, "-c", "import minicpm_edge, mlx_lm.server; mlx_lm.server.main()"]
-_TURNS, _SYSTEM_TOKENS, _REPLY_TOKENS = 5, 1000, 16
-_CLIENTS, _REQUESTS, _BATCHES = 32, 1000, 4
+_TURNS, _SYSTEM_TOKENS, _REPLY_TOKENS = 5, 1000, 32
+_CLIENTS, _REQUESTS, _BATCHES = 32, 5000, 5
 
 
 @contextmanager
@@ -78,20 +79,23 @@ def _through_http(session: Session, address: str) -> list[str]:
     return ["decode speed through HTTP, over the API's", shown(estimate(ratios), 2, unit="x")]
 
 
-def _conversations(address: str, system: str, clients: int) -> float:
-    def converse(client: int) -> None:
-        messages = [{"role": "system", "content": system}]
+def _conversations(address: str, system: str, clients: int) -> np.ndarray:
+    """The seconds until all have had their first reply, and their last."""
+
+    def converse(client: int) -> tuple[float, float]:
+        messages, moments = [{"role": "system", "content": system}], []
         for prompt in (built_in() * 2)[2 * client :][:_TURNS]:
             messages += prompt.messages
             answer = ask(
                 f"http://{address}{_CHAT}", {"messages": messages, "max_tokens": _REPLY_TOKENS, "temperature": 0}
             )
             messages.append({"role": "assistant", "content": answer["choices"][0]["message"].get("content") or ""})
+            moments.append(perf_counter() - began)
+        return moments[0], moments[-1]
 
     began = perf_counter()
     with ThreadPoolExecutor(clients) as threads:
-        list(threads.map(converse, range(clients)))
-    return perf_counter() - began
+        return np.array(np.max(list(threads.map(converse, range(clients))), axis=0))
 
 
 def _same_weights(session: Session, scratch: Path) -> Path:
@@ -119,15 +123,16 @@ def _speeds(model: str, draft: str, repeats: int, scratch: Path) -> Table:
         ask(f"http://{theirs}{_CHAT}", {"messages": built_in()[2].messages, "max_tokens": 8})
         rows, tokenizer = [_through_http(session, ours)], session.prompter.tokenizer
         for clients in (1, 4):
-            seconds = {ours: 0.0, theirs: 0.0}
+            seconds = {ours: np.zeros(2), theirs: np.zeros(2)}
             for trial in range(repeats):
                 system = tokenizer.decode(
                     tokenizer.encode(f"{clients}{trial}. {filler(_SYSTEM_TOKENS)}")[:_SYSTEM_TOKENS]
                 )
                 for address, _ in in_turn(seconds, trial + clients):
                     seconds[address] += _conversations(address, system, clients) / repeats
-            figure = f"{seconds[theirs] / seconds[ours]:.2f}x ({seconds[ours]:.1f} s against {seconds[theirs]:.1f})"
-            rows.append([f"{clients} at once through {_TURNS} turns, over mlx_lm.server", figure])
+            for turns, own, other in zip((1, _TURNS), seconds[ours], seconds[theirs], strict=True):
+                figure = f"{other / own:.2f}x ({own:.1f} s against {other:.1f})"
+                rows.append([f"{clients} at once to the end of turn {turns}, over mlx_lm.server", figure])
     return Table("The server's speed", ["what", "figure"], rows)
 
 

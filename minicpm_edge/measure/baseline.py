@@ -11,7 +11,9 @@ from typing import Any
 import mlx.core as mx
 
 from minicpm_edge.checkpoint.configs import config_for_mlx_lm
+from minicpm_edge.checkpoint.formats.adapters import Adapter
 from minicpm_edge.checkpoint.inspection import Checkpoint
+from minicpm_edge.checkpoint.weights import lora_arrays
 from minicpm_edge.measure.arms import Task, Timing, waits_between
 from minicpm_edge.measure.together import BatchTiming
 from minicpm_edge.models.config import TargetConfig
@@ -30,21 +32,38 @@ def load_in_mlx_lm(stored: Checkpoint[TargetConfig]) -> Any:
         return load_model(Path(view), lazy=True)[0]
 
 
-def load_baseline(stored: Checkpoint[TargetConfig], precision: str) -> Any:
+def _adapt(model: Any, adapter: Adapter) -> None:
+    from mlx.utils import tree_unflatten
+    from mlx_lm.tuner.lora import LoRALinear
+
+    modules, adapted = dict(model.named_modules()), []
+    for name in adapter.modules:
+        down, up = lora_arrays(adapter, name)
+        layer = LoRALinear.from_base(modules[name], r=down.shape[0], scale=1.0)
+        layer.lora_a, layer.lora_b = down.T, up.T
+        adapted.append((name, layer))
+    model.update_modules(tree_unflatten(adapted))
+
+
+def load_baseline(stored: Checkpoint[TargetConfig], precision: str, adapter: Adapter | None = None) -> Any:
     from mlx_lm.utils import dequantize_model
 
     model = load_in_mlx_lm(stored)
     if precision == "float32":
         model.set_dtype(mx.float32)
         model = dequantize_model(model)
+    if adapter:
+        _adapt(model, adapter)
     return model
 
 
 class MlxLmArm:
     """Its own `generate_step`, with its own sampler and prompt cache. It is spared detokenizing."""
 
-    def __init__(self, stored: Checkpoint[TargetConfig], precision: str, end_ids: Set[int]) -> None:
-        self._model = MLX_THREAD.call(lambda: load_baseline(stored, precision))
+    def __init__(
+        self, stored: Checkpoint[TargetConfig], precision: str, end_ids: Set[int], adapter: Adapter | None = None
+    ) -> None:
+        self._model = MLX_THREAD.call(lambda: load_baseline(stored, precision, adapter))
         MLX_THREAD.call(lambda: mx.eval(self._model.parameters()))
         self._end_ids = end_ids
         self._cache: list[Any] = []

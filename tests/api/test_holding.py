@@ -86,14 +86,21 @@ def test_one_seed_gives_one_text_and_forced_text_comes_in_few_rounds(wild, more)
         assert (a.token, a.logprob, a.top[0].token) == (b.token, pytest.approx(b.logprob, abs=1e-3), b.top[0].token)
 
 
-def test_the_stretch_between_two_values_takes_one_round_with_no_draft(demo):
-    fields = {name: {"type": "integer"} for name in ("apples", "pears", "plums", "figs", "limes", "dates")}
-    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+def test_layout_is_learned_so_that_a_short_value_and_the_next_key_take_one_round_with_no_draft(demo):
+    def ask(text, names):
+        fields = {name: {"type": "integer"} for name in names.split()}
+        schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+        reply = engine.generate(f"As JSON: {text}", schema=schema)
+        assert list(reply.parsed) == list(fields)
+        return reply.stats
+
     with Engine.load("demo", draft="none", precision="float32") as engine:
         use_planner(engine, Planner(costs=SteadyCosts()))
-        reply = engine.generate("As JSON: 1 apple, 2 pears, 3 plums, 4 figs, 5 limes, 6 dates.", schema=schema)
-    assert list(reply.parsed) == list(fields)
-    assert reply.stats.tokens_per_round > 2, reply
+        first = ask("1 apple, 2 pears, 3 plums, 4 figs.", "apples pears plums figs")
+        second = ask("5 cats, 6 dogs, 7 hens, 8 goats.", "cats dogs hens goats")
+    assert first.tokens_per_round > 2
+    assert second.rounds <= 6
+    assert second.drafted_tokens - second.accepted_tokens <= 4
 
 
 def test_regex_choices_grammar_and_a_cut(wild):

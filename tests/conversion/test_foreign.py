@@ -17,11 +17,13 @@ from mlx_lm.utils import load_model
 
 from bench.synthetic import narrow_values, write_model
 from minicpm_edge import Engine, ModelError
+from minicpm_edge.api.engine import open_session
 from minicpm_edge.checkpoint.pair import fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.checkpoint.weights import Weights
 from minicpm_edge.cli.main import commands
 from minicpm_edge.conversion import writing
+from minicpm_edge.measure.doctor.checks import check_pair
 from minicpm_edge.measure.probes import all_logits
 from minicpm_edge.measure.workloads import built_in
 from tests.conversion.foreign import write_gguf, write_packed
@@ -186,6 +188,13 @@ def test_an_adapter_over_a_quantized_base_matches_mlx_lm_and_merges(tmp_path):
             stats = engine.generate(IDS * 13, max_tokens=3, schedule="fixed").stats
         cached.append((stats.cached_tokens, stats.drafted_tokens > 0))
     assert cached == [(0, True), (0, True), (259, True)]
+
+
+def test_doctor_compares_an_adapted_model_with_an_adapted_mlx_lm(tmp_path):
+    pair = random_pair(tmp_path, quantization={"group_size": 64, "bits": 4})
+    trained(pair.target, tmp_path)
+    with open_session({"model": pair.target, "draft": "none", "adapter": tmp_path / "peft"}) as session:
+        assert "divergence from mlx-lm 0.00000" in next(check_pair(session)).detail
 
 
 def test_an_adapter_that_cannot_be_applied_is_refused_by_name(babbler, wide, tmp_path):

@@ -18,6 +18,7 @@ from minicpm_edge.decoding.planning.costs import WIDTHS, Costs, PassShape
 from minicpm_edge.decoding.planning.graft import graft
 from minicpm_edge.decoding.planning.guesses import Guesses, chain_parents
 from minicpm_edge.decoding.planning.planner import Planner
+from tests.pairs import SteadyCosts
 
 # A steep curve, a staircase and a flat one always run.
 MACHINES = pytest.mark.parametrize(
@@ -39,6 +40,28 @@ def test_it_keeps_up_with_the_best_fixed_length_and_with_plain_decoding(replies,
 @MACHINES
 def test_together_it_keeps_up_with_plain_batching_and_with_one_at_a_time(replies, machine):
     assert min(min(together(replies, machine, requests)) for requests in (2, 8)) > 0.95
+
+
+def test_plain_batching_is_timed_before_a_weak_draft_is_trusted_where_rows_are_dear():
+    weak, steep = [made_up(seed, -0.5, length=160) for seed in range(8)], machines()[5]
+    assert together(weak, steep, 4)[0] > 0.95
+
+
+@pytest.mark.parametrize(("a_row", "fewest", "most"), [(0.0, 15, 15), (0.3, 1, 7)])
+def test_a_tree_is_grown_only_as_far_as_its_rows_could_pay(a_row, fewest, most):
+    class Straight(SteadyCosts):
+        def passes(self, rows, shape, hopeful=False):
+            return 1 + a_row * (rows - 1)
+
+    planner, random = Planner(costs=Straight()), np.random.default_rng(0)
+    outlook = planner.begin(None, "tree", True, 100)
+    planner.choose([outlook])
+    planner.price_ahead([outlook])
+    for _ in range(20):
+        lattice = Lattice(np.arange(56).reshape(7, 8), random.dirichlet([0.2] * 8, (7, 9)), np.zeros((7, 9)))
+        grown, whole = grow_tree(lattice, 4, None, outlook.least_worth), grow_tree(lattice, 4)
+        assert fewest <= len(grown.tokens) <= most
+        assert planner.plan([(outlook, grown)])[0].chosen == planner.plan([(outlook, whole)])[0].chosen
 
 
 @MACHINES

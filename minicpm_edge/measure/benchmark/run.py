@@ -133,7 +133,7 @@ class Benchmark:
     def _warm_up(self) -> None:
         if self._room_for_two:
             loaded = self._session
-            baseline = MlxLmArm(loaded.pair.target, loaded.info.precision, self._prompter.end_ids)
+            baseline = MlxLmArm(loaded.pair.target, loaded.info.precision, self._prompter.end_ids, loaded.pair.adapter)
             self._arms[MLX_LM], self._batch_arms[MLX_LM] = baseline, baseline.batch
         if self._gguf:
             self._arms[LLAMA_CPP] = LlamaCppArm(self._gguf, self._context)
