@@ -32,6 +32,7 @@ from minicpm_edge.measure.llama_cpp import ask, free_port, wait_until_healthy
 from minicpm_edge.measure.workloads import built_in, filler
 from minicpm_edge.runtime.session import Session
 
+_CASES = ("http", "speed", "crowd")
 _CHAT = "/v1/chat/completions"
 _OURS = [sys.executable, "-m", "minicpm_edge", "serve", "--no-history"]
 # With the same BLAS as ours.
@@ -61,7 +62,7 @@ def _posted(address: str, path: str, body: dict[str, Any]) -> Iterator[http.clie
         yield connection
 
 
-def _through_http(session: Session, address: str) -> list[str]:
+def _through_http(model: str, draft: str, repeats: int) -> Table:
     """With the draft off, which sends the most events and does the same work on both sides."""
     options: dict[str, Any] = {"max_tokens": _REPLY_TOKENS, "temperature": 0, "schedule": "off"}
 
@@ -73,10 +74,16 @@ def _through_http(session: Session, address: str) -> list[str]:
             return [perf_counter() for line in connection.getresponse() if b'{"content"' in line]
 
     ratios = []
-    for trial, prompt in enumerate(built_in()[:6]):
-        moments = {name: arm(prompt.messages) for name, arm in in_turn({"direct": direct, "served": served}, trial)}
-        ratios.append((moments["direct"][-1] - moments["direct"][0]) / (moments["served"][-1] - moments["served"][0]))
-    return ["decode speed through HTTP, over the API's", shown(estimate(ratios), 2, unit="x")]
+    with (
+        load_session(model, draft, None) as session,
+        _running([*_OURS, "--model", model, "--draft", draft]) as (address, _),
+    ):
+        for trial, prompt in enumerate(built_in() * 2 * repeats):
+            moments = {name: arm(prompt.messages) for name, arm in in_turn({"direct": direct, "served": served}, trial)}
+            seconds = {name: own[-1] - own[0] for name, own in moments.items()}
+            ratios.append(seconds["direct"] / seconds["served"])
+    row = [f"decode speed, over the API's ({len(ratios)} replies)", shown(estimate(ratios), 2, unit="x")]
+    return Table("Through HTTP", ["what", "figure"], [row])
 
 
 def _conversations(address: str, system: str, clients: int) -> np.ndarray:
@@ -121,7 +128,7 @@ def _speeds(model: str, draft: str, repeats: int, scratch: Path) -> Table:
         _running([*_THEIRS, "--model", _same_weights(session, scratch)]) as (theirs, _),
     ):
         ask(f"http://{theirs}{_CHAT}", {"messages": built_in()[2].messages, "max_tokens": 8})
-        rows, tokenizer = [_through_http(session, ours)], session.prompter.tokenizer
+        rows, tokenizer = [], session.prompter.tokenizer
         for clients in (1, 4):
             seconds = {ours: np.zeros(2), theirs: np.zeros(2)}
             for trial in range(repeats):
@@ -186,10 +193,14 @@ def _crowd(scratch: Path) -> Table:
 @click.option("--model", default="4bit", show_default=True)
 @click.option("--draft", default="auto", show_default=True)
 @click.option("--repeats", type=click.IntRange(1), default=2, show_default=True)
-@click.option("--case", "wanted", type=click.Choice(["speed", "crowd"]), multiple=True, default=["speed", "crowd"])
+@click.option("--case", "wanted", type=click.Choice(_CASES), multiple=True, default=_CASES)
 @out_flag
 def main(model: str, draft: str, repeats: int, wanted: tuple[str, ...], out: Path | None) -> None:
-    cases: dict[str, Callable[[Path], Table]] = {"speed": partial(_speeds, model, draft, repeats), "crowd": _crowd}
+    cases: dict[str, Callable[[Path], Table]] = {
+        "http": lambda _: _through_http(model, draft, repeats),
+        "speed": partial(_speeds, model, draft, repeats),
+        "crowd": _crowd,
+    }
     with tempfile.TemporaryDirectory() as scratch:
         publish("serving", [cases[name](Path(scratch)) for name in wanted], out)
 

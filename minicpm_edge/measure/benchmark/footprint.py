@@ -14,6 +14,7 @@ import mlx.core as mx
 
 from minicpm_edge.api.engine import open_session
 from minicpm_edge.checkpoint.configs import read_config, target_config
+from minicpm_edge.checkpoint.formats.adapters import read_adapter
 from minicpm_edge.checkpoint.inspection import inspect
 from minicpm_edge.errors import Error
 from minicpm_edge.measure.arms import DRAFT_ON, MLX_LM, Arm, EngineArm, Task
@@ -33,6 +34,7 @@ def measure_footprint(session: Session, arm: str, draft_bits: int | None, task: 
         "draft": draft,
         "precision": session.info.precision,
         "draft_bits": draft_bits,
+        "adapter": pair.adapter and str(pair.adapter.file.parent),
     }
     request = json.dumps({"arm": arm, "load": load, "prompt": task.prompt, "max_tokens": task.max_tokens})
     done = subprocess.run([sys.executable, "-m", __name__], input=request, capture_output=True, text=True, check=False)
@@ -60,7 +62,9 @@ def _measure(request: dict[str, Any]) -> dict[str, float]:
     arm: Arm
     if request["arm"] == MLX_LM:
         file = read_config(Path(load["model"]))
-        arm = MlxLmArm(inspect(file, target_config(file)), load["precision"], set())
+        stored = inspect(file, target_config(file))
+        adapter = load["adapter"] and read_adapter(Path(load["adapter"]), stored.shapes, load["model"])
+        arm = MlxLmArm(stored, load["precision"], set(), adapter)
     else:
         arm = EngineArm(open_session(load), "auto" if request["arm"] == DRAFT_ON else "off")
     loaded = perf_counter()
