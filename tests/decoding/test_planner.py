@@ -93,9 +93,9 @@ def test_chunks_are_large_alone_and_small_beside_writers_and_short_prompts_go_fi
     chunker = Chunker(steady=False)
     chunker.observe([(128, 128)], 0.128, 0)
     assert chunker.share([Reader(5000, 0)], 0, 0.01, 512) == [512]
-    assert chunker.share([Reader(5000, 0)], 1, 0.01, 512) == [32]
+    assert chunker.share([Reader(5000, 0)], 1, 0.01, 512) == [24]
     assert chunker.share([Reader(5000, 0), Reader(40, 0)], 0, 0.01, 512) == [32, 40]
-    assert chunker.share([Reader(5000, 0), Reader(400, 0)], 1, 0.01, 512) == [8, 32]
+    assert chunker.share([Reader(5000, 0), Reader(400, 0)], 1, 0.01, 512) == [8, 24]
     chunker.observe([(128, 128)], 100, 0)
     assert chunker.share([Reader(5000, 0)], 0, 0.01, 512) < [512]
 

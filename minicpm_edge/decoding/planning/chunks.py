@@ -7,7 +7,9 @@ from typing import NamedTuple
 _ALONE_SECONDS = 0.8
 # Beside writers, a prompt may add this many plain steps to a round, times the readers for each writer.
 _STEPS_BESIDE = 2.0
-_FIRST_ROWS, _FEWEST_ROWS = 128, 32
+_FIRST_ROWS = 128
+# Whole tiles suit the kernels. Beside writers, a chunk leaves room in its last tile for their guesses.
+_TILE, _WRITERS_ROOM = 32, 8
 # The oldest reader gets this many in any case, so that short prompts cannot starve a long one.
 _OWED_ROWS = 8
 # A row costs about twice as much after this much context.
@@ -32,7 +34,7 @@ class Chunker:
         for index in sorted(range(len(readers)), key=lambda index: readers[index].unread):
             if readers[index].unread > budget and any(sizes):
                 # A first token is due, and should not wait for a large chunk of someone else's prompt.
-                sizes[index] = min(budget, _FEWEST_ROWS)
+                sizes[index] = min(budget, _TILE)
                 break
             sizes[index] = min(readers[index].unread, budget)
             budget -= sizes[index]
@@ -49,12 +51,12 @@ class Chunker:
             seconds = min(seconds, _STEPS_BESIDE * (step_seconds or 0) * max(1, len(readers) / writers))
         nearest = min(readers)
         rows = int(seconds / (self.row_seconds * (1 + nearest.length / _DOUBLING)))
-        # Whole tiles suit the kernels.
-        return max(_FEWEST_ROWS, rows // _FEWEST_ROWS * _FEWEST_ROWS)
+        room = _WRITERS_ROOM if writers else 0
+        return max(1, (rows + room) // _TILE) * _TILE - room
 
     def observe(self, chunks: Sequence[tuple[int, int]], seconds: float, other_seconds: float) -> None:
         """A pass read these (rows, length after them), beside work that takes `other_seconds` by itself."""
-        if sum(rows for rows, _ in chunks) < _FEWEST_ROWS:
+        if sum(rows for rows, _ in chunks) < _TILE - _WRITERS_ROOM:
             return  # Its time is the pass's own, and says little about a row's.
         work = sum(rows * (1 + (length - rows / 2) / _DOUBLING) for rows, length in chunks)
         found = max(seconds - other_seconds, seconds / 4) / work
