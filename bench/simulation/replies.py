@@ -59,7 +59,7 @@ def made_up(seed: int, skill: float, length: int = 256, honest_from: int = 0) ->
             right = (random.random((_BLOCK, 1)) > chances.cumsum(axis=1)).sum(axis=1).clip(0, width - 1)
             candidates[np.arange(_BLOCK), right] = tokens[at + 1 : at + 1 + _BLOCK]
         confidence = np.repeat(odds[:, None], width, axis=1)
-        lattice = Lattice(candidates, chances[:, None].repeat(width, axis=1), confidence)
+        lattice = Lattice(candidates, np.log(chances)[:, None].repeat(width, axis=1), confidence)
         trees.append(grow_tree(lattice, 4))
         chains.append(grow_tree(lattice, 1))
     return Recording([0], tokens[:length], trees, chains)

@@ -58,7 +58,7 @@ def test_a_tree_is_grown_only_as_far_as_its_rows_could_pay(a_row, fewest, most):
     planner.choose([outlook])
     planner.price_ahead([outlook])
     for _ in range(20):
-        lattice = Lattice(np.arange(56).reshape(7, 8), random.dirichlet([0.2] * 8, (7, 9)), np.zeros((7, 9)))
+        lattice = Lattice(np.arange(56).reshape(7, 8), np.log(random.dirichlet([0.2] * 8, (7, 9))), np.zeros((7, 9)))
         grown, whole = grow_tree(lattice, 4, None, outlook.least_worth), grow_tree(lattice, 4)
         assert fewest <= len(grown.tokens) <= most
         assert planner.plan([(outlook, grown)])[0].chosen == planner.plan([(outlook, whole)])[0].chosen

@@ -76,9 +76,7 @@ def test_the_rough_head_picks_candidates_and_the_true_head_scores_them(babbler):
     exact = context.draft.lm_head(run_draft([context], [5], [None]))
     # With no token before, the Markov head adds nothing.
     scores = mx.take_along_axis(exact, mx.array(lattice.candidates), axis=1).astype(mx.float32)
-    assert mx.allclose(
-        scores - mx.logsumexp(scores, 1, keepdims=True), mx.array(lattice.shares[:, -1]).log(), atol=0.03
-    )
+    assert mx.allclose(scores - scores.max(1, keepdims=True), mx.array(lattice.scores[:, -1]), atol=0.03)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

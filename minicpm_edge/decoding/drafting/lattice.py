@@ -35,10 +35,10 @@ class Lattices:
 
     def best_chain(self, anchor: int, count: int) -> mx.array:
         """[1 + count]: of a lone request, the anchor and the best token after each, found on the device."""
-        candidates, shares, _ = self._arrays
+        candidates, scores, _ = self._arrays
         width = candidates.shape[1]
         # For each candidate, the place of its best successor among all the rows' candidates.
-        following = (mx.argmax(shares[:, :width], axis=-1) + mx.arange(0, candidates.size, width)[:, None]).flatten()
+        following = (mx.argmax(scores[:, :width], axis=-1) + mx.arange(0, candidates.size, width)[:, None]).flatten()
         shifted, places = following[width:], [following[:1]]
         for _ in range(count - 1):
             places.append(shifted[places[-1]])
@@ -75,4 +75,5 @@ def start_lattices(draft: Draft, hidden: mx.array, continuations: Sequence[Conti
     previous = draft.markov_w1.rows(mx.concatenate(before)).astype(mx.float32)
     previous = mx.pad(previous, [(0, 0), (0, 1), (0, 0)])  # [rows, candidates + 1, rank]
     scores = mx.addmm(base[:, None], previous, draft.markov_w2.rows(candidates).astype(mx.float32).swapaxes(1, 2))
-    return Lattices([candidates, mx.softmax(scores, axis=-1), draft.confidence(hidden, previous)], size)
+    # No softmax: a tree reads about ten of these rows, and there are nearly 2,000.
+    return Lattices([candidates, scores - scores.max(-1, keepdims=True), draft.confidence(hidden, previous)], size)

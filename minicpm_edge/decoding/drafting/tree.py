@@ -25,7 +25,7 @@ class Lattice(NamedTuple):
     """The last of the `n before` stands for any token that is not a candidate, such as one that a grammar forces."""
 
     candidates: np.ndarray  # [block, n] token ids
-    shares: np.ndarray  # [block, n before, n] after each token of the row before, with the sampling noise
+    scores: np.ndarray  # [block, n before, n] logits up to 0, after each token of the row before, with the noise
     confidence: np.ndarray  # [block, n before] logits
 
 
@@ -58,11 +58,12 @@ def _children(lattice: Lattice, node: _Candidate, index: int, most: int) -> Iter
         return
     if depth >= len(lattice.candidates):
         return
-    shares, allowed, rank = lattice.shares[depth, node.column].copy(), 1.0, 0
+    weights = np.exp(lattice.scores[depth, node.column])
+    allowed, rank = float(np.add.reduce(weights)), 0
     confidence = _bounded(lattice.confidence.item(depth, node.column))
     for _ in range(most + _MAX_FORBIDDEN):
-        best = int(shares.argmax())
-        own, token = shares.item(best), lattice.candidates.item(depth, best)
+        best = int(weights.argmax())
+        own, token = weights.item(best), lattice.candidates.item(depth, best)
         following = state and state.after(token)
         if following or not state:
             share = min(max(own / max(allowed, 1e-6), 0.0), 1.0)
@@ -72,7 +73,7 @@ def _children(lattice: Lattice, node: _Candidate, index: int, most: int) -> Iter
                 return
         else:
             allowed -= own
-        shares[best] = -1
+        weights[best] = -1
 
 
 def grow_tree(
