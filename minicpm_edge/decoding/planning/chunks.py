@@ -14,6 +14,8 @@ _TILE, _WRITERS_ROOM = 32, 8
 _OWED_ROWS = 8
 # A row costs about twice as much after this much context.
 _DOUBLING = 4096
+# Without fused attention it doubles far sooner, so the estimate must follow the last chunk closely.
+_FOLLOWING, _WORST_NEWS = 0.9, 1.6
 
 
 class Reader(NamedTuple):
@@ -60,6 +62,6 @@ class Chunker:
             return  # Its time is the pass's own, and says little about a row's.
         work = sum(rows * (1 + (length - rows / 2) / _DOUBLING) for rows, length in chunks)
         found = max(seconds - other_seconds, seconds / 4) / work
-        # The first run of a shape also compiles its kernels, so good news counts for more than bad.
+        # The first run of a shape also compiles its kernels, so there is a limit to bad news.
         last = self.row_seconds or found
-        self.row_seconds = last + (0.7 if found < last else 0.3) * (min(found, 3 * last) - last)
+        self.row_seconds = last + _FOLLOWING * (min(found, _WORST_NEWS * last) - last)
