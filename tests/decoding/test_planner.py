@@ -97,7 +97,10 @@ def test_chunks_are_large_alone_and_small_beside_writers_and_short_prompts_go_fi
     assert chunker.share([Reader(5000, 0), Reader(40, 0)], 0, 0.01, 512) == [32, 40]
     assert chunker.share([Reader(5000, 0), Reader(400, 0)], 1, 0.01, 512) == [8, 24]
     chunker.observe([(128, 128)], 100, 0)
-    assert chunker.share([Reader(5000, 0)], 0, 0.01, 512) < [512]
+    assert chunker.share([Reader(5000, 0)], 0, 0.01, 512) == [512]  # One stall is forgiven.
+    for _ in range(2):
+        chunker.observe([(128, 128)], 0.256, 0)
+    assert chunker.share([Reader(5000, 0)], 0, 0.01, 512) == [384]
 
 
 def test_costs_are_learned_by_rows_and_by_depth_through_drift_and_stalls():
