@@ -13,13 +13,13 @@ from minicpm_edge.decoding.planning.planner import PassTiming, Planner
 from minicpm_edge.decoding.planning.tuning import Tuning
 
 _OUR_MEGABYTES = {"4bit": 298, "8bit": 152, "bf16": 306}
-OURS = Habits(_OUR_MEGABYTES, 0.00035, 0.00086)
-RELEASED = Habits(_OUR_MEGABYTES, 0.00102, 0.00108, cuts_chains=False)
+OURS = Habits(_OUR_MEGABYTES, 0.00033, 0.00074)
+RELEASED = Habits(_OUR_MEGABYTES, 0.00105, 0.00105, cuts_chains=False)
 _PEER_MEGABYTES = {"4bit": 430, "8bit": 564, "bf16": 815}
 # It reads nothing between its draft and its pass when greedy. With top-p it waits three more times, and sorts.
 PEER = {
-    "greedy": Habits(_PEER_MEGABYTES, 0.00041, -WAIT, cuts_chains=False),
-    "sampled": Habits(_PEER_MEGABYTES, 0.00041, -WAIT, cuts_chains=False, extra_seconds=3 * WAIT + 15 * SORT),
+    "greedy": Habits(_PEER_MEGABYTES, 0.00037, -WAIT, cuts_chains=False),
+    "sampled": Habits(_PEER_MEGABYTES, 0.00037, -WAIT, cuts_chains=False, extra_seconds=3 * WAIT + 15 * SORT),
 }
 _PEER_MATCH, _PEER_COPY, _PEER_LONG_MATCH = 4, 6, 8
 
