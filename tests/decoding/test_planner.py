@@ -42,9 +42,17 @@ def test_together_it_keeps_up_with_plain_batching_and_with_one_at_a_time(replies
     assert min(min(together(replies, machine, requests)) for requests in (2, 8)) > 0.95
 
 
-def test_plain_batching_is_timed_before_a_weak_draft_is_trusted_where_rows_are_dear():
-    weak, steep = [made_up(seed, -0.5, length=160) for seed in range(8)], machines()[5]
-    assert together(weak, steep, 4)[0] > 0.95
+def test_plain_batching_is_timed_before_a_middling_draft_is_trusted():
+    planner = Planner()
+    outlooks = [planner.begin(None, "tree", True, 100) for _ in range(4)]
+    for outlook in outlooks:
+        outlook.survival = np.array([0.75, 0.45] + [0.0] * 13)
+    planner.choose(outlooks)
+    assert {outlook.wanted for outlook in outlooks} == {"plain"}
+    for _ in range(2):
+        planner.costs.observe_pass(4, PassShape(0, 4), 0.01)
+    planner.choose(outlooks)
+    assert "tree" in {outlook.wanted for outlook in outlooks}
 
 
 @pytest.mark.parametrize(("a_row", "fewest", "most"), [(0.0, 15, 15), (0.3, 1, 7)])
