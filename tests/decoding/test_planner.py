@@ -127,6 +127,13 @@ def test_costs_are_learned_by_rows_and_by_depth_through_drift_and_stalls():
         assert costs.passes(np.array(WIDTHS), PassShape(length)) == pytest.approx(expected, rel=0.1)
 
 
+def test_where_narrow_passes_prove_dear_a_wide_one_is_priced_dear_before_it_is_tried():
+    costs = Costs()
+    for rows in (1, 2, 4) * 4:
+        costs.observe_pass(rows, PassShape(0), 0.1 * rows)
+    assert costs.round(32, PassShape(0)) > 16
+
+
 def test_calibration_corrects_an_overconfident_head():
     calibration, random = Calibration("chain"), np.random.default_rng(0)
     for _ in range(1500):

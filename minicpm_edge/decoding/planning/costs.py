@@ -20,11 +20,13 @@ _SLOTS = len(WIDTHS) + len(_DRAFTS)
 _PRIOR = np.array((1, 1.1, 1.2, 1.27, 1.33, 1.38, 1.42, 1.45, 2.0, 2.2, 3.2, 3.5, 5.0, 6.4))
 _STEP_DOUBT = (0, 0.25, 0.12, 0.12, 0.1, 0.08, 0.08, 0.08, 0.2, 0.12, 0.2, 0.12, 0.12, 0.1)
 _DRAFT_PRIOR, _DRAFT_DOUBT = (0.3, 0.5, 0.85, 1.55), (0.6, 0.2, 0.15, 0.15)
+# Where a few rows prove dear, many will be dearer, and nobody need wait for a wide pass to show it.
+_STEEPNESS_DOUBT = 0.5
 # What a shape adds, in plain steps: its first guess, and the doubt about it.
 _EXTRAS = {"a_segment": (0.04, 0.04), "a_trees_piece": (0.02, 0.03), "a_trees_piece_by_depth": (0.05, 0.1)}
 _NOISE, _LEVEL_DRIFT, _SHAPE_DRIFT = 0.1, 0.02, 0.003
 # A width looks this much cheaper until it has been timed, or a wrong guess would never be put right.
-_OPTIMISM = 0.15
+_OPTIMISM = 0.08
 _VISIT_DECAY = 0.998
 _MAX_PRICES = 16
 
@@ -58,6 +60,7 @@ def _prior() -> tuple[np.ndarray, np.ndarray]:
     for first, doubts in ((0, _STEP_DOUBT), (widths, _DRAFT_DOUBT)):
         walked, slots = np.cumsum(np.square(doubts)), slice(first, first + len(doubts))
         covariance[slots, slots] = np.minimum.outer(walked, walked)
+    covariance[:widths, :widths] += _STEEPNESS_DOUBT**2 * np.outer(rows, rows)
     covariance[:_SLOTS, :_SLOTS] += 100  # Their common level is unknown.
     passes, drafts = slice(_SLOTS, _SLOTS + widths), slice(_SLOTS + widths, 2 * _SLOTS)
     covariance[passes, passes] = 0.1**2 * np.eye(widths) + 0.3**2 + 0.15**2 * np.outer(rows, rows)
