@@ -20,7 +20,7 @@ from minicpm_edge.measure.arms import Task
 from minicpm_edge.measure.probes import first_difference
 from minicpm_edge.models.attention import piece_rows
 from minicpm_edge.options import Sampling
-from tests.pairs import SHARED, inside, needs_shared, random_pair
+from tests.pairs import SHARED, Everything, inside, needs_shared, random_pair, use_planner
 
 FOUR = {"group_size": 64, "bits": 4}
 MIXED = FOUR | {"model.layers.1.self_attn.k_proj": {"group_size": 32, "bits": 6}, "model.layers.0.mlp.up_proj": False}
@@ -83,6 +83,7 @@ def test_the_rough_head_picks_candidates_and_the_true_head_scores_them(babbler):
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=1.0, top_p=0.9, repetition_penalty=1.05)])
 def test_speculation_parts_from_plain_decoding_only_at_a_near_tie(tmp_path, bits, sampling):
     with random_pair(tmp_path, quantization=FOUR | {"bits": bits}).load(precision="native") as engine:
+        use_planner(engine, Everything())
         task = Task(list(range(20, 40)), 60, sampling, seed=3)
         plain, *drafted = (
             engine.generate(task.prompt, max_tokens=60, seed=3, schedule=schedule, **vars(sampling))
@@ -95,6 +96,7 @@ def test_speculation_parts_from_plain_decoding_only_at_a_near_tie(tmp_path, bits
                 engine, lambda r, reply=reply: first_difference(r.resident.target, task, plain.tokens, reply.tokens)
             )
             assert found is None or found["near_tie"]
+        use_planner(engine, None)
         assert len(engine.generate("x", max_tokens=20, temperature=1, top_p=0.9, acceptance="rejection").tokens) == 20
 
 
@@ -112,7 +114,7 @@ def test_one_round_at_the_real_shapes(tmp_path):
     with Engine.load(target, draft=draft, precision="native") as engine:
         assert engine.info.can_think
         assert engine.info.can_call_tools
-        reply = engine.generate([0, 20], max_tokens=3)
+        reply = engine.generate([0, 20], max_tokens=3, schedule="fixed")
     assert len(reply.tokens) == 3
     assert reply.stats.drafted_tokens
 
