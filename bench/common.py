@@ -11,7 +11,6 @@ import click
 
 from minicpm_edge.api.engine import open_session
 from minicpm_edge.cli.console import LoadDisplay, progress_bar
-from minicpm_edge.files import write_atomically
 from minicpm_edge.measure.arms import Arm, Task, Timing, in_turn
 from minicpm_edge.measure.benchmark.statistics import estimate
 from minicpm_edge.measure.benchmark.tables import Table
@@ -20,6 +19,7 @@ from minicpm_edge.measure.prompt_files import read_prompts
 from minicpm_edge.measure.workloads import Prompt, built_in
 from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.session import Session
+from minicpm_edge.saving import write_atomically
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Timings = dict[str, list[Timing]]

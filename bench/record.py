@@ -16,12 +16,12 @@ from minicpm_edge.decoding.passes import read_alone
 from minicpm_edge.decoding.planning.guesses import Guesses
 from minicpm_edge.decoding.planning.tuning import Tuning
 from minicpm_edge.decoding.sampling.sampler import Sampler
-from minicpm_edge.files import write_atomically
 from minicpm_edge.kernels.mlx_ops.kernels import on_gpu
 from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.batcher import Batcher
 from minicpm_edge.runtime.session import Session
 from minicpm_edge.runtime.threads import MLX_THREAD
+from minicpm_edge.saving import write_atomically
 
 FORMAT, VERSION = "minicpm-edge-recording", 1
 

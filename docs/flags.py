@@ -5,16 +5,17 @@ from pathlib import Path
 import click
 
 from minicpm_edge.cli.main import commands
-from minicpm_edge.options import ASKING, LOADING, SYSTEM
+from minicpm_edge.options import ASKING, ENCODING, HISTORY, LOADING, SYSTEM
 
 PAGE = Path(__file__).with_suffix(".md")
-SHARED = {"Asking": SYSTEM | ASKING, "Loading": LOADING}
+SHARED = {"Asking": SYSTEM | ASKING, "Loading": LOADING, "Files": HISTORY | ENCODING}
 OPENING = """# Flags
 
 <!-- Written by `python -m docs.flags`. To change a line, change the option's declaration. -->
 
-An asking or loading flag is also a key of [`config.toml`](command-line.md#defaults) and a keyword of [the API](api.md),
-with underscores: `--max-tokens` is `max_tokens`. The library keeps no prompt cache unless it is asked to.
+A flag in the first three tables is also a key of [`config.toml`](command-line.md#defaults), with underscores:
+`--max-tokens` is `max_tokens`. Those in the first two are keywords of [the API](api.md) too. The library keeps no
+prompt cache unless it is asked to.
 """
 
 
@@ -45,7 +46,11 @@ def page():
             if flag.name in declared
         ]
         sections.append(table(title, ["flag", "meaning", "commands"], rows))
-    shared = {tuple(cells(every["run"], f)) for f in flags_of(every["run"]) if f.name in SYSTEM | ASKING | LOADING}
+    shared = {
+        tuple(cells(every["run"], f))
+        for f in flags_of(every["run"])
+        if any(f.name in group for group in SHARED.values())
+    }
     for name, command in every.items():
         if rows := [cells(command, f) for f in flags_of(command) if tuple(cells(command, f)) not in shared]:
             sections.append(table(name, ["flag", "meaning"], rows))

@@ -19,6 +19,10 @@ class InputError(Error):
     """A prompt, an option or a file cannot be used as given."""
 
 
+class FileChangedError(InputError):
+    """A file is no longer the version that was read."""
+
+
 class ContextError(Error):
     """A prompt does not fit the context."""
 

@@ -1,23 +1,23 @@
-"""Text files as people save them, and writes that happen whole or not at all."""
+"""Text as people save it and pipe it."""
 
 import codecs
 import io
 import json
 import os
-import select
-import tempfile
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from minicpm_edge.errors import Error, InputError, ModelError
 
 MAX_TEXT_BYTES = 4_000_000
 MAX_JSON_BYTES = 200_000_000
 FETCH_AGAIN = "Download or convert the model again."
-# A coloured log is so full of these that it would pass for binary.
-_TERMINAL_CODES = bytes.maketrans(b"\a\b\x1b", b"   ")
+NAME_THE_ENCODING = "If it is text, name its encoding with --encoding, or save it as UTF-8."
+# chardet's wrong guesses mostly fall below this, and a sentence in an old encoding comes above it.
+_LEAST_CONFIDENCE = 0.05
+# In a stream, bytes that do not decode become a character that no line of text holds.
+codecs.register_error("minicpm-edge-nul", lambda error: ("\0", error.end))
 
 
 def human_size(size: float) -> str:
@@ -27,80 +27,76 @@ def human_size(size: float) -> str:
     return f"{size:.0f} bytes"
 
 
-def _detect(data: bytes, name: str) -> str:
+def _encoding_of(data: bytes) -> str | None:
     import chardet  # It takes a while to load, and a first reply needs none of it.
 
-    data = data.translate(_TERMINAL_CODES)
-    # The two that are left out are plain ASCII to look at, and would rewrite text that only resembles them.
-    found = chardet.detect(
-        data, max_bytes=len(data) + 1, prefer_superset=True, compat_names=False, exclude_encodings=("utf-7", "hz")
-    )
-    if not found["encoding"]:
-        raise InputError(f"{name} is binary, or text whose encoding cannot be told. Save it as UTF-8 text.")
+    # The regional era has UTF-7 and HZ, which would rewrite plain ASCII that only resembles them.
+    eras = chardet.EncodingEra.ALL ^ chardet.EncodingEra.LEGACY_REGIONAL
+    found = chardet.detect(data, encoding_era=eras, max_bytes=len(data) + 1, prefer_superset=True, compat_names=False)
+    if found["mime_type"] == "application/octet-stream" and b"\0" not in data:
+        return "ascii"  # It says this of a coloured log too, and what is truly binary will not decode.
+    if found["confidence"] < _LEAST_CONFIDENCE or (found["confidence"] < 0.5 and _is_damaged_utf8(data)):
+        return None
     return found["encoding"]
 
 
-def _decoder(data: bytes, name: str) -> io.IncrementalNewlineDecoder:
-    return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(_detect(data, name))("replace"), translate=True)
+def _is_damaged_utf8(data: bytes) -> bool:
+    """chardet takes English with one stray byte for cp1252, with confidence, and every accent would be garbled."""
+    text = data.decode(errors="replace")
+    return 0 < 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore"))
 
 
-def _blocks(descriptor: int) -> Iterator[bytes]:
-    """As they come, even from a pipe that another program has made non-blocking."""
-    while True:
-        try:
-            if not (block := os.read(descriptor, 1 << 20)):
-                return
-            yield block
-        except BlockingIOError:
-            select.select([descriptor], [], [])
+def decode(data: bytes, name: str, encoding: str | None = None, way_out: str = "Save it as UTF-8 text.") -> str:
+    """A whole file's text, with plain newlines."""
+    try:
+        if found := encoding or _encoding_of(data):
+            return io.TextIOWrapper(io.BytesIO(data), found).read().removeprefix("\ufeff")
+    except UnicodeError as cause:
+        if encoding:
+            raise InputError(f"{name} is not valid {encoding} ({cause}). {way_out}") from None
+    raise InputError(f"{name} is binary, or text whose encoding cannot be told. {way_out}")
 
 
 def _too_large(name: str, limit: int) -> InputError:
     return InputError(f"{name} is larger than the limit of {human_size(limit)}. Pass a part of it.")
 
 
-def read_stream(descriptor: int, name: str, limit: int = MAX_TEXT_BYTES) -> str:
-    """Its text, with plain newlines."""
-    data = bytearray()
-    for block in _blocks(descriptor):
-        data += block
-        if len(data) > limit:
-            raise _too_large(name, limit)
-    return _decoder(bytes(data), name).decode(data, final=True) if data else ""
+def read_all(stream: IO[bytes], name: str, limit: int = MAX_TEXT_BYTES) -> bytes:
+    if len(data := stream.read(limit + 1)) > limit:
+        raise _too_large(name, limit)
+    return data
 
 
-def read_lines(descriptor: int, name: str) -> Iterator[str | InputError]:
-    """Each as soon as it is whole, or an error in the place of one that is too long."""
-    decoder, data, rest, overlong = None, b"", "", False
-    for block in chain(_blocks(descriptor), [b""]):
-        data += block
-        if block and b"\n" not in block and b"\r" not in block and len(data) <= MAX_TEXT_BYTES:
-            continue
-        # Plain ASCII does not yet show what the encoding is.
-        if decoder is None and not (data.isascii() and b"\0" not in data):
-            decoder = _decoder(data, name)
-        text = (
-            decoder.decode(data, final=not block)
-            if decoder
-            else data.decode().replace("\r\n", "\n").replace("\r", "\n")
-        )
-        *lines, rest = (rest + text).split("\n")
-        for line in lines + [rest] * bool(not block and (rest or overlong)):
-            yield _too_large(f"A line of {name}", MAX_TEXT_BYTES) if overlong or len(line) > MAX_TEXT_BYTES else line
-            overlong = False
-        data, overlong, rest = b"", overlong or len(rest) > MAX_TEXT_BYTES, rest * (len(rest) <= MAX_TEXT_BYTES)
+def read_lines(stream: io.BufferedReader, name: str, encoding: str | None = None) -> Iterator[str | InputError]:
+    """Each as soon as it is whole, or an error in the place of one that is too long or does not decode."""
+    if encoding is None:
+        encoding = "utf-16" if stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    with io.TextIOWrapper(stream, encoding, "minicpm-edge-nul") as text:
+        while line := text.readline(MAX_TEXT_BYTES + 1):
+            if len(line.removesuffix("\n")) > MAX_TEXT_BYTES:
+                while line and not line.endswith("\n"):
+                    line = text.readline(MAX_TEXT_BYTES)
+                yield _too_large(f"A line of {name}", MAX_TEXT_BYTES)
+            elif "\0" in line:
+                yield InputError(f"A line of {name} is not valid {encoding}. {NAME_THE_ENCODING}")
+            else:
+                yield line.removesuffix("\n").removeprefix("\ufeff")
 
 
-def _reason(cause: Exception) -> str:
+def reason_of(cause: Exception) -> str:
     return getattr(cause, "strerror", None) or str(cause)
 
 
-def read_text(path: str | os.PathLike[str], limit: int = MAX_TEXT_BYTES) -> str:
+def read_bytes(path: str | os.PathLike[str], limit: int = MAX_TEXT_BYTES) -> bytes:
     try:
         with open(os.path.expanduser(path), "rb") as stream:
-            return read_stream(stream.fileno(), str(path), limit)
+            return read_all(stream, str(path), limit)
     except (OSError, ValueError, TypeError) as cause:
-        raise InputError(f"Cannot read {path}: {_reason(cause)}. Check the path.") from None
+        raise InputError(f"Cannot read {path}: {reason_of(cause)}. Check the path.") from None
+
+
+def read_text(path: str | os.PathLike[str], limit: int = MAX_TEXT_BYTES) -> str:
+    return decode(read_bytes(path, limit), str(path))
 
 
 def parse_json(text: str, name: object, way_out: str, error: type[Error] = InputError) -> Any:
@@ -122,7 +118,7 @@ def read_model_text(path: Path) -> str:
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except (OSError, ValueError) as cause:
-        raise ModelError(f"Cannot read {path}: {_reason(cause)}. {FETCH_AGAIN}") from None
+        raise ModelError(f"Cannot read {path}: {reason_of(cause)}. {FETCH_AGAIN}") from None
 
 
 def read_model_json(path: Path) -> dict[str, Any]:
@@ -130,23 +126,3 @@ def read_model_json(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise ModelError(f"{path} does not hold a JSON object. {FETCH_AGAIN}")
     return values
-
-
-def write_atomically(path: str | os.PathLike[str], text: str, mode: int = 0o600) -> None:
-    """Replace a file in one step, so that a crash leaves the old one or the new."""
-    try:
-        target = Path(os.path.realpath(os.path.expanduser(path)))
-        if target.exists() and not target.is_file():
-            raise InputError(f"Cannot write {path}: it is not a regular file. Choose another path.")
-        handle, partial = tempfile.mkstemp(dir=target.parent, prefix=".", suffix=".partial")
-        try:
-            with os.fdopen(handle, "w", encoding="utf-8", errors="backslashreplace") as stream:
-                stream.write(text)
-                stream.flush()
-                os.fchmod(handle, mode)
-                os.fsync(handle)
-            os.replace(partial, target)
-        finally:
-            Path(partial).unlink(missing_ok=True)
-    except (OSError, ValueError, TypeError) as cause:
-        raise InputError(f"Cannot write {path}: {_reason(cause)}. Choose another path.") from None

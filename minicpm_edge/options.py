@@ -91,8 +91,17 @@ def _is_bias(value: Any) -> bool:
     return isinstance(value, Mapping) and all(map(is_id, value)) and all(map(_number(-100, 100).holds, value.values()))
 
 
+def _is_encoding(value: Any) -> bool:
+    try:
+        "".encode(value)
+    except (LookupError, TypeError, ValueError):
+        return False
+    return True
+
+
 _SWITCH = Rule("true or false", lambda value: isinstance(value, bool), spelling=bool)
 _TEXT = Rule("a string of valid text", _is_text, spelling=str)
+_ENCODING = Rule("an encoding's name, such as utf-8, cp1252 or gbk", _is_encoding, spelling=str)
 _PATH = Rule("a string or a path", lambda value: isinstance(value, str | os.PathLike), spelling=str)
 _SWITCH_OR_PATH = Rule(
     "true, false or a folder", lambda value: isinstance(value, bool | str | os.PathLike), spelling=bool
@@ -201,7 +210,9 @@ class LoadOptions(SourceOptions, total=False):
     max_context: Annotated[int | None, Option(whole(2), "Default: 32768 tokens, or less where memory is short.")]
     cache_bytes: Annotated[int | None, Option(whole(0), "Memory for keeping chats warm.")]
     max_concurrent: Annotated[int | None, Option(whole(1, 256), "Requests that run at once. Default: 8.", 8)]
-    prompt_cache: Annotated[bool | Name | None, Option(_SWITCH_OR_PATH, "Keep long prompts warm on disk. Default: on.")]
+    prompt_cache: Annotated[
+        bool | Name | None, Option(_SWITCH_OR_PATH, "Keep long prompts warm on disk. Default: on, except for serve.")
+    ]
     prompt_cache_bytes: Annotated[int | None, Option(whole(0), "The most that it may hold. Default: 2 GB.", 2 * 10**9)]
 
 
@@ -210,7 +221,10 @@ def _declared(options: type) -> dict[str, Option]:
 
 
 SAMPLING, ASKING, SOURCE, LOADING = map(_declared, (SamplingOptions, Options, SourceOptions, LoadOptions))
-SYSTEM = {"system": Option(_TEXT, "The system prompt.")}
+SYSTEM = {"system": Option(_TEXT, "The system prompt: a file, or the text itself.")}
+# These belong to the commands, and the API has no use for them.
+ENCODING = {"encoding": Option(_ENCODING, "Of text files and piped text. Default: detected; UTF-8 line by line.")}
+HISTORY = {"history": Option(_SWITCH, "Keep chats, runs and the prompt cache on disk. Default: on.", True)}
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -55,6 +55,11 @@ def babbler(tmp_path_factory):
     return random_pair(tmp_path_factory.mktemp("babbler"))
 
 
+@pytest.fixture(scope="session")
+def yes(tmp_path_factory):
+    return scripted_pair(tmp_path_factory.mktemp("yes"), ["Yes", "."])
+
+
 @pytest.fixture
 def engine(babbler):
     with babbler.load() as loaded:

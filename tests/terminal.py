@@ -1,12 +1,18 @@
 """The command in a pipe, and in a real pseudo-terminal behind a terminal emulator."""
 
+import io
 import os
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import redirect_stdout
+from unittest import mock
 
 import pexpect
 import pyte
+
+from minicpm_edge.cli.main import commands
 
 COMMAND = [sys.executable, "-m", "minicpm_edge"]
 ENTER, CTRL_C, CTRL_D, CTRL_R, UP, TAB, BACKSPACE = "\r", "\x03", "\x04", "\x12", "\x1b[A", "\t", "\x7f"
@@ -78,3 +84,12 @@ class Terminal:
         self.child.close()
         assert b"Traceback" not in self.raw
         return self.child.exitstatus
+
+
+def invoke(*arguments, stdin=b""):
+    """In this process, which is many times quicker. It gives stdout, and an error of ours is raised."""
+    with tempfile.TemporaryFile("w+") as piped, mock.patch("sys.stdin", piped), redirect_stdout(io.StringIO()) as out:
+        piped.buffer.write(stdin)
+        piped.seek(0)
+        commands.main(list(map(str, arguments)), standalone_mode=False)
+    return out.getvalue()

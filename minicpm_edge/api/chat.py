@@ -3,23 +3,27 @@
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
 from minicpm_edge.api.asked import Asked
 from minicpm_edge.api.stream import Stream, acollect, collect
 from minicpm_edge.api.turn import ChatState, Turn
 from minicpm_edge.errors import Error, InputError
 from minicpm_edge.events import Reply
-from minicpm_edge.options import SYSTEM_ROLES, Options, check_text, is_whole, whole
+from minicpm_edge.options import HOLDING, SYSTEM_ROLES, Options, check_text, is_whole, whole
 from minicpm_edge.runtime.channel import Channel
+from minicpm_edge.saving import located
 from minicpm_edge.text.history import NOT_RUN, arrange, unanswered
-from minicpm_edge.text.messages import Message, entries_of
-from minicpm_edge.text.saved import SavedChat, read_chat, save_chat
+from minicpm_edge.text.messages import Entry, Message, entries_of
+from minicpm_edge.text.saved import ChatFile, SavedChat
 
 if TYPE_CHECKING:
     from minicpm_edge.runtime.session import Session
 
 T = TypeVar("T")
+# What a question is asked with, as against how its answer is sampled.
+_OF_THE_TASK = {"tools", "tool_choice", "tool_steps", *HOLDING}
 Said = str | Mapping[str, Any] | Sequence[Any]
 
 
@@ -45,18 +49,22 @@ class Chat:
         self._state = ChatState(history)
         self._lock = threading.RLock()
         self._warming: Channel | None = None
+        self._files: dict[Path, ChatFile] = {}
+        self._undone: tuple[int, list[Message]] = 0, []  # where the last `undo` cut, and what it removed
+        self._last_task: tuple[Message | None, dict[str, Any]] = None, {}  # a question, and what it was asked with
         self.metadata: dict[str, Any] = {}
 
     @classmethod
     def opened(cls, session: "Session", path: str | os.PathLike[str]) -> "Chat":
-        messages, extras = read_chat(path)
+        file = ChatFile(located(path))
+        messages, extras = file.read()
         chat = cls(session, messages=messages)
         if isinstance(extras.get("metadata"), dict):
             chat.metadata = extras["metadata"]
         if is_whole(extras.get("left_out")) and extras.get("max_context") == session.info.max_context:
             chat._state.owner.window.left_out = max(0, extras["left_out"])
         session.prompter.transcripts.adopt(chat._arranged(), extras.get("spellings"))
-        chat._note_file(path)
+        chat._note_file(located(path), file)
         return chat
 
     @property
@@ -71,27 +79,27 @@ class Chat:
         with self._lock:
             self._idle_messages()[:] = _copied(messages)
 
-    def stream(self, message: Said, *, tool_steps: int = 0, **options: Unpack[Options]) -> Stream:
+    def stream(self, message: Said, *, tool_steps: int | None = None, **options: Unpack[Options]) -> Stream:
         """Say something: a user's text, or messages such as tool results.
 
         With `tool_steps`, the chat runs the functions in `tools` and asks again, at most that many times.
         """
         return self._uninterrupted(lambda: self._say(message, tool_steps, options))
 
-    def send(self, message: Said, *, tool_steps: int = 0, **options: Unpack[Options]) -> Reply:
+    def send(self, message: Said, *, tool_steps: int | None = None, **options: Unpack[Options]) -> Reply:
         return self._uninterrupted(lambda: collect(self._say(message, tool_steps, options)))
 
-    async def asend(self, message: Said, *, tool_steps: int = 0, **options: Unpack[Options]) -> Reply:
+    async def asend(self, message: Said, *, tool_steps: int | None = None, **options: Unpack[Options]) -> Reply:
         if self._state.channel and self._state.channel.cancelled:
             await self._state.channel.await_finish()
         return await acollect(self.stream(message, tool_steps=tool_steps, **options))
 
-    def retry(self, *, tool_steps: int = 0, **options: Unpack[Options]) -> Reply:
-        """Answer the last user message again. The old answer stays if this fails."""
+    def retry(self, *, tool_steps: int | None = None, **options: Unpack[Options]) -> Reply:
+        """Answer the last user message again, with its tools and its schema. The old answer stays if this fails."""
 
         def again() -> Stream:
             with self._lock:
-                return self._start(self._state.messages[: self._last_question("retry") + 1], tool_steps, options)
+                return self._start_again(self._last_question("retry"), tool_steps, options)
 
         return self._uninterrupted(lambda: collect(again()))
 
@@ -109,9 +117,11 @@ class Chat:
         with self._lock:
             start, messages = self._last_question("undo"), self._state.messages
             removed, messages[start:], self._state.withheld = messages[start:], [], None
+            self._undone = start, list(removed)
             return removed
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, replace: bool = True) -> None:
+        """Its own file is written unless that has changed since it was read. Another chat's needs `replace`."""
         messages, info, left_out = list(self.messages), self._session.info, self._state.owner.window.left_out
         extras = {
             "metadata": self.metadata,
@@ -119,14 +129,27 @@ class Chat:
             "left_out": left_out,
             "max_context": left_out and info.max_context,
         }
-        save_chat(path, SavedChat(messages, {"model": info.model} | {k: v for k, v in extras.items() if v}))
-        self._note_file(path)
+        whole = located(path)
+        with self._lock:
+            file = self._files.get(whole) or ChatFile(whole)
+            file.write(SavedChat(messages, {"model": info.model} | {k: v for k, v in extras.items() if v}), replace)
+            self._note_file(whole, file)
 
-    def _note_file(self, path: str | os.PathLike[str]) -> None:
-        owner, whole = self._state.owner, os.path.realpath(os.path.expanduser(path))
-        if self._session.cache_folder and whole not in owner.files:
-            owner.files.append(whole)
-            self._session.cache_folder.link(owner.name, whole)
+    def forget(self) -> None:
+        """Drop what is cached of this chat, in memory and on disk. Its messages and its files stay."""
+        with self._lock:
+            self._idle_messages()
+            if self._warming:
+                self._warming.cancel()
+                self._warming.wait()
+            self._session.forget(self._state.owner)
+
+    def _note_file(self, path: Path, file: ChatFile) -> None:
+        owner, self._files[path] = self._state.owner, file
+        if str(path) not in owner.files:
+            owner.files.append(str(path))
+            if self._session.cache_folder:
+                self._session.cache_folder.link(owner.name, path)
 
     def _arranged(self) -> list[Message]:
         return arrange(self._state.checked.entries(self._state.messages))
@@ -150,28 +173,46 @@ class Chat:
         return messages
 
     def _last_question(self, action: str) -> int:
-        questions = [
-            i for i, entry in enumerate(self._state.checked.entries(self._idle_messages())) if entry.is_question
-        ]
-        if not questions:
-            raise InputError(f"There is nothing to {action}: the chat has no turns yet.")
-        return questions[-1]
+        messages = self._idle_messages()
+        for at in reversed(range(len(messages))):
+            if Entry(messages[at], at + 1).is_question:
+                return at
+        raise InputError(f"There is nothing to {action}: the chat has no turns yet.")
 
-    def _say(self, message: Said, tool_steps: int, options: Options) -> Stream:
+    def _say(self, message: Said, tool_steps: int | None, options: Options) -> Stream:
         said = _as_messages(message)
         if not said:
             raise InputError("There is no message to send. Give a string, or a list of messages.")
         with self._lock:
+            (start, removed), self._undone = self._undone, (0, [])
+            asks_again = removed and isinstance(message, list) and len(message) == 1 and message[0] is removed[0]
+            if asks_again and len(self._idle_messages()) == start:
+                self._state.messages += removed
+                return self._start_again(start, tool_steps, options)
             history, withheld = list(self._idle_messages()), self._state.withheld
             if entries_of(said[:1])[0].is_question:
                 open_calls = unanswered(self._state.checked.entries(history))
                 history += [{"role": "tool", "tool_call_id": call, "content": NOT_RUN} for call in open_calls]
             elif withheld and history and history[-1].items() <= withheld.items():
                 history[-1] = withheld
-            return self._start(history + said, tool_steps, options)
+            stream = self._start(history + said, tool_steps, options)
+            if asked := [new for new, entry in zip(said, entries_of(said), strict=True) if entry.is_question]:
+                self._last_task = asked[-1], {**options, "tool_steps": tool_steps}
+            return stream
 
-    def _start(self, messages: list[Message], tool_steps: int, options: Options) -> Stream:
-        asked, steps = Asked(options), whole(0).check("tool_steps", tool_steps)
+    def _start_again(self, at: int, tool_steps: int | None, options: Options) -> Stream:
+        given: dict[str, Any] = {**options} if tool_steps is None else {**options, "tool_steps": tool_steps}
+        question, before = self._last_task
+        if question == self._state.messages[at]:
+            replaced = {*HOLDING} if given.keys() & HOLDING else set()
+            replaced |= {"tool_choice", "tool_steps"} if "tools" in given else set()
+            given = {name: value for name, value in before.items() if name in _OF_THE_TASK - replaced} | given
+        self._last_task = self._state.messages[at], dict(given)
+        steps = given.pop("tool_steps", None)
+        return self._start(self._state.messages[: at + 1], steps, cast(Options, given))
+
+    def _start(self, messages: list[Message], tool_steps: int | None, options: Options) -> Stream:
+        asked, steps = Asked(options), 0 if tool_steps is None else whole(0).check("tool_steps", tool_steps)
         if steps and not asked.functions:
             raise InputError("tool_steps needs Python functions to run. Pass them in tools, or leave it out.")
         self._stop_warming()

@@ -2,6 +2,7 @@
 
 import json
 import queue
+import re
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -14,10 +15,12 @@ from minicpm_edge.cli.console import printable, progress_bar, say
 from minicpm_edge.cli.render.playback import why_cut
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.files import parse_json
-from minicpm_edge.options import ASKING, LOADING, SYSTEM_ROLES
+from minicpm_edge.options import ASKING, HOLDING, LOADING, SYSTEM_ROLES
 
 # Lines that are asked ahead, for each that can run, so that one long answer does not leave the other places empty.
 _AHEAD = 8
+_RECORD = re.compile(r"""\s*\{\s*["'}]""")
+_OPENS_A_DOCUMENT = re.compile(r"""\s*(\[\s*\{\s*".*|\[\s*\{?\s*|\{\s*|\[\s*".*"\s*[],]\s*)""")
 
 
 @dataclass
@@ -26,20 +29,38 @@ class _Job:
     work: Stream | Error
 
 
+def _one_to_a_line(lines: Iterator[str | InputError]) -> Iterator[str | InputError]:
+    """The lines of one JSON document would each be answered as a prompt, its brackets too."""
+    for line in lines:
+        if isinstance(line, str) and _OPENS_A_DOCUMENT.fullmatch(line):
+            raise InputError(
+                "Standard input is one JSON document, and --each takes one record on each line. "
+                "Convert it, as with `jq -c '.[]'`."
+            )
+        yield line
+        if line != "":
+            break
+    yield from lines
+
+
 class Each:
     def __init__(self, engine: Engine, settings: Settings, files: Sequence[str], instruction: str) -> None:
         self._engine, self._settings, self._files, self._instruction = engine, settings, files, instruction
 
     def _ask(self, line: str, label: dict[str, Any]) -> Stream:
-        record = parse_json(line, "The line", "Put one object on each line.") if line.lstrip().startswith("{") else {}
+        is_record = _RECORD.match(line)
+        given = parse_json(line, "The line", "Put one object on each line.") if is_record else {}
+        record = {name: value for name, value in given.items() if value is not None}
         label |= {"id": record["id"]} if isinstance(record.get("id"), str | int) else {}
-        if "prompt" not in record and "messages" not in record:
-            if line.lstrip().startswith("{") and not self._instruction:
+        if "prompt" not in given and "messages" not in given:
+            if is_record and not self._instruction:
                 raise InputError(
                     'The line has no "prompt" or "messages". Add one, or give an instruction to apply to it.'
                 )
             record = {"prompt": line}
-        options = self._settings.asking | {name: value for name, value in record.items() if name in ASKING}
+        own = {name: value for name, value in record.items() if name in ASKING}
+        replaced = HOLDING if own.keys() & HOLDING else ()
+        options = {name: value for name, value in self._settings.asking.items() if name not in replaced} | own
         messages = record.get("messages")
         if messages is None:
             if not isinstance(record.get("prompt"), str) or not record["prompt"].strip():
@@ -60,7 +81,7 @@ class Each:
 
     def _feed(self, lines: Iterator[str | InputError], jobs: "queue.Queue[_Job | BaseException | None]") -> None:
         try:
-            for number, line in enumerate(lines, start=1):
+            for number, line in enumerate(_one_to_a_line(lines), start=1):
                 label: dict[str, Any] = {"line": number}
                 try:
                     if isinstance(line, InputError):

@@ -1,6 +1,7 @@
 """Each declared option as a flag, and its value as it is typed."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -10,12 +11,13 @@ from click.shell_completion import CompletionItem
 from minicpm_edge import InputError
 from minicpm_edge.checkpoint.catalog import TARGETS
 from minicpm_edge.files import parse_json, read_text
-from minicpm_edge.options import ASKING, LOADING, SYSTEM, Option
+from minicpm_edge.options import ASKING, ENCODING, HISTORY, LOADING, SYSTEM, Option
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-_DECLARED = LOADING | ASKING | SYSTEM
+DECLARED = LOADING | ASKING | SYSTEM | ENCODING | HISTORY
 _NAMES = {"model": tuple(TARGETS), "draft": ("auto", "none")}
-_PATHS = ("model", "draft", "adapter", "cache_dir", "schema", "grammar")
+_PATHS = ("model", "draft", "adapter", "cache_dir", "schema", "grammar", "system")
+_FILE_NAME = re.compile(r"\S+\.(md|txt)", re.IGNORECASE)
 
 
 def with_flags(declared: Mapping[str, Option]) -> dict[str, Option]:
@@ -30,7 +32,7 @@ def _click_type(option: Option) -> Any:
 
 
 def _meant(name: str, shown: str, value: Any) -> Any:
-    rule = _DECLARED[name].rule
+    rule = DECLARED[name].rule
     if rule.spelling is dict:
         inline = value.lstrip().startswith(("{", "["))
         value = parse_json(
@@ -38,6 +40,8 @@ def _meant(name: str, shown: str, value: Any) -> Any:
         )
     elif name == "grammar" and (os.path.isfile(os.path.expanduser(value)) or ":" not in value):
         value = read_text(value)
+    elif name == "system" and (os.path.isfile(os.path.expanduser(value)) or _FILE_NAME.fullmatch(value)):
+        value = read_text(value).strip()
     elif name == "choices" and len(value) == 1:
         value = [choice.strip() for choice in value[0].split(",")]
     return rule.check(shown, value)
@@ -45,7 +49,7 @@ def _meant(name: str, shown: str, value: Any) -> Any:
 
 def from_text(name: str, *words: str) -> Any:
     """Only an option that may be repeated takes more than one word."""
-    option = _DECLARED[name]
+    option = DECLARED[name]
     try:
         values = [_click_type(option).convert(word, None, None) for word in words]
     except click.BadParameter as error:

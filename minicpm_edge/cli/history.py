@@ -1,37 +1,67 @@
-"""Past chats, and the latest runs, in the user's data folder and readable by them alone."""
+"""Every place where the commands keep users' text: chats, runs, what was typed, prompt caches and unfinished files.
 
+Listing, expiry and deletion all go through here. All of it is readable by its owner alone.
+"""
+
+import json
 import os
 import secrets
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-import click
 import platformdirs
 
 from minicpm_edge import Chat, InputError
 from minicpm_edge.cli.attachments import decompose
 from minicpm_edge.cli.console import say
-from minicpm_edge.cli.settings import APP
+from minicpm_edge.cli.settings import APP, Settings
+from minicpm_edge.errors import FileChangedError
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder, default_folder
+from minicpm_edge.saving import locked, remove_unfinished, replacing, write_atomically
 from minicpm_edge.text.history import for_template
 from minicpm_edge.text.saved import read_chat
 
 Kind = Literal["chats", "runs"]
-_RUNS_KEPT = 20
+KINDS: tuple[Kind, ...] = ("chats", "runs")
+_RUNS_KEPT, _CHATS_RECALLED = 20, 500
+_TYPED = ".typed"
+_OF_THE_SERVER = "server"
 
 
-def modified(path: Path | None) -> int:
+def modified(path: Path) -> int:
     with suppress(OSError):
-        return path.stat().st_mtime_ns if path else 0
+        return path.stat().st_mtime_ns
     return 0
+
+
+def _read_typed(path: Path) -> list[str]:
+    """Oldest first. A file that cannot be read costs only its recall."""
+    from prompt_toolkit.history import FileHistory
+
+    with suppress(OSError):
+        return list(FileHistory(path).load_history_strings())[::-1]
+    return []
+
+
+def _as_typed(lines: Iterable[str]) -> bytes:
+    """In prompt_toolkit's format."""
+    return "".join("\n+" + line.replace("\n", "\n+") + "\n" for line in lines).encode(errors="replace")
+
+
+def _folder_in(settings: Settings) -> Path:
+    asked = settings.loading.get("prompt_cache", True)
+    return default_folder() if isinstance(asked, bool) else Path(asked).expanduser().absolute()
 
 
 class History:
     def __init__(self) -> None:
         self.home = Path(os.environ.get("MINICPM_EDGE_HOME") or platformdirs.user_data_path(APP))
-        self.typed = self.home / "typed.txt"
+        self._cache_list = self.home / "prompt-caches.jsonl"
+        # What was typed in all chats, from a release that kept it in one file. It is read, and never added to.
+        self._typed_in_any = self.home / "typed.txt"
+        self._warned = False
 
     def create(self, kind: Kind) -> None:
         try:
@@ -42,9 +72,6 @@ class History:
                 f"Chats cannot be saved in {self.home}: {cause.strerror}. Set MINICPM_EDGE_HOME, or pass --no-history."
             ) from None
 
-    def new_path(self, kind: Kind) -> Path:
-        return self.home / kind / f"{secrets.token_hex(4)}.json"
-
     def newest_first(self, *kinds: Kind) -> list[Path]:
         return sorted(
             (path for kind in kinds for path in (self.home / kind).glob("[!.]*.json")), key=modified, reverse=True
@@ -52,12 +79,10 @@ class History:
 
     def find(self, chat_id: str) -> Path:
         """The start of an id is enough."""
-        for kind in ("chats", "runs"):
-            if found := [path for path in self.newest_first(kind) if chat_id and path.stem.startswith(chat_id)]:
-                break
+        found = [path for path in self.newest_first(*KINDS) if chat_id and path.stem.startswith(chat_id)]
         if len(found) != 1:
             how_many = "More than one chat has" if found else "No chat has"
-            raise InputError(f"{how_many} the id {chat_id!r}. See `minicpm-edge --list`.")
+            raise InputError(f"{how_many} the id {chat_id!r}. See `minicpm-edge --list` and `minicpm-edge run --list`.")
         return found[0]
 
     def to_resume(self, kind: Kind, last: bool, chat_id: str | None) -> Path | None:
@@ -67,52 +92,106 @@ class History:
             raise InputError(f"There is no {kind[:-1]} to continue yet. Start one without --continue.")
         return self.newest_first(kind)[0] if last else None
 
-    def save(self, chat: Chat, kind: Kind, path: Path | None, saved_at: int) -> Path | None:
+    def save(self, chat: Chat, kind: Kind, path: Path | None) -> Path | None:
         """Where it went. A full disk must not cost the answer, so a failure is only a warning."""
-        # Another terminal may have gone on with the same chat, and its turns must not be written over.
-        path = path if path and modified(path) == saved_at else self.new_path(kind)
         try:
             self.create(kind)
-            chat.save(path)
+            self._remove_unfinished()
+            if path:
+                with suppress(FileChangedError):  # Another terminal went on with it, so this one gets a copy.
+                    chat.save(path)
+                    return path
+            chat.save(path := self.home / kind / f"{secrets.token_hex(4)}.json")
         except InputError as error:
-            say(
-                f"The chat was not saved to the history{'; /save can put it elsewhere' * (kind == 'chats')}. {error}",
-                "yellow",
-            )
+            way_out = "; /save can put it elsewhere" if kind == "chats" else ""
+            say(f"The chat was not saved to the history{way_out}. {error}", "yellow")
             return None
-        for old in self.newest_first("runs")[_RUNS_KEPT:] if kind == "runs" else ():
-            old.unlink(missing_ok=True)
+        for old in self.newest_first("runs")[_RUNS_KEPT:]:
+            self._remove(old)
         return path
 
+    def keep_typed(self, chat: Path, lines: Sequence[str]) -> None:
+        if not chat.exists():  # It has been deleted from another terminal.
+            return
+        try:
+            with open(chat.with_suffix(_TYPED), "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                file.write(_as_typed(lines))
+        except OSError as cause:
+            if not self._warned:
+                say(f"What you type is not being kept in {chat.parent}: {cause.strerror}.", "yellow")
+            self._warned = True
+
+    def typed(self) -> list[str]:
+        """Oldest first."""
+        latest = sorted((self.home / "chats").glob(f"*{_TYPED}"), key=modified)[-_CHATS_RECALLED:]
+        return [line for file in (self._typed_in_any, *latest) for line in _read_typed(file)]
+
+    def cache_for(self, settings: Settings, serving: bool = False) -> Path | None:
+        """The prompt cache to load with. Clients get one apart, where no guess of theirs can find the owner's text."""
+        if not (settings.history and settings.loading.get("prompt_cache", not serving)):
+            return None
+        folder = _folder_in(settings)
+        if folder != default_folder() and folder not in self._listed_caches():
+            try:
+                self.create("runs")
+                with replacing(self._cache_list) as present:
+                    write_atomically(self._cache_list, present + json.dumps(str(folder)).encode() + b"\n")
+            except InputError as error:
+                say(f"The prompt cache is off, since a deletion could not find it later. {error}", "yellow")
+                return None
+        return folder / _OF_THE_SERVER if serving else folder
+
+    def _listed_caches(self) -> list[Path]:
+        with suppress(OSError, ValueError, TypeError):
+            return [Path(json.loads(line)) for line in self._cache_list.read_bytes().splitlines()]
+        return []
+
+    def caches(self, with_servers: bool = False) -> list[CacheFolder]:
+        """The one that is configured now, and then every other that has been."""
+        folders = list(dict.fromkeys([_folder_in(Settings({})), default_folder(), *self._listed_caches()]))
+        servers = [folder / _OF_THE_SERVER for folder in folders] if with_servers else []
+        return list(map(CacheFolder, folders + servers))
+
     def delete(self, path: Path) -> None:
-        CacheFolder(default_folder()).forget_chat(path)
-        path.unlink()
+        """With all in the prompt cache that no saved chat uses, since that may be a part of it that was never saved."""
+        self._remove(path)
+        for cache in self.caches():
+            cache.forget_unsaved()
+        self._remove_unfinished()
 
+    def delete_all(self) -> None:
+        self.clear_caches()
+        for file in [*self.newest_first(*KINDS), *(self.home / "chats").glob(f"*{_TYPED}"), self._typed_in_any]:
+            file.unlink(missing_ok=True)
+        self._remove_unfinished()
 
-def complete_id(context: click.Context, flag: click.Parameter, typed: str) -> list[str]:
-    return [path.stem for path in History().newest_first("chats") if path.stem.startswith(typed)]
+    def clear_caches(self) -> None:
+        for cache in self.caches(with_servers=True):
+            cache.remove(cache.names())
 
+    def _remove(self, path: Path) -> None:
+        """The chat itself goes last, so that a deletion that is cut short can be repeated."""
+        for cache in self.caches():
+            cache.forget(cache.owners_of(path))
+        if path.parent.name == "chats" and self._typed_in_any.exists():
+            self._keep_typed_of_others(path)
+        for file in (path.with_suffix(_TYPED), path):
+            file.unlink(missing_ok=True)
 
-def remembered(path: Path | None) -> dict[str, Any]:
-    """The settings that a saved chat was using. An older one names only its model, which may have moved since."""
-    extras = read_chat(path).extras if path else {}
-    metadata, model = extras.get("metadata"), extras.get("model")
-    if isinstance(metadata, dict) and isinstance(metadata.get("settings"), dict):
-        return dict(metadata["settings"])
-    findable = isinstance(model, str) and (os.path.isdir(model) or (model.count("/") == 1 and model[0].isalnum()))
-    return {"model": model} if findable else {}
+    def _keep_typed_of_others(self, deleted: Path) -> None:
+        """The one file does not say which chat a line was typed in, so only lines that another chat holds stay."""
+        held: set[str] = set()
+        for path in self.newest_first("chats"):
+            with suppress(InputError):
+                messages = [] if path == deleted else for_template(read_chat(path).messages)
+                held |= {decompose(message["content"])[1] for message in messages if message["role"] == "user"}
+        write_atomically(
+            self._typed_in_any, _as_typed(line for line in _read_typed(self._typed_in_any) if line in held)
+        )
 
-
-def describe(path: Path, words: tuple[str, ...] = ()) -> str | None:
-    """None unless the chat holds all of the words."""
-    when = datetime.fromtimestamp(modified(path) / 1e9).strftime("%Y-%m-%d %H:%M")
-    try:
-        messages = for_template(read_chat(path).messages)
-    except InputError:
-        return None if words else f"{path.stem}  {when}  (cannot be read)"
-    text = "\n".join(message["content"] for message in messages).casefold() if words else ""
-    if not all(word.casefold() in text for word in words):
-        return None
-    questions = [message["content"] for message in messages if message["role"] == "user"]
-    title = " ".join((decompose(questions[0])[1] or questions[0])[:200].split())[:40] if questions else ""
-    return f"{path.stem}  {when}  {len(questions):3} turn{' ' if len(questions) == 1 else 's'}  {title}"
+    def _remove_unfinished(self) -> None:
+        for folder in (self.home / kind for kind in KINDS):
+            with locked(folder):
+                remove_unfinished(folder)
+        with locked(self.home):
+            remove_unfinished(self.home, f".{self._typed_in_any.name}.")

@@ -2,30 +2,32 @@
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import platformdirs
 
-from minicpm_edge import Engine, InputError
+from minicpm_edge import DownloadError, Engine, InputError
 from minicpm_edge.api.engine import open_session
 from minicpm_edge.checkpoint.catalog import TARGETS
 from minicpm_edge.cli.console import LoadDisplay
-from minicpm_edge.cli.flags import from_text, with_flags
+from minicpm_edge.cli.flags import DECLARED, from_text, with_flags
 from minicpm_edge.files import read_text
 from minicpm_edge.limits import measure
-from minicpm_edge.options import ASKING, HOLDING, LOADING, SYSTEM, suggest
+from minicpm_edge.options import ASKING, HOLDING, LOADING, suggest
 
 if TYPE_CHECKING:
+    from minicpm_edge.checkpoint.sources import HubSettings
     from minicpm_edge.runtime.session import Session
 
 APP = "minicpm-edge"
-_KNOWN = with_flags(LOADING | ASKING | SYSTEM)
+_KNOWN = with_flags(DECLARED)
 _OF_THE_MODEL = ("revision", "draft", "adapter")
 # A saved chat remembers what it ran on, and not where this machine keeps things.
 _REMEMBERED = ("model", *_OF_THE_MODEL, "precision", "draft_bits", "max_context")
+_SPELLED = {"schema", "grammar", "system", *(name for name in LOADING if _KNOWN[name].rule.spelling is not bool)}
 _MAX_SETTINGS_BYTES = 1_000_000
 
 
@@ -33,18 +35,19 @@ def config_path() -> Path:
     return Path(os.environ.get("MINICPM_EDGE_CONFIG") or platformdirs.user_config_path(APP) / "config.toml")
 
 
-def _checked(values: Mapping[str, Any], where: object) -> dict[str, Any]:
+def _checked(values: Mapping[str, Any], where: object, spelled: Set[str] = frozenset()) -> dict[str, Any]:
+    """The settings in `spelled` are read as their flags are: a file's name stands for what it holds."""
     measure(values, str(where))
     checked = {}
     try:
         for key, value in values.items():
-            if (name := key.replace("-", "_")) not in _KNOWN:
+            name = key.replace("-", "_")
+            if name == "no_history":
+                name, value = "history", not _KNOWN["history"].rule.check(key, value)
+            if name not in _KNOWN:
                 raise InputError(f"there is no setting {name!r}. {suggest(name, _KNOWN)}")
-            # A file's name may stand for what it holds, and a size may be in quotes.
-            spelled = name in ("schema", "grammar") or (name in LOADING and _KNOWN[name].rule.spelling is not bool)
-            checked[name] = (
-                from_text(name, value) if spelled and isinstance(value, str) else _KNOWN[name].rule.check(name, value)
-            )
+            as_a_flag = name in spelled and isinstance(value, str)
+            checked[name] = from_text(name, value) if as_a_flag else _KNOWN[name].rule.check(name, value)
     except InputError as error:
         raise InputError(f"In {where}, {error}") from None
     return checked
@@ -55,7 +58,7 @@ def _read_defaults() -> dict[str, Any]:
     if not (path.exists() or os.environ.get("MINICPM_EDGE_CONFIG")):
         return {}
     try:
-        return _checked(tomllib.loads(read_text(path, _MAX_SETTINGS_BYTES)), path)
+        return _checked(tomllib.loads(read_text(path, _MAX_SETTINGS_BYTES)), path, _SPELLED)
     except (ValueError, RecursionError) as cause:
         raise InputError(f"{path} is not valid TOML: {cause}. Correct it, or remove it.") from None
 
@@ -76,20 +79,31 @@ def _located(name: Any) -> Any:
     return os.path.abspath(os.path.expanduser(name)) if is_folder else name
 
 
+def _names(values: Mapping[str, Any]) -> list[Any]:
+    return [_located(values.get(name, LOADING[name].default)) for name in ("model", *_OF_THE_MODEL)]
+
+
 class Settings:
-    def __init__(self, given: Mapping[str, Any], remembered: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, given: Mapping[str, Any], remembered: Mapping[str, Any] | None = None, trusted: bool = True
+    ) -> None:
+        """A chat that is not `trusted` may be someone else's, and can name only a model that is already here."""
         self.flags = {name: value for name, value in given.items() if value is not None}
-        values = _read_defaults()
-        if remembered:
-            values = _overridden(values, _checked(remembered, "the saved chat"))
-        values = _overridden(values, self.flags)
+        defaults = _read_defaults()
+        kept = {name: value for name, value in (remembered or {}).items() if name in (*_REMEMBERED, *ASKING)}
+        values = _overridden(_overridden(defaults, _checked(kept, "the saved chat")), self.flags)
         self.loading = {name: value for name, value in values.items() if name in LOADING}
         self.asking = {name: value for name, value in values.items() if name in ASKING}
         self.system: str | None = values.get("system")
+        self.encoding: str | None = values.get("encoding")
+        self.history: bool = values.get("history", True)
+        self._may_not_fetch = not trusted and _names(values) != _names(_overridden(defaults, self.flags))
 
-    def use_prompt_cache(self, may_write: bool) -> None:
-        """It is on for the commands that answer."""
-        self.loading["prompt_cache"] = may_write and self.loading.get("prompt_cache", True)
+    def hub(self, refresh: bool = False) -> "HubSettings":
+        from minicpm_edge.checkpoint.sources import HubSettings
+
+        cache_dir, offline = self.loading.get("cache_dir"), self.loading.get("offline", False)
+        return HubSettings(cache_dir=cache_dir, offline=offline, refresh=refresh)
 
     def to_remember(self) -> dict[str, Any]:
         loading = {"model": LOADING["model"].default} | self.loading
@@ -100,8 +114,17 @@ class Settings:
         } | self.asking
 
     def load_engine(self) -> Engine:
-        with closing(LoadDisplay()) as display:
-            return Engine.load(**self.loading, progress=display)
+        options = self.loading | {"offline": True} if self._may_not_fetch else self.loading
+        try:
+            with closing(LoadDisplay()) as display:
+                return Engine.load(**options, progress=display)
+        except DownloadError as error:
+            if not self._may_not_fetch:
+                raise
+            raise DownloadError(
+                f"{str(error).partition('. ')[0]}, and a chat's file starts no download. "
+                "Fetch it with `minicpm-edge pull`, or pass --model."
+            ) from None
 
     def open_session(self) -> "Session":
         """For the commands that measure, and so need more than the public API, and nothing warm from earlier runs."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from minicpm_edge import InputError
-from minicpm_edge.files import read_lines, read_stream
+from minicpm_edge.files import NAME_THE_ENCODING, decode, read_all, read_lines
 
 _NAME = "Standard input"
 _PATIENCE_SECONDS = 1.5
@@ -43,14 +43,21 @@ def _say_if_silent() -> None:
         print("Waiting for standard input. If there is none to come, add < /dev/null.", file=sys.stderr, flush=True)
 
 
-def piped_text() -> str:
+def _piped() -> io.BufferedReader:
+    """Another program may have made the pipe non-blocking, where a pause would pass for its end."""
+    os.set_blocking(sys.stdin.fileno(), True)
+    return open(sys.stdin.fileno(), "rb", closefd=False)
+
+
+def piped_text(encoding: str | None) -> str:
     if sys.stdin.isatty():
         return ""
     _say_if_silent()
-    return read_stream(sys.stdin.fileno(), _NAME).strip("\n")
+    data = read_all(_piped(), _NAME)
+    return decode(data, _NAME, encoding, NAME_THE_ENCODING).strip("\n") if data else ""
 
 
-def piped_lines(impatient: bool = False) -> Iterator[str | InputError]:
+def piped_lines(encoding: str | None, impatient: bool = False) -> Iterator[str | InputError]:
     if impatient:
         _say_if_silent()
-    return read_lines(sys.stdin.fileno(), _NAME)
+    return read_lines(_piped(), _NAME.lower(), encoding)

@@ -18,11 +18,10 @@ from minicpm_edge.checkpoint.shapes import Shapes
 from minicpm_edge.checkpoint.sources import DRAFT_FILES, TARGET_FILES, ModelSource, Wanted, locate
 from minicpm_edge.checkpoint.weights import Weights
 from minicpm_edge.conversion.job import Job
-from minicpm_edge.conversion.staging import LICENCES
+from minicpm_edge.conversion.staging import LICENCES, TEXT_FILES
 from minicpm_edge.errors import ForeignFormatError, ModelError
 from minicpm_edge.kernels.matrix import Matrix
 
-TEXT_FILES = ("tokenizer.json", *TARGET_FILES.optional, *TARGET_FILES.rare)
 _NAMED_QUANTIZATION = re.compile(r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(.+?)(?::([\w.-]+))?")
 
 

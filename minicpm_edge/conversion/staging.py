@@ -3,19 +3,24 @@
 import fcntl
 import json
 import os
+import re
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from minicpm_edge import __version__
 from minicpm_edge.checkpoint.configs import CONVERSION_RECORD, CONVERSION_VERSION, ConfigFile
-from minicpm_edge.checkpoint.sources import ModelSource
-from minicpm_edge.errors import InputError
+from minicpm_edge.checkpoint.formats.safetensors import INDEX
+from minicpm_edge.checkpoint.sources import TARGET_FILES, ModelSource
+from minicpm_edge.errors import InputError, ModelError
 from minicpm_edge.files import human_size
 
 LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
+TEXT_FILES = ("tokenizer.json", *TARGET_FILES.optional, *TARGET_FILES.rare)
+_SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 # The config takes its real name last, so a folder that is still being written never loads.
 _PENDING_CONFIG = "config.pending"
 _SPARE_BYTES = 50_000_000
@@ -23,6 +28,30 @@ _SPARE_BYTES = 50_000_000
 
 def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in ("quantization", "quantization_config")}
+
+
+def _mark(file: Path) -> int:
+    """Enough to tell that it was edited or replaced. Weights are too large to read for that."""
+    return file.stat().st_size if file.suffix == ".safetensors" else zlib.crc32(file.read_bytes())
+
+
+def _foreign_part(folder: Path) -> str | None:
+    """Why the folder is not as one of our conversions left it. What Finder leaves in folders does not count."""
+    files = sorted(file for file in folder.iterdir() if not file.name.startswith((".DS_Store", "._")))
+    try:
+        record = ConfigFile(folder / CONVERSION_RECORD).values
+    except ModelError:
+        record = {}
+    if files and not record.keys() >= {"format_version", "converter"}:
+        return "is not a folder that minicpm-edge converted"
+    for file in (file for file in files if file.name != CONVERSION_RECORD):
+        if isinstance(marks := record.get("files"), dict):
+            ours = file.is_file() and marks.get(file.name) == _mark(file)
+        else:  # A record may have no list.
+            ours = file.name in ("config.json", INDEX, *TEXT_FILES, *LICENCES) or bool(_SHARD.fullmatch(file.name))
+        if not ours:
+            return f"holds {file.name}, which was added or changed after the conversion"
+    return None
 
 
 class Staging:
@@ -47,7 +76,10 @@ class Staging:
             if not source.revision and os.path.isdir(os.path.expanduser(source.name))
             else source.name
         )
-        record = {"source": name, "revision": source.revision, "settings": settings, "report": report}
+        record: dict[str, Any] = {"source": name, "revision": source.revision, "settings": settings, "report": report}
+        record["files"] = {
+            file.name.replace(_PENDING_CONFIG, "config.json"): _mark(file) for file in self.folder.iterdir()
+        }
         self._write(CONVERSION_RECORD, {"format_version": CONVERSION_VERSION, "converter": __version__, **record})
 
     def _write(self, name: str, values: dict[str, Any]) -> None:
@@ -63,6 +95,8 @@ def check_destination(out: Path, force: bool, inputs: Iterable[Path] = ()) -> No
             raise InputError(f"{out} is or holds {kept}, which is never replaced. Choose another output folder.")
     if not out.is_dir():
         raise InputError(f"{out} is a file. Choose a folder for the output.")
+    if why := _foreign_part(out):
+        raise InputError(f"{out} {why}, so it is never replaced. Choose a new folder, such as {out}-new.")
     if not force:
         raise InputError(f"{out} already exists. Choose another folder, or pass --force to replace it.")
 
@@ -98,7 +132,7 @@ def staged(out: Path, force: bool, size: int) -> Iterator[Staging]:
         if old.exists() and not out.exists():
             old.rename(out)  # The last run was killed between its two renames.
         try:
-            for leftover in list(work.iterdir()):
+            for leftover in filter(Path.exists, (new, old)):
                 shutil.rmtree(leftover)
             if size + _SPARE_BYTES > (free := shutil.disk_usage(work).free):
                 raise InputError(
@@ -117,4 +151,7 @@ def staged(out: Path, force: bool, size: int) -> Iterator[Staging]:
         finally:
             if old.exists() and not out.exists():
                 old.rename(out)
-            shutil.rmtree(work, ignore_errors=True)
+            for folder in (new, old):
+                shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):
+                work.rmdir()

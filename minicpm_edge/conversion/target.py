@@ -11,8 +11,8 @@ from minicpm_edge.checkpoint.shapes import is_matrix
 from minicpm_edge.checkpoint.sources import ADAPTER_FILES, ModelSource, locate
 from minicpm_edge.conversion.fidelity import compare
 from minicpm_edge.conversion.job import Job
-from minicpm_edge.conversion.origins import TEXT_FILES, Origin, OwnFormat, fetched
-from minicpm_edge.conversion.staging import LICENCES, check_destination, staged, without_quantization
+from minicpm_edge.conversion.origins import Origin, OwnFormat, fetched
+from minicpm_edge.conversion.staging import LICENCES, TEXT_FILES, check_destination, staged, without_quantization
 from minicpm_edge.conversion.writing import PackingPlan, planned_bytes, quantization_of, write_weights
 from minicpm_edge.errors import InputError
 from minicpm_edge.files import read_model_text

@@ -11,6 +11,7 @@ from minicpm_edge.errors import Error, ModelError
 from minicpm_edge.events import Memory
 from minicpm_edge.runtime.admission import Admission
 from minicpm_edge.runtime.generation import Generation
+from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.runtime.resident import Resident, clear_memory
 from minicpm_edge.runtime.threads import MLX_THREAD, without_locals
 
@@ -55,6 +56,11 @@ class Batcher:
         self._end_those_over()
         if not self.admission.generations:
             self._rest()
+
+    def drop(self, owner: Owner) -> None:
+        self.recent = RecentReplies()
+        if self.loaded:
+            self.loaded.pool.drop(lambda other: isinstance(other, Owner) and other.is_same_chat(owner))
 
     def forget(self) -> None:
         """For benchmarks: the next request finds nothing warm, and no earlier reply to copy from."""

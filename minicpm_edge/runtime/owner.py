@@ -13,3 +13,6 @@ class Owner:
     window: Window = field(default_factory=Window)
     name: str = field(default_factory=lambda: secrets.token_hex(8))
     files: list[str] = field(default_factory=list)  # where it is saved, so that deleting one can find what it used
+
+    def is_same_chat(self, other: "Owner") -> bool:
+        return other is self or not set(self.files).isdisjoint(other.files)

@@ -1,6 +1,6 @@
 """Warm contexts under one byte budget. Reuse is decided on token ids, never on text."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from minicpm_edge.decoding.context import Context
@@ -80,6 +80,9 @@ class Pool:
         budget = self._budget - max(0, in_use - self.bytes_for(_GRACE_ROWS))
         while self.idle and (self.nbytes > budget or len(self.idle) > _MAX_CONTEXTS):
             self._floor = self.idle.pop(min(self.idle, key=lambda context: self.idle[context].worth)).worth
+
+    def drop(self, is_doomed: Callable[[Hashable], bool]) -> None:
+        self.idle = {context: entry for context, entry in self.idle.items() if not is_doomed(entry.owner)}
 
     def clear(self) -> None:
         self.idle.clear()

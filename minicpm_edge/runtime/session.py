@@ -13,6 +13,7 @@ from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
 from minicpm_edge.runtime.batcher import Batcher
 from minicpm_edge.runtime.channel import Channel, cancelled_reply
 from minicpm_edge.runtime.generation import Generation
+from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
 from minicpm_edge.runtime.prompter import Prompter
 from minicpm_edge.runtime.request import Question
@@ -78,6 +79,14 @@ class Session:
             generation.channel.finish(cancelled_reply())
         else:
             self._batcher.add(generation)
+
+    def forget(self, owner: Owner) -> None:
+        """Drop all that is cached for a chat, and for others that were opened from the same files."""
+        self.prompter.transcripts.clear()
+        self.inside(lambda batcher: batcher.drop(owner))
+        if folder := self.cache_folder:
+            # On the thread that writes, and so after whatever of the chat waits to be written.
+            DISK_THREAD.call(lambda: folder.forget({owner.name}.union(*map(folder.owners_of, owner.files))))
 
     def memory(self) -> Memory:
         return self.inside(Batcher.memory)

@@ -39,10 +39,14 @@ class Server(uvicorn.Server):
     def __init__(self, listener: socket.socket, service: Service, origins: Sequence[str], api_key: str | None) -> None:
         host, port = listener.getsockname()[:2]
         address = ipaddress.ip_address(host)
-        self.on_loopback = address.is_loopback
+        if not (address.is_loopback or api_key):
+            raise InputError(
+                f"Anyone who can reach {host} could use the model, so it needs a key. "
+                "Set MINICPM_EDGE_API_KEY, or pass --api-key."
+            )
         shown = "127.0.0.1" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
         self.url = f"http://{shown}:{port}"
-        app = build_app(service, Guards(self.on_loopback, [origin.rstrip("/") for origin in origins], api_key))
+        app = build_app(service, Guards(address.is_loopback, [origin.rstrip("/") for origin in origins], api_key))
         quiet: dict[str, Any] = {
             "log_config": None,
             "log_level": "critical",

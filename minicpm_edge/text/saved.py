@@ -1,47 +1,110 @@
 """The file format of a saved chat."""
 
+import hashlib
 import json
 import os
 from typing import Any, NamedTuple
 
-from minicpm_edge.errors import InputError
-from minicpm_edge.files import MAX_JSON_BYTES, human_size, read_json, write_atomically
+from minicpm_edge.errors import FileChangedError, InputError
+from minicpm_edge.files import MAX_JSON_BYTES, decode, human_size, parse_json, read_bytes
+from minicpm_edge.saving import replacing, write_atomically
 from minicpm_edge.text.messages import Message, entries_of
 
 FORMAT, VERSION = "minicpm-edge-chat", 1
+_OUR_KEYS = ("model", "metadata", "spellings", "left_out", "max_context")
+# In another tool's file, whose own keys may have the same names, ours go under this one.
+_GUEST = "minicpm_edge"
+_WAY_OUT = "Pass a saved chat, or a list of messages."
 
 
 class SavedChat(NamedTuple):
     messages: list[Message]
-    extras: dict[str, Any]  # the file's other keys, none of which is needed to go on
+    extras: dict[str, Any]  # our other keys, none of which is needed to go on
 
 
-def save_chat(path: str | os.PathLike[str], chat: SavedChat) -> None:
-    """What could not be opened again must not replace what can."""
-    entries = entries_of(chat.messages)
-    try:
-        saved = {"format": FORMAT, "version": VERSION, **chat.extras, "messages": [entry.given for entry in entries]}
-        text = json.dumps(saved, ensure_ascii=False, indent=1) + "\n"
-    except (TypeError, ValueError) as cause:
-        raise InputError(f"Cannot save {path}: {cause}. Keep only JSON values in the messages.") from None
-    if len(text.encode(errors="backslashreplace")) > MAX_JSON_BYTES:
-        raise InputError(f"Cannot save {path}: a chat may have {human_size(MAX_JSON_BYTES)} at most. Remove old turns.")
-    write_atomically(path, text)
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+def _is_ours(whole: Any) -> bool:
+    return isinstance(whole, dict) and whole.get("format") == FORMAT
+
+
+def _parse(data: bytes, path: object) -> dict[str, Any]:
+    """The file's object. A bare list of messages counts as one with nothing else."""
+    whole = parse_json(decode(data, str(path)), path, _WAY_OUT)
+    if _is_ours(whole) and whole.get("version") != VERSION:
+        raise InputError(f"{path} is a chat of format version {whole.get('version')!r}. Upgrade minicpm-edge.")
+    whole = whole if isinstance(whole, dict) else {"messages": whole}
+    if not isinstance(whole.get("messages"), list):
+        raise InputError(f"{path} holds no list of messages. {_WAY_OUT}")
+    return whole
+
+
+def _laid_out(chat: SavedChat, before: dict[str, Any]) -> dict[str, Any]:
+    """With every key of the file that is not ours to change."""
+    messages = [entry.given for entry in entries_of(chat.messages)]
+    if _is_ours(before) or before.keys() <= {"messages"}:
+        others = {key: value for key, value in before.items() if key not in (*_OUR_KEYS, "messages")}
+        return {"format": FORMAT, "version": VERSION} | others | chat.extras | {"messages": messages}
+    if before.get("system"):
+        apart = messages.pop(0)["content"] if messages and messages[0].get("role") == "system" else ""
+        before = before | {"system": apart}
+    return before | {"messages": messages, _GUEST: chat.extras}
+
+
+class ChatFile:
+    """A chat's file, and the version of it that was last read or written."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = path
+        self._seen: bytes | None = None
+        self._around: dict[str, Any] = {}  # that version, without its messages
+
+    def read(self) -> SavedChat:
+        """Ours, or another tool's list of messages, bare or under the key `messages`."""
+        whole = _parse(data := read_bytes(self._path, MAX_JSON_BYTES), self._path)
+        messages, extras = whole["messages"], whole if _is_ours(whole) else whole.get(_GUEST)
+        if not _is_ours(whole) and whole.get("system"):  # Anthropic's requests keep it apart.
+            messages.insert(0, {"role": "system", "content": whole["system"]})
+        try:
+            entries_of(messages)
+        except InputError as error:
+            raise InputError(f"In {self._path}: {error}") from None
+        self._seen, self._around = _digest(data), whole | {"messages": None}
+        ours = {key: extras[key] for key in _OUR_KEYS if key in extras} if isinstance(extras, dict) else {}
+        return SavedChat(messages, ours)
+
+    def write(self, chat: SavedChat, replace: bool) -> None:
+        """What could not be opened again must not replace what can."""
+        path, whole = self._path, _laid_out(chat, self._around)
+        try:
+            data = (json.dumps(whole, ensure_ascii=False, indent=1) + "\n").encode(errors="backslashreplace")
+        except (TypeError, ValueError) as cause:
+            raise InputError(f"Cannot save {path}: {cause}. Keep only JSON values in the messages.") from None
+        if len(data) > MAX_JSON_BYTES:
+            limit = human_size(MAX_JSON_BYTES)
+            raise InputError(f"Cannot save {path}: a chat may have {limit} at most. Remove old turns.")
+        with replacing(path) as present:
+            if present and _digest(present) != self._seen:
+                self._check_unread(present, replace)
+            write_atomically(path, data)
+        self._seen = _digest(data)
+
+    def _check_unread(self, present: bytes, replace: bool) -> None:
+        if self._seen is not None or not replace:
+            raise FileChangedError(
+                f"{self._path} was written by something else meanwhile, so it is left alone. Save to another path."
+            )
+        try:
+            replaceable = _is_ours(_parse(present, self._path))
+        except InputError:
+            replaceable = False
+        if not replaceable:
+            raise InputError(
+                f"{self._path} exists and is not a chat of ours, so it is left alone. Choose another path."
+            )
 
 
 def read_chat(path: str | os.PathLike[str]) -> SavedChat:
-    """Ours, or another tool's list of messages, bare or under the key `messages`."""
-    saved: Any = read_json(path, "Pass a saved chat, or a list of messages.")
-    extras = saved if isinstance(saved, dict) else {}
-    messages = extras.pop("messages", saved)
-    if extras.get("format") == FORMAT and extras.get("version") != VERSION:
-        raise InputError(f"{path} is a chat of format version {extras.get('version')!r}. Upgrade minicpm-edge.")
-    if not isinstance(messages, list):
-        raise InputError(f"{path} holds no list of messages. Pass a saved chat, or a list of messages.")
-    if extras.get("format") != FORMAT and extras.get("system"):  # Anthropic's requests keep it apart.
-        messages.insert(0, {"role": "system", "content": extras["system"]})
-    try:
-        entries_of(messages)
-    except InputError as error:
-        raise InputError(f"In {path}: {error}") from None
-    return SavedChat(messages, extras if extras.get("format") == FORMAT else {})
+    return ChatFile(path).read()

@@ -56,6 +56,10 @@ class Transcripts:
         self._recent: OrderedDict[int, _Transcript] = OrderedDict()
         self._spellings: OrderedDict[str, _Spelling] = OrderedDict()
 
+    def clear(self) -> None:
+        """The replies' spellings stay, since other chats need theirs to find their caches."""
+        self._recent.clear()
+
     def note_reply(self, before: Message, reply: Message, think: bool, ids: Sequence[int]) -> None:
         _remember(self._spellings, _key(before, reply), _Spelling(think, array("I", ids)), _MAX_SPELLINGS)
 

@@ -47,7 +47,7 @@ def test_a_turn_is_drawn_summed_up_and_saved_privately(chat, greeter, tmp_path):
     terminal.child.send(CTRL_D)
     assert terminal.exit_code() == 0
     files = [tmp_path / "data", *(tmp_path / "data").rglob("*")]
-    assert len(files) == 4
+    assert sorted(path.suffix for path in files) == ["", "", ".json", ".typed"]
     assert not any(path.stat().st_mode & 0o077 for path in files)
 
 

@@ -9,7 +9,6 @@ import pytest
 
 from minicpm_edge import InputError
 from minicpm_edge.cli.settings import Settings
-from minicpm_edge.files import MAX_TEXT_BYTES, read_text
 from tests.terminal import COMMAND, Terminal, run
 
 
@@ -76,24 +75,6 @@ def test_no_color(scripted, monkeypatch):
 def test_wrong_usage_exits_with_2():
     assert "no prompt" in run("run", code=2).stderr
     assert "--top-p must be" in run("run", "--top-p", "2", "Go", code=2).stderr
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_text_files_are_read_as_people_save_them(tmp_path, encoding, newline):
-    (tmp_path / "f").write_text("café 茶\nsecond line\n", encoding=encoding, newline=newline)
-    assert read_text(tmp_path / "f") == "café 茶\nsecond line\n"
-
-
-@pytest.mark.parametrize(
-    ("data", "complaint"),
-    [(b"\x89PNG\r\n\0\0\0\rIHDR", "binary"), (b"x" * (MAX_TEXT_BYTES + 1), "4.0 MB")],
-    ids=["binary", "large"],
-)
-def test_other_files_are_refused_by_name(tmp_path, data, complaint):
-    (tmp_path / "notes").write_bytes(data)
-    with pytest.raises(InputError, match=f"notes .*{complaint}"):
-        read_text(tmp_path / "notes")
 
 
 def test_flags_win_over_the_settings_file(tmp_path):

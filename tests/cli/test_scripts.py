@@ -10,21 +10,14 @@ import time
 
 import pytest
 
-from minicpm_edge.files import read_lines, read_text
-from tests.pairs import scripted_pair
 from tests.terminal import COMMAND, Terminal, run
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
 
-@pytest.fixture(scope="module")
-def yes(tmp_path_factory):
-    return scripted_pair(tmp_path_factory.mktemp("yes"), ["Yes", "."])
-
-
 def test_each_answers_in_order_and_a_bad_line_is_an_error_in_its_place(babbler, engine, tmp_path):
     (tmp_path / "a.txt").write_text("Rules")
-    lines = ['{"id": "a", "prompt": "One", "max_tokens": 40}', "", "{broken", "二", "x" * 40_000, '{"text": "Three"}']
+    lines = ['{"id": "a", "prompt": "One", "max_tokens": 40}', "", '{"broken', "二", "x" * 40_000, '{"text": "Three"}']
     flags = [
         "--each",
         "--json",
@@ -146,26 +139,7 @@ def test_the_chat_answers_and_warns_on_a_full_disk(yes):
     terminal = Terminal([sys.executable, "-B", "-c", limit, *yes.flags, "--schedule", "off"], columns=200)
     printed = terminal.enter("A line of some length")
     terminal.child.close(force=True)
-    assert all(part in printed for part in ("Yes.", "not being kept", "not saved"))
-
-
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [
-        ("gbk", "今天下午三点在会议室开会，请大家准时参加，并带上上个月的工作报告。\n"),
-        ("big5", "今天下午三點在會議室開會，請大家準時參加，並帶上上個月的工作報告。\n"),
-        ("shift_jis", "今日の午後三時に会議室で打ち合わせがあります。資料を持ってきてください。\n"),
-        ("cp1252", "Le café coûte 3 € – c’est très cher pour un élève, n’est-ce pas ?\n"),
-        ("utf-16-le", "会议纪要\n时间：2024年3月5日\n地点：一号会议室\n我们讨论了下一步的计划，并决定最近开始实施。\n"),
-        ("utf-8", "\x1b[31mERROR\x1b[0m disk full\n" * 5),
-        ("utf-8", "plain words, +and- ~{more~}\n" * 9000 + "café\n"),
-    ],
-    ids=lambda value: value[:9],
-)
-def test_files_in_other_encodings_are_read_as_written(tmp_path, encoding, text):
-    (tmp_path / "f").write_text(text, encoding=encoding)
-    with open(tmp_path / "f") as file:
-        assert (read_text(tmp_path / "f"), list(read_lines(file.fileno(), "f"))) == (text, text.splitlines())
+    assert all(part in printed for part in ("Yes.", "not saved"))
 
 
 @pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])

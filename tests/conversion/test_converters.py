@@ -116,13 +116,11 @@ def test_a_converter_loads_the_blas_ahead_of_mlx():
 def test_nothing_is_replaced_unasked_and_the_source_never(babbler, tmp_path):
     source, out = babbler.copy(tmp_path / "models").draft, tmp_path / "out"
     (tmp_path / "link").symlink_to(source)
-    out.mkdir()
-    (out / "mine").touch()
+    convert(draft, source, out)
     assert "--force" in run(source, out, command=[sys.executable, "-m", "convert.draft"], code=1).stderr
     for taken in (source, source.parent, tmp_path / "link"):
         with pytest.raises(Error, match="never replaced"):
             convert(draft, source, taken, "--force")
-    assert (out / "mine").exists()
     convert(draft, source, out, "--force")
     assert sorted(os.listdir(out)) == ["config.json", "conversion.json", "model.safetensors"]
 

@@ -128,8 +128,8 @@ def test_a_saved_chat_resumes_warm_and_deleting_it_spares_what_others_use(script
             chat = engine.chat(system="Shared. " * 40)
             first[name] = chat.send(name * 200).stats.prompt_tokens
             chat.save(tmp_path / name)
-    CacheFolder(folder).forget_chat(tmp_path / "a")
     with pair.load(prompt_cache=folder) as engine:
+        engine.load_chat(tmp_path / "a").forget()
         a, b = (engine.load_chat(tmp_path / name).send("More").stats.cached_tokens for name in "ab")
     assert (320 < a < 350, b) == (True, first["b"] + 2)
 

@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 from minicpm_edge.checkpoint.formats.safetensors import shard_names
 from minicpm_edge.errors import ModelError
-from minicpm_edge.files import write_atomically
+from minicpm_edge.saving import write_atomically
 
 
 class CachedRepo:

@@ -10,7 +10,7 @@ from minicpm_edge import Chat, Error, InputError, Reply
 from minicpm_edge.cli.attachments import compose, decompose
 from minicpm_edge.cli.background import BackgroundLoad
 from minicpm_edge.cli.console import say
-from minicpm_edge.cli.history import History, modified
+from minicpm_edge.cli.history import History
 from minicpm_edge.cli.render.playback import play, summary
 from minicpm_edge.cli.render.views import open_view
 from minicpm_edge.cli.settings import Settings
@@ -23,7 +23,7 @@ Message = dict[str, Any]
 
 class Conversation:
     def __init__(self, load: BackgroundLoad, settings: Settings, history: History | None) -> None:
-        self.load, self.options, self._settings, self._history = load, settings.asking, settings, history
+        self.load, self.options, self.settings, self._history = load, settings.asking, settings, history
         self.attachments: list[str] = []
         self.handed_back = ""  # what the next prompt starts with
         self.last_reply: Reply | None = None
@@ -31,7 +31,8 @@ class Conversation:
         self._chat: Chat | None = None
         self._source: Path | None = None
         self._path: Path | None = None
-        self._saved_at = 0
+        self._as_read: list[Message] = []
+        self._typed: list[str] = []  # lines that are not on disk yet
         self._making = threading.RLock()  # The thread that loads the engine may be the first to need the chat.
 
     @property
@@ -40,6 +41,8 @@ class Conversation:
         with self._making:
             if self._chat is None:
                 self._chat = engine.load_chat(self._source) if self._source else engine.chat()
+                if self._chat.messages != self._as_read:  # Another terminal went on with it while the model loaded.
+                    self._path = None
                 self._chat.messages = self._messages
             return self._chat
 
@@ -59,10 +62,23 @@ class Conversation:
     def start(self, source: Path | None, in_history: bool = False) -> None:
         """Turn to the chat in a file, or to a new one. The one before stays in the history, under its own id."""
         messages = read_chat(source).messages if source else self.system_messages
+        self.close()
         with self._making:
             self._chat, self._messages, self._source, self.attachments = None, messages, source, []
-        self._path = source if in_history else None
-        self._saved_at = modified(self._path)
+            self._path, self._as_read, self._typed = source if in_history else None, list(messages), []
+
+    def close(self) -> None:
+        """A chat that was never saved cannot be deleted, so nothing of it may stay."""
+        with self._making:
+            if self._chat and not (self._path or self._source):
+                self._chat.forget()
+
+    def note_typed(self, line: str) -> None:
+        """Once it has taken effect, so that it is kept with the chat that it went into."""
+        self._typed.append(line)
+        if self._history and self._path:
+            self._history.keep_typed(self._path, self._typed)
+            self._typed = []
 
     def warm(self) -> None:
         """Have the model read what there is so far, while the user types."""
@@ -76,9 +92,8 @@ class Conversation:
 
     def save(self) -> None:
         if self._history and (self._path or len(self.messages) > len(self.system_messages)):
-            self.chat.metadata["settings"] = self._settings.to_remember()
-            if path := self._history.save(self.chat, "chats", self._path, self._saved_at):
-                self._path, self._saved_at = path, modified(path)
+            self.chat.metadata["settings"] = self.settings.to_remember()
+            self._path = self._history.save(self.chat, "chats", self._path) or self._path
 
     def ask(self, text: str) -> None:
         # Attachments that did not fit must not block every later message.
@@ -95,9 +110,9 @@ class Conversation:
     def ask_again(self, changed: str | None = None) -> None:
         """The last turn stays as it was if this fails."""
         before = list(self.messages)
-        question = self.chat.undo()[:1]
+        question = dict(self.chat.undo()[0])  # A copy, so that it is asked with the options now in force.
         try:
-            self._answer(question if changed is None else [{"role": "user", "content": changed}])
+            self._answer([question if changed is None else {"role": "user", "content": changed}])
         except BaseException:
             self.messages[:] = before
             raise

@@ -1,16 +1,30 @@
 """A chat as Markdown, for reading."""
 
 import json
+import zlib
 from typing import Any
 
+from minicpm_edge.saving import Output
 from minicpm_edge.text.history import for_template
 
-MARK = "<!-- A chat saved by minicpm-edge -->"
 _SPEAKERS = {"system": "System", "user": "You", "assistant": "Assistant", "tool": "Tool"}
 
 
-def as_markdown(messages: list[dict[str, Any]]) -> str:
-    parts = [MARK]
+def _mark(body: bytes) -> bytes:
+    """The first line. With it, a file that its owner has since edited is told from one that may be replaced."""
+    return b"<!-- A chat saved by minicpm-edge, %08x -->" % zlib.crc32(body)
+
+
+def _is_unedited(data: bytes) -> bool:
+    first, _, body = data.partition(b"\n\n")
+    return first == _mark(body)
+
+
+MARKDOWN_FILE = Output("a chat as /save left it", _is_unedited, mode=0o600)
+
+
+def as_markdown(messages: list[dict[str, Any]]) -> bytes:
+    parts = []
     for message in for_template(messages):
         parts.append(f"## {_SPEAKERS[message['role']]}")
         parts.append("\n".join(f"> {line}".rstrip() for line in message.get("reasoning_content", "").splitlines()))
@@ -19,4 +33,5 @@ def as_markdown(messages: list[dict[str, Any]]) -> str:
         parts.append(message["content"].strip("\n") + "\n```" * open_fence)
         calls = [call["function"] for call in message.get("tool_calls", ())]
         parts += [f"    {call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    body = ("\n\n".join(filter(None, parts)) + "\n").encode()
+    return _mark(body) + b"\n\n" + body

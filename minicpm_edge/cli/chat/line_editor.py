@@ -1,20 +1,18 @@
 """Typing: history, search, several lines, pasting and completion."""
 
 import re
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import has_selection, is_searching
-from prompt_toolkit.history import FileHistory, InMemoryHistory
+from prompt_toolkit.history import InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
 from minicpm_edge.cli.chat.setting import SETTABLE
 from minicpm_edge.cli.chat.slash import COMMANDS
-from minicpm_edge.cli.console import say
 
 # The last character as a person sees it: a flag, or a base with its modifiers and whatever is joined to it.
 _MODIFIERS = "[\u0300-\u036f\u20e3\u3099\u309a\ufe0e\ufe0f\U0001f3fb-\U0001f3ff\U000e0020-\U000e007f]*"
@@ -68,33 +66,13 @@ def _keys() -> KeyBindings:
     return keys
 
 
-class _TypedHistory(FileHistory):
-    """A file that cannot be read or written costs only the recall of what was typed."""
-
-    failure: OSError | None = None
-
-    def load_history_strings(self) -> Iterable[str]:
-        try:
-            return list(super().load_history_strings())
-        except OSError:
-            return []
-
-    def store_string(self, string: str) -> None:
-        try:
-            Path(str(self.filename)).touch(mode=0o600)
-            super().store_string(string)
-        except (OSError, UnicodeError) as error:
-            self.failure = error if isinstance(error, OSError) else None
-
-
 class LineEditor:
-    def __init__(self, history: Path | None) -> None:
-        self._warned = False
+    def __init__(self, typed_before: Sequence[str]) -> None:
         self._session: PromptSession[str] = PromptSession(
             [("bold", ">>> ")],
             multiline=True,
             prompt_continuation="... ",
-            history=_TypedHistory(history) if history else InMemoryHistory(),
+            history=InMemoryHistory(typed_before),
             completer=_Completer(),
             complete_while_typing=False,
             reserve_space_for_menu=4,
@@ -105,8 +83,4 @@ class LineEditor:
 
     def read(self, start: str) -> str:
         """Raises EOFError on Ctrl-D."""
-        line, history = self._session.prompt(default=start), self._session.history
-        if isinstance(history, _TypedHistory) and history.failure and not self._warned:
-            self._warned = True
-            say(f"What you type is not being kept in {history.filename!s}: {history.failure.strerror}.", "yellow")
-        return line
+        return self._session.prompt(default=start)

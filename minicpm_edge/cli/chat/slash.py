@@ -1,6 +1,5 @@
 """The chat's commands. Each takes the rest of its line, and returns what to tell the user."""
 
-import glob
 import os
 import re
 import shlex
@@ -12,15 +11,15 @@ from typing import Any, NamedTuple
 import click
 
 from minicpm_edge import InputError
-from minicpm_edge.cli.attachments import attachment, compose, name_of
+from minicpm_edge.cli.attachments import attachment, compose, decompose, expand, name_of, names_for
 from minicpm_edge.cli.chat import clipboard
 from minicpm_edge.cli.chat.conversation import Conversation
-from minicpm_edge.cli.chat.export import MARK, as_markdown
+from minicpm_edge.cli.chat.export import MARKDOWN_FILE, as_markdown
 from minicpm_edge.cli.chat.setting import change, in_force, set_option
-from minicpm_edge.files import MAX_JSON_BYTES, read_text, write_atomically
+from minicpm_edge.cli.flags import from_text
 from minicpm_edge.options import suggest
 from minicpm_edge.text.history import for_template
-from minicpm_edge.text.saved import read_chat
+from minicpm_edge.text.messages import entries_of
 
 _KEYS = """
 Enter sends. Alt-Enter, or \\ and then Enter, starts a new line.
@@ -56,7 +55,7 @@ def _clear(talk: Conversation, argument: str) -> str:
 
 def _system(talk: Conversation, argument: str) -> str:
     if argument:
-        talk.set_system("" if argument == "none" else argument)
+        talk.set_system("" if argument == "none" else from_text("system", argument))
         talk.save()
         talk.warm()
     prompt = for_template(talk.system_messages)
@@ -98,11 +97,12 @@ def _edit(talk: Conversation, argument: str) -> str:
 def _undo(talk: Conversation, argument: str) -> str:
     if not re.fullmatch("|[1-9][0-9]{0,5}", argument):
         raise InputError(f"{argument!r} is not a number of turns. Give one, such as /undo 2.")
-    attached, text = talk.last_question("undo")
-    turns = sum(message["role"] == "user" for message in for_template(talk.messages))
-    for _ in range(count := min(int(argument or 1), turns)):
-        attached, text = talk.last_question("undo")
-        talk.chat.undo()
+    entries = entries_of(talk.messages)
+    starts = [at for at, entry in enumerate(entries) if entry.is_question][-int(argument or 1) :]
+    if not (count := len(starts)):
+        raise InputError("There is nothing to undo: the chat has no turns yet.")
+    attached, text = decompose(entries[starts[0]].pieces[0].message["content"])
+    del talk.messages[starts[0] :]
     talk.save()
     said = "The last turn is removed." if count == 1 else f"The last {count} turns are removed."
     if not sys.stdin.isatty():
@@ -122,11 +122,7 @@ def _paths(argument: str) -> list[str]:
         words = [argument] if os.path.exists(os.path.expanduser(argument)) else shlex.split(argument)
     except ValueError:
         words = [argument]
-    paths = []
-    for word in map(os.path.expanduser, words):
-        matched = [] if os.path.exists(word) else sorted(filter(os.path.isfile, glob.glob(word, recursive=True)))
-        paths += matched or [word]
-    return list(dict.fromkeys(paths))
+    return expand(words)
 
 
 def _file(talk: Conversation, argument: str) -> str:
@@ -135,8 +131,9 @@ def _file(talk: Conversation, argument: str) -> str:
         return _attached(talk)
     engine, added, lines = talk.load.engine, [], []
     total = sum(len(engine.tokenize(text)) for text in talk.attachments)
-    for path in _paths(argument):
-        added.append(attachment(path))
+    paths = _paths(argument)
+    for path, name in zip(paths, names_for(paths, list(map(name_of, talk.attachments))), strict=True):
+        added.append(attachment(path, name, talk.settings.encoding))
         tokens = engine.count_tokens(added[-1])
         if (total := total + tokens) >= engine.info.max_context:
             raise InputError(
@@ -158,15 +155,10 @@ def _copy(talk: Conversation, argument: str) -> str:
 
 def _save(talk: Conversation, argument: str) -> str:
     path = _path(argument)
-    markdown = path.lower().endswith((".md", ".markdown"))
-    if os.path.exists(path):
-        try:
-            ours = read_text(path, MAX_JSON_BYTES).startswith(MARK) if markdown else bool(read_chat(path))
-        except InputError:
-            ours = False
-        if not ours:
-            raise InputError(f"{path} exists and is not a chat, so it is left alone. Choose another path.")
-    write_atomically(path, as_markdown(talk.messages)) if markdown else talk.chat.save(path)
+    if path.lower().endswith((".md", ".markdown")):
+        MARKDOWN_FILE.write(Path(path), as_markdown(talk.messages))
+    else:
+        talk.chat.save(path)
     return f"Saved to {path}."
 
 
@@ -205,7 +197,7 @@ class Command(NamedTuple):
 COMMANDS = {
     "/help": Command(_help, "", "Show this"),
     "/clear": Command(_clear, "", "Start a new chat, and keep the system prompt"),
-    "/system": Command(_system, "[TEXT]", "Show or set the system prompt; none removes it"),
+    "/system": Command(_system, "[TEXT]", "Show or set the system prompt, or read it from a file; none removes it"),
     "/think": Command(_think, "[on|off]", "Reason before answering"),
     "/draft": Command(_draft, "[on|off]", "Switch speculation"),
     "/set": Command(set_option, "[NAME VALUE]", "Show or change settings; default resets one"),

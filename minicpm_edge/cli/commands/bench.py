@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -13,7 +13,6 @@ from minicpm_edge import Error, InputError
 from minicpm_edge.cli.console import console, printable, progress_bar, say
 from minicpm_edge.cli.flags import flags
 from minicpm_edge.cli.settings import Settings
-from minicpm_edge.files import write_atomically
 from minicpm_edge.options import LOADING
 
 if TYPE_CHECKING:
@@ -89,22 +88,20 @@ def _run(benchmark: "Benchmark") -> int:
 
 def _report(result: "Result", as_json: bool, markdown: bool, out: Path | None, picture: Path | None) -> None:
     from minicpm_edge.measure.benchmark.plot import plot
+    from minicpm_edge.measure.benchmark.results import RESULT_FILE
     from minicpm_edge.measure.benchmark.speculation_tables import speculation_tables
     from minicpm_edge.measure.benchmark.speed_tables import heading, speed_tables
 
-    # Files first, since a reader of stdout may hang up.
-    if out:
-        write_atomically(out, json.dumps(result.to_json()) + "\n", mode=0o644)
-    if picture:
-        plot(result, picture)
-    if as_json:
-        click.echo(json.dumps(result.to_json()))
-    _show(
-        heading(result),
-        speed_tables(result) + speculation_tables(result),
-        markdown,
-        sys.stderr if as_json else sys.stdout,
-    )
+    saved, tables = json.dumps(result.to_json()), speed_tables(result) + speculation_tables(result)
+    # Each is tried whatever becomes of the others: a disk may be full, and a reader of stdout may hang up.
+    with ExitStack() as outputs:
+        outputs.callback(_show, heading(result), tables, markdown, sys.stderr if as_json else sys.stdout)
+        if as_json:
+            outputs.callback(click.echo, saved)
+        if picture:
+            outputs.callback(plot, result, picture)
+        if out:
+            RESULT_FILE.write(out, saved + "\n")
 
 
 @click.command()
@@ -151,9 +148,8 @@ def bench(
     from minicpm_edge.measure.benchmark import plot, results, speed_tables
     from minicpm_edge.measure.benchmark.run import Benchmark, BenchmarkPlan
 
-    for path in filter(None, (out, picture)):
-        if not path.parent.is_dir():
-            raise InputError(f"Cannot write {path}: its folder does not exist. Create it first.")
+    if out:
+        results.RESULT_FILE.check(out)
     if picture:
         plot.check_can_plot(picture)
     try:

@@ -3,8 +3,8 @@
 import click
 
 from minicpm_edge.cli.console import printable
+from minicpm_edge.cli.history import History
 from minicpm_edge.files import human_size
-from minicpm_edge.runtime.prompt_cache.folder import CacheFolder, default_folder
 
 
 @click.command()
@@ -12,9 +12,12 @@ from minicpm_edge.runtime.prompt_cache.folder import CacheFolder, default_folder
 @click.option("--clear", is_flag=True, help="Delete all of it. It is made again as prompts are read.")
 def cache(action: str | None, clear: bool) -> None:
     """Show the size of the prompt cache, or clear it."""
-    folder = CacheFolder(default_folder())
-    before = folder.size()
+    history = History()
+    folders = history.caches(with_servers=True)
     if action or clear:
-        folder.remove(folder.names())
-        click.echo(f"Freed {human_size(before - folder.size())}.")
-    click.echo(printable(f"The prompt cache in {folder.path} holds {human_size(folder.size())}."))
+        before = sum(folder.size() for folder in folders)
+        history.clear_caches()
+        click.echo(f"Freed {human_size(before - sum(folder.size() for folder in folders))}.")
+    for folder in folders:
+        if folder is folders[0] or folder.size():
+            click.echo(printable(f"The prompt cache in {folder.path} holds {human_size(folder.size())}."))

@@ -14,21 +14,29 @@ from minicpm_edge.cli.chat.conversation import Conversation
 from minicpm_edge.cli.chat.slash import run_slash_command
 from minicpm_edge.cli.console import is_terminal, printable, say
 from minicpm_edge.cli.flags import flags
-from minicpm_edge.cli.history import History, complete_id, describe, remembered
+from minicpm_edge.cli.history import History
 from minicpm_edge.cli.render.views import open_view
+from minicpm_edge.cli.saved_chats import (
+    complete_id,
+    delete_saved,
+    describe,
+    list_and_delete_flags,
+    list_saved,
+    remembered,
+)
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.cli.stdio import piped_lines
-from minicpm_edge.options import ASKING, LOADING, SYSTEM
+from minicpm_edge.options import ASKING, ENCODING, HISTORY, LOADING, SYSTEM
 from minicpm_edge.text.history import for_template
 
 
-def _line_reader(history: History | None) -> Callable[[str], str]:
+def _line_reader(history: History | None, encoding: str | None) -> Callable[[str], str]:
     """Each call gives one message, or raises EOFError. Piped input is one message a line."""
     if sys.stdin.isatty():
         from minicpm_edge.cli.chat.line_editor import LineEditor
 
-        return LineEditor(history.typed if history else None).read
-    lines = piped_lines()
+        return LineEditor(history.typed() if history else []).read
+    lines = piped_lines(encoding)
 
     def next_line(start: str) -> str:
         line = next(lines, EOFError())
@@ -53,6 +61,7 @@ def _recall(talk: Conversation, path: Path) -> None:
 def _converse(talk: Conversation, read: Callable[[str], str]) -> int:
     code = 0
     while True:
+        line = ""
         try:
             start, talk.handed_back = talk.handed_back, ""
             line = read(start)
@@ -75,25 +84,23 @@ def _converse(talk: Conversation, read: Callable[[str], str]) -> int:
                 raise
             say(f"{error}\n", "red")
             code = 0 if sys.stdin.isatty() else 1
+        finally:
+            if line.strip() and sys.stdin.isatty():
+                talk.note_typed(line)
 
 
 @click.command()
 @click.argument("words", nargs=-1)
 @click.option("--continue", "-c", "last", is_flag=True, help="Resume the last chat, with its model and settings.")
 @click.option("--resume", metavar="ID", shell_complete=complete_id, help="Resume an older chat.")
-@click.option("--list", "listing", is_flag=True, help="List the saved chats, or those that hold all the WORDS.")
-@click.option(
-    "--delete", metavar="ID", shell_complete=complete_id, help="Delete a chat, and its part of the prompt cache."
-)
-@click.option("--no-history", is_flag=True, help="Write nothing to disk.")
-@flags(SYSTEM, ASKING, LOADING, without=("raw",))
+@list_and_delete_flags
+@flags(HISTORY, ENCODING, SYSTEM, ASKING, LOADING, without=("raw",))
 def chat(
     words: tuple[str, ...],
     last: bool,
     resume: str | None,
     listing: bool,
     delete: str | None,
-    no_history: bool,
     **given: Any,
 ) -> int:
     """Chat in the terminal. This is the default."""
@@ -101,25 +108,22 @@ def chat(
     if words and not listing:
         raise click.UsageError("Words go with --list. To ask one question, use `minicpm-edge run`.")
     if delete is not None:
-        doomed = history.find(delete)
-        history.delete(doomed)
-        say(f"Deleted {doomed.stem}.")
+        delete_saved(history, delete)
         return 0
     if listing:
-        for line in filter(None, (describe(saved, words) for saved in history.newest_first("chats"))):
-            click.echo(printable(line))
+        list_saved(history, "chats", words)
         return 0
     path = history.to_resume("chats", last, resume)
     settings = Settings(given, remembered(path))
-    settings.use_prompt_cache(not no_history)
-    kept = None if no_history else history
+    settings.loading["prompt_cache"] = history.cache_for(settings)
+    kept = history if settings.history else None
     try:
         history.create("chats") if kept else None
     except InputError as error:
         say(str(error), "yellow")
         kept = None
     with closing(BackgroundLoad(settings.loading)) as load:
-        read = _line_reader(kept)
+        read = _line_reader(kept, settings.encoding)
         load.wait_until_checked()
         talk = Conversation(load, settings, kept)
         talk.start(path, in_history=bool(path and path.parent.name == "chats"))
@@ -131,4 +135,5 @@ def chat(
             _recall(talk, path)
         elif sys.stdin.isatty():
             say("Type a message, or /help. Ctrl-D leaves.\n", dim=True)
-        return _converse(talk, read)
+        with closing(talk):
+            return _converse(talk, read)

@@ -13,6 +13,7 @@ import click
 from minicpm_edge import InputError, ModelError
 from minicpm_edge.cli.console import LoadDisplay, printable, progress_bar
 from minicpm_edge.cli.flags import complete_path, flags
+from minicpm_edge.cli.settings import Settings
 from minicpm_edge.files import human_size
 from minicpm_edge.options import SOURCE
 
@@ -52,7 +53,7 @@ def converter(only: str | None = None) -> click.Command:
     @click.option("--head-bits", type=_BITS, help="More bits for the head and the embedding.")
     @click.option("--adapter", shell_complete=complete_path, help="Merge this LoRA adapter in.")
     @click.option("--target", help="For a draft: its target, to report tokens a round before and after.")
-    @click.option("--force", is_flag=True, help="Replace OUT if it exists.")
+    @click.option("--force", is_flag=True, help="Replace OUT if it is an earlier conversion.")
     @click.option("--report/--no-report", default=True, help="Measure what the conversion cost.")
     @flags(SOURCE, without=("model", "draft", "adapter"))
     def convert(cache_dir: str | None, offline: bool | None, **given: Any) -> None:
@@ -60,7 +61,6 @@ def converter(only: str | None = None) -> click.Command:
 
         SOURCE is a folder, a hub id, a GGUF file, ollama:NAME, or a hub id and a quantization, as in owner/repo:Q4_K_M.
         """
-        from minicpm_edge.checkpoint.sources import HubSettings
         from minicpm_edge.conversion.draft import convert_draft
         from minicpm_edge.conversion.job import Job
         from minicpm_edge.conversion.origins import find
@@ -69,8 +69,9 @@ def converter(only: str | None = None) -> click.Command:
         from minicpm_edge.measure.workloads import built_in
         from minicpm_edge.models.config import DraftConfig
 
+        hub = Settings({"cache_dir": cache_dir, "offline": offline}).hub()
         with closing(Display()) as display:
-            job = Job(**given, onlooker=display, hub=HubSettings(cache_dir=cache_dir, offline=bool(offline)))
+            job = Job(**given, onlooker=display, hub=hub)
             check_destination(job.out, job.force, [Path(job.source)])
             source, origin = find(job)
             check_destination(job.out, job.force, origin.files)

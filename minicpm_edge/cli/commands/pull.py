@@ -17,12 +17,11 @@ from minicpm_edge.options import SOURCE
 def pull(name: str | None, **given: Any) -> None:
     """Fetch or update a model and its draft, and print their folders."""
     from minicpm_edge.checkpoint.pair import fetch_pair
-    from minicpm_edge.checkpoint.sources import HubSettings
 
     if name and given["model"]:
         raise click.UsageError("The model is named twice. Give MODEL or --model.")
-    wanted = Settings(given | {"model": name or given["model"]}).loading
-    hub = HubSettings(cache_dir=wanted.get("cache_dir"), offline=wanted.get("offline", False), refresh=True)
+    settings = Settings(given | {"model": name or given["model"]})
+    wanted, hub = settings.loading, settings.hub(refresh=True)
     with closing(LoadDisplay()) as display:
         pair = fetch_pair(
             wanted.get("model", "4bit"),

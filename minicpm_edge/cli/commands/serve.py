@@ -3,7 +3,7 @@
 import json
 import signal
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any
 
 import click
@@ -12,8 +12,9 @@ from minicpm_edge import Error
 from minicpm_edge.cli.background import BackgroundLoad
 from minicpm_edge.cli.console import say
 from minicpm_edge.cli.flags import Command, flags
+from minicpm_edge.cli.history import History
 from minicpm_edge.cli.settings import Settings
-from minicpm_edge.options import ASKING, LOADING, SYSTEM
+from minicpm_edge.options import ASKING, HISTORY, LOADING, SYSTEM
 
 # SGLang's flags: those that are ours by another name, those with only one value here, and those that change nothing.
 _ALIASES = {
@@ -59,7 +60,12 @@ def _example(url: str, keyed: bool) -> str:
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=30000, show_default=True, help="0 takes any that is free."
 )
-@click.option("--api-key", envvar="MINICPM_EDGE_API_KEY", show_envvar=True, help="Require this key.")
+@click.option(
+    "--api-key",
+    envvar="MINICPM_EDGE_API_KEY",
+    show_envvar=True,
+    help="Require this key. Beyond loopback, one is needed.",
+)
 @click.option("--allow-origin", "origins", multiple=True, help="Let web pages from this origin in. May be repeated.")
 @click.option("--served-model-name", help="The id in /v1/models.")
 @click.option(
@@ -73,8 +79,7 @@ def _example(url: str, keyed: bool) -> str:
 @click.option(
     "--idle-unload", type=click.FloatRange(0, 1e9), metavar="SECONDS", help="Give the memory back when idle this long."
 )
-@click.option("--no-history", is_flag=True, help="Write nothing to disk.")
-@flags(SYSTEM, ASKING, LOADING, without=("raw",))
+@flags(HISTORY, SYSTEM, ASKING, LOADING, without=("raw",))
 @_sglang_flags
 def serve(
     host: str,
@@ -84,7 +89,6 @@ def serve(
     served_model_name: str | None,
     max_queue: int,
     idle_unload: float | None,
-    no_history: bool,
     **given: Any,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs. It takes SGLang's flags too, and asking flags set the defaults."""
@@ -95,15 +99,14 @@ def serve(
         if (value := given.pop(f"sglang_{name}")) is not None:
             given[name] = LOADING[name].rule.check(flag, value)
     settings = Settings(given)
-    settings.use_prompt_cache(not no_history)
+    settings.loading["prompt_cache"] = History().cache_for(settings, serving=True)
     settings.asking.pop("raw", None)
     capacity = max_queue + settings.loading.get("max_concurrent", LOADING["max_concurrent"].default)
     service = Service(settings.asking, settings.system, served_model_name, capacity, idle_unload, say)
     failures: list[BaseException] = []
-    with closing(listen(host, port)) as listener, closing(BackgroundLoad(settings.loading)) as load:
-        server = Server(listener, service, origins, api_key)
-        if not (server.on_loopback or api_key):
-            say(f"Warning: anyone who can reach {host} can use the model. Set --api-key to prevent that.", "yellow")
+    with ExitStack() as stack:
+        server = Server(stack.enter_context(listen(host, port)), service, origins, api_key)
+        load = stack.enter_context(closing(BackgroundLoad(settings.loading)))
 
         def loaded() -> None:
             try:

@@ -1,6 +1,7 @@
 """A benchmark's result as a picture. It needs the `plot` extra."""
 
 import importlib.util
+import io
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,8 +11,11 @@ from minicpm_edge.errors import InputError
 from minicpm_edge.measure.benchmark.results import Result
 from minicpm_edge.measure.benchmark.speed_tables import ARMS, decode_rate, heading, values_of
 from minicpm_edge.measure.benchmark.statistics import Estimate, estimate
+from minicpm_edge.saving import Output
 
 _SUFFIXES = (".png", ".svg", ".pdf")
+_CREATOR = "minicpm-edge bench"
+_PICTURE = Output(f"a picture from `{_CREATOR}`", lambda data: _CREATOR.encode() in data)
 
 
 def check_can_plot(path: Path) -> None:
@@ -19,6 +23,7 @@ def check_can_plot(path: Path) -> None:
         raise InputError(f"{path} is not a kind of picture that can be drawn. End its name in {', '.join(_SUFFIXES)}.")
     if not importlib.util.find_spec("matplotlib"):
         raise InputError("--plot needs matplotlib. Install minicpm-edge with its extra: `uv tool install '.[plot]'`.")
+    _PICTURE.check(path)
 
 
 def _with_intervals(found: Sequence[Estimate | None]) -> tuple[list[float], list[list[float]]]:
@@ -71,4 +76,6 @@ def plot(result: Result, path: Path) -> None:
     figure.suptitle(textwrap.fill(heading(result), 130), fontsize=9, parse_math=False)
     for index, (draw, *arguments) in enumerate(panels, start=1):
         draw(figure.add_subplot(1, len(panels), index), result, *arguments)
-    figure.savefig(path, dpi=110)
+    drawn = io.BytesIO()
+    figure.savefig(drawn, format=path.suffix[1:].lower(), dpi=110, metadata={"Creator": _CREATOR})
+    _PICTURE.write(path, drawn.getvalue())

@@ -7,8 +7,10 @@ from typing import Any, Literal
 from minicpm_edge.errors import InputError
 from minicpm_edge.files import read_json
 from minicpm_edge.measure.arms import Timing
+from minicpm_edge.saving import Output
 
 FORMAT, VERSION = "minicpm-edge-bench", 1
+RESULT_FILE = Output("a benchmark's result", lambda data: f'"format": "{FORMAT}"'.encode() in data[:100])
 Phase = Literal["decode", "warm", "depth", "disk", "extraction", "sustained"]
 
 

@@ -91,8 +91,8 @@ class CacheFolder:
     def make_room(self, needed: int, budget: int, spared: Set[str]) -> int:
         """Remove the least recently used until `needed` more bytes fit, and give the bytes that now do."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._remove_unfinished()
         names = self.names()
-        self.remove(n for n in names if n.endswith(_PARTIAL) and not _is_alive(int(_holder(n), 16)))
         if len(records := [name for name in names if name.endswith((_CLAIM, _CHAT))]) > _MAX_RECORDS:
             self._drop_old_records(records)
         files = self._oldest_first(names)
@@ -106,7 +106,7 @@ class CacheFolder:
     def _drop_old_records(self, records: list[str]) -> None:
         """With what only they claim, which nothing could find to delete afterwards."""
         old = [name for _, _, name in self._oldest_first(records)[: _MAX_RECORDS // 4]]
-        self._forget({_holder(name) for name in old})
+        self.forget({_holder(name) for name in old})
 
     def _claimed(self, owner: str) -> set[str]:
         try:
@@ -124,12 +124,24 @@ class CacheFolder:
             (self.path / f"{owner}{_CLAIM}").stat()
             self.write(f"{_chat_key(chat)}-{owner}{_CHAT}", b"")
 
-    def forget_chat(self, chat: str | os.PathLike[str]) -> None:
-        """Delete what only this saved chat used."""
+    def owners_of(self, chat: str | os.PathLike[str]) -> set[str]:
         key = _chat_key(chat)
-        self._forget({name[len(key) + 1 : -len(_CHAT)] for name in self.names(_CHAT) if name.startswith(key)})
+        return {_holder(name) for name in self.names(_CHAT) if name.startswith(key)}
 
-    def _forget(self, owners: set[str]) -> None:
-        others = {name.removesuffix(_CLAIM) for name in self.names(_CLAIM)} - owners
-        self.remove(set[str]().union(*map(self._claimed, owners)).difference(*map(self._claimed, others)))
+    def forget(self, owners: set[str]) -> None:
+        """Delete what these owners used, but for what another saved chat uses too."""
+        self._remove_unless_saved(set[str]().union(*map(self._claimed, owners)), owners)
+
+    def forget_unsaved(self) -> None:
+        """Delete all that no saved chat uses."""
+        saved = set(map(_holder, self.names(_CHAT)))
+        self._remove_unless_saved(set(self.names(BLOCK)), set(map(_holder, self.names(_CLAIM))) - saved)
+
+    def _remove_unless_saved(self, blocks: set[str], owners: set[str]) -> None:
+        saved = set(map(_holder, self.names(_CHAT))) - owners
+        self.remove(blocks.difference(*map(self._claimed, saved)))
         self.remove(name for name in self.names() if _holder(name) in owners)
+        self._remove_unfinished()
+
+    def _remove_unfinished(self) -> None:
+        self.remove(name for name in self.names(_PARTIAL) if not _is_alive(int(_holder(name), 16)))

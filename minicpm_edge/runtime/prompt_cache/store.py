@@ -88,8 +88,10 @@ class Store:
             assert first_new is not None
             shared = common_prefix(other.tokens, links[first_new].tokens)
             if shared == len(links[first_new].tokens):
-                links[first_new] = other
-            elif shared == len(other.tokens):
+                # It holds more than this context, so it is not claimed: that would keep it past its own chat.
+                del links[first_new:]
+                break
+            if shared == len(other.tokens):
                 outgrown.append(other.name)
         whole, new = [link.name for link in links], [link for link in links if link.name not in names]
         sizes = [len(link.tokens) * (token_bytes + 4) + _HEADER_BYTES for link in new]
