@@ -53,12 +53,14 @@ class Script:
         self.waits = 0
         self.spread = 1.0  # of made-up scores: wide ones give one clear path, and narrow ones a bush
         self._places: dict[int, int] = {}
+        self._pieces: dict[int, mx.array] = {}  # of rows
+        self._counting = False  # and not timing, where a copy costs Python nothing
         self._ready = -1
         self._serial = itertools.count(1)
         self._made_up: dict[tuple[Any, ...], np.ndarray] = {}
 
     def reset(self) -> None:
-        self.asked, self.waits, self._places, self._ready = [], 0, {}, -1
+        self.asked, self.waits, self._places, self._pieces, self._ready = [], 0, {}, {}, -1
 
     def _start(self, *trees: Any) -> None:
         for array in _arrays(trees):
@@ -93,18 +95,33 @@ class Script:
             for name, entry in header.items()
         }
 
+    def _is_copied(self, first: mx.array, named: dict[str, Any]) -> bool:
+        """On Metal, RoPE copies rows that are a slice, and attention a piece of the queries."""
+        if "offset" in named:
+            return first.shape[0] > 1 and getattr(named["offset"], "ndim", 0) == 1
+        return "scale" in named and id(first) in self._pieces
+
     @contextmanager
     def installed(self) -> Iterator[None]:
         def one_node(first: mx.array, *others: Any, **named: Any) -> Any:
             # On the CPU an `mx.fast` call expands into dozens of nodes. On Metal it is one.
             # This is timed along with the loop, so it must cost about what that call would.
+            if self._counting and self._is_copied(first, named):
+                first = mx.negative(first)
             return mx.depends(first, [given for given in (*others, *named.values()) if isinstance(given, mx.array)])
 
-        asarray = np.asarray
+        def noting_pieces(array: mx.array, cuts: Any, axis: int = 0) -> list[mx.array]:
+            pieces = split(array, cuts, axis)
+            if self._counting and axis == 2:
+                self._pieces.update({id(piece): piece for piece in pieces})
+            return list(pieces)
+
+        asarray, split = np.asarray, mx.split
         replacements: list[tuple[Any, str, Any]] = [
             (mx, "eval", self._wait),
             (mx, "async_eval", self._start),
             (mx, "load", self._load),
+            (mx, "split", noting_pieces),
             (mx.array, "tolist", lambda array: self._read(array).tolist()),
             (mx.array, "item", lambda array: self._read(array).item()),
             (np, "asarray", lambda a, *r, **k: self._read(a) if isinstance(a, mx.array) else asarray(a, *r, **k)),
@@ -150,8 +167,10 @@ class Script:
     def count_round(self, load: Callable[[], Loop], vocab_size: int) -> RoundCount:
         """The difference between a longer run and a shorter one leaves out loading and the prefill."""
         mx.disable_compile()
+        self._counting = True
         short, long = (self._totals(load, _WARM_ROUNDS + more, vocab_size) for more in (0, _COUNTED_ROUNDS))
         mx.enable_compile()
+        self._counting = False
         seconds = median(np.diff(self._run(load(), _TIMED_ROUNDS)))
         weight_bytes, nodes, waits, sorts = ((long - short) / _COUNTED_ROUNDS).tolist()
         return RoundCount(weight_bytes, nodes, waits, sorts, float(seconds))

@@ -39,6 +39,7 @@ class TokenLogprob:
     text: str
     logprob: float
     top: list["TokenLogprob"] = field(default_factory=list)
+    bytes: list[int] = field(default_factory=list)  # `text` cannot show a token that is a part of a character
 
 
 @dataclass(frozen=True, kw_only=True)

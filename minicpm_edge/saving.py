@@ -21,7 +21,7 @@ def located(path: str | os.PathLike[str]) -> Path:
     try:
         return Path(os.path.realpath(os.path.expanduser(path)))
     except (ValueError, TypeError) as cause:
-        raise InputError(f"{path!r} is not a path ({cause}). Choose another.") from None
+        raise InputError(f"Cannot write {path!r}: {cause}. Choose another path.") from None
 
 
 @contextmanager

@@ -15,6 +15,8 @@ class Hub(ThreadingHTTPServer):
         self.status = None  # answer everything with this
         self.cut = None  # hang up in the middle of this file
         self.token = None
+        self.page = None  # answer everything with this page
+        self.wait = None  # ask downloads to wait this many seconds
         self.xet = None  # the weights are in Xet's storage, which answers with this status, or with `stall` never
         self.stall = None  # stop in the middle of this file
         self.closing = threading.Event()
@@ -51,6 +53,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps({"casUrl": hub.url, "accessToken": "t", "exp": 2**33}).encode(), token)
         if "/reconstructions/" in path:
             return hub.closing.wait() if hub.xet == "stall" else self.answer(hub.xet)
+        if hub.page:
+            return self.answer(200, hub.page)
+        if hub.wait and "/resolve/" in path and self.command == "GET":
+            return self.answer(429, headers={"RateLimit": f'"resolvers";r=0;t={hub.wait}'})
         if hub.status or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
             return self.answer(hub.status or 401)
         parts = path.removeprefix("/api/models").strip("/").split("/")

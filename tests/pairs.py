@@ -32,6 +32,8 @@ ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 SHARED = Path(os.environ.get("MINICPM_EDGE_REFERENCE", ROOT.parent / "shared"))
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference files are absent; see docs/development.md")
+# A GPU sums in another order than the reference did, and a hosted runner's is paravirtual.
+FLOAT32_TOLERANCE = 1e-4 if mx.default_device() == mx.cpu else 2e-3
 END = CONTROL_TOKENS.index("<|im_end|>")
 LETTERS = byte_tokenizer().encode("abcdefgh ").ids
 

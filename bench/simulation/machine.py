@@ -56,11 +56,11 @@ class Machine:
         return beyond * (_READ_A_KEY + (rows - 1) * _ROW_A_KEY) * self.curve["ms"][0] / 1000 / _STEP[self.weights]
 
     def verifying(self, segments: Sequence[Rows], habits: Habits) -> float:
-        seconds = self.products(sum(rows.width for rows in segments)) + (len(segments) - 1) * 4 * _LAYERS * _DISPATCH
+        seconds = self.products(sum(rows.width for rows in segments)) + (len(segments) - 1) * 5 * _LAYERS * _DISPATCH
         for count, length, branches in segments:
             size = VECTOR_ROWS if branches else piece_rows(count, length) if habits.cuts_chains else count
             pieces = [min(size, count - first) for first in range(0, count, size)]
-            seconds += sum(self._call(rows, length) for rows in pieces) + (len(pieces) - 1) * 2 * _LAYERS * _DISPATCH
+            seconds += sum(self._call(rows, length) for rows in pieces) + (len(pieces) - 1) * 3 * _LAYERS * _DISPATCH
         return seconds
 
     def drafting(self, lengths: Sequence[int], habits: Habits) -> float:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from minicpm_edge.events import Reply
 from minicpm_edge.options import check_options
+from minicpm_edge.text.declarations import CLOSED
 from minicpm_edge.text.values import STRICT_JSON
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Asked:
 
         function = FunctionTool(tool)
         self.functions[function.name] = function
-        return function.schema
+        return function.schema | {CLOSED: not function.takes_more}
 
     def with_parsed(self, reply: Reply) -> Reply:
         """On the caller's side, since a type's validators are the caller's code."""

@@ -56,7 +56,7 @@ class Chat:
 
     @classmethod
     def opened(cls, session: "Session", path: str | os.PathLike[str]) -> "Chat":
-        file = ChatFile(located(path))
+        file = ChatFile(path)
         messages, extras = file.read()
         chat = cls(session, messages=messages)
         if isinstance(extras.get("metadata"), dict):
@@ -217,7 +217,7 @@ class Chat:
             raise InputError("tool_steps needs Python functions to run. Pass them in tools, or leave it out.")
         self._stop_warming()
         turn = Turn(self._session, self._state, asked, steps)
-        return Stream(turn.ask(messages), asked.with_parsed, turn)
+        return Stream(turn.ask(messages), turn.complete, turn)
 
     def _stop_warming(self) -> None:
         if self._warming:

@@ -68,8 +68,8 @@ class FunctionTool:
         fields: dict[str, Any] = {
             key: _field(p, _hint(p, source), notes.get(p.name)) for key, p in self._parameters.items()
         }
-        takes_more = any(parameter.kind == parameter.VAR_KEYWORD for parameter in given)
-        self._model, parameters = self._described(fields, "allow" if takes_more else "forbid")
+        self.takes_more = any(parameter.kind == parameter.VAR_KEYWORD for parameter in given)
+        self._model, parameters = self._described(fields, "allow" if self.takes_more else "forbid")
         description = (doc.description or "") if doc.params else text
         function_schema = {"name": self.name, "description": description.strip(), "parameters": parameters}
         self.schema = {"type": "function", "function": function_schema}

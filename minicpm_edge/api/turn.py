@@ -1,11 +1,12 @@
 """One turn of a chat, with the tools that it runs. At every moment, the history is one that can be sent."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from minicpm_edge.api.asked import Asked
 from minicpm_edge.events import Reply, ToolCall
+from minicpm_edge.options import suggest
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.text.history import CheckedHistory
@@ -30,13 +31,14 @@ class Turn:
         self._session, self._state, self._asked, self._steps_left = session, state, asked, tool_steps
         self._channel: Channel | None = None
         self._before: list[Message] = []
+        self._runs_tools, self._declared = bool(tool_steps), set[str]()
         self._done: list[tuple[ToolCall, Message]] = []
 
     def ask(self, messages: list[Message]) -> Channel:
         entries = self._state.checked.entries(messages)
         question = self._session.prompter.check_history(entries, self._asked.options, self._state.owner)
         self._session.check_open()
-        self._asked.prefix = question.prefix
+        self._asked.prefix, self._declared = question.prefix, set(question.tools)
         self._before, self._done = messages[: -1 if entries[-1].continued else None], []
         self._channel = self._state.channel = Channel(self._record)
         return self._session.submit(question, self._channel)
@@ -45,17 +47,30 @@ class Turn:
         """Calls that this turn is to run join the history one by one, each with its result."""
         whole = from_reply(reply, reply.tool_calls, self._asked.prefix)
         pending = reply.finish_reason != "cancelled" and not (
-            self._steps_left and (self.calls(reply) or reply.finish_reason == "length")
+            self._runs_tools and (self._are_ours(reply) or reply.finish_reason == "length")
         )
         self._state.withheld = None if pending or not reply.tool_calls else whole
         self._state.messages[:] = [*self._before, whole if pending else from_reply(reply, [], self._asked.prefix)]
 
+    def _are_ours(self, reply: Reply) -> bool:
+        """A tool that is declared with no function is the caller's to run."""
+        theirs = self._declared - self._asked.functions.keys()
+        return reply.finish_reason == "tool_calls" and theirs.isdisjoint(call.name for call in reply.tool_calls)
+
     def calls(self, reply: Reply) -> Sequence[ToolCall]:
         """Those that are this turn's to run."""
-        ours = all(call.name in self._asked.functions for call in reply.tool_calls)
-        return reply.tool_calls if self._steps_left and ours and reply.finish_reason == "tool_calls" else ()
+        return reply.tool_calls if self._steps_left and self._are_ours(reply) else ()
+
+    def complete(self, reply: Reply) -> Reply:
+        if self._runs_tools and self._are_ours(reply):
+            notice = "The model was still calling tools when tool_steps ran out, so it gave no answer. Raise it."
+            return replace(reply, notices=[*reply.notices, notice])
+        return self._asked.with_parsed(reply)
 
     def run(self, call: ToolCall) -> Any:
+        if call.name not in self._asked.functions:
+            way_out = suggest(call.name, sorted(self._declared))
+            return f"Error: there is no tool {call.name}, or the call was not well formed. {way_out}"
         try:
             return self._asked.functions[call.name](call.arguments)
         except Exception as error:

@@ -13,10 +13,8 @@ import typing_extensions
 from pydantic.json_schema import GenerateJsonSchema
 
 from minicpm_edge.errors import InputError
-from minicpm_edge.text.arguments import resolve
-from minicpm_edge.text.grammars.schemas import everywhere
+from minicpm_edge.text.grammars.keywords import everywhere
 
-_ENFORCED_FORMATS = {"date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _LOOKAROUND = re.compile(r"\(\?<?[=!]")
 
 
@@ -77,17 +75,11 @@ class AnswerType:
         for _, part in everywhere(self.schema):
             self._loosen(part)
 
-    def _loosen(self, part: dict[str, Any]) -> None:
-        names = part.pop("propertyNames", {})
-        if keys := (resolve(self.schema, names.get("$ref")) or names).get("enum"):
-            part["properties"] = dict.fromkeys(map(str, keys), part.pop("additionalProperties", {}))
+    @staticmethod
+    def _loosen(part: dict[str, Any]) -> None:
         if "properties" in part:
             part.setdefault("additionalProperties", False)
-        if "oneOf" in part:
-            part["anyOf"] = part.pop("oneOf")
         part.pop("uniqueItems", None)
-        if part.get("format") not in _ENFORCED_FORMATS:
-            part.pop("format", None)
         if _LOOKAROUND.search(part.get("pattern", "")):
             del part["pattern"]
 

@@ -1,24 +1,26 @@
 """A target and its draft: found, fetched and checked, and then loaded."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from minicpm_edge.checkpoint.catalog import DEMO_DRAFT, TARGETS, draft_for
-from minicpm_edge.checkpoint.configs import check_fit, draft_config, read_config, target_config
+from minicpm_edge.checkpoint.configs import ConfigFile, check_fit, draft_config, read_config, target_config
 from minicpm_edge.checkpoint.formats.adapters import Adapter, read_adapter
 from minicpm_edge.checkpoint.inspection import Checkpoint, file_identity, inspect
 from minicpm_edge.checkpoint.sources import (
     ADAPTER_FILES,
     DRAFT_FILES,
     TARGET_FILES,
+    TEXT_FILES,
     HubSettings,
     ModelSource,
     Report,
     locate,
 )
-from minicpm_edge.errors import DownloadError, ForeignFormatError
+from minicpm_edge.errors import DownloadError, ForeignFormatError, ModelError
 from minicpm_edge.events import Progress
 from minicpm_edge.models.config import DraftConfig, StackConfig, TargetConfig
 from minicpm_edge.options import Name
@@ -64,6 +66,24 @@ class Pair:
         adapter = self.adapter and (self.adapter.modules, file_identity(self.adapter.file))
         return repr((self.target.identity, adapter, self.draft and (self.draft.identity, draft_bits), kernels.name))
 
+    def text_files(self) -> dict[str, bytes]:
+        files = (self.target.folder / name for name in TEXT_FILES)
+        return {file.name: hashlib.sha256(file.read_bytes()).digest() for file in files if file.is_file()}
+
+    def as_it_is_now(self, text_files: dict[str, bytes]) -> "Pair":
+        """Checked again, for loading again. Its weights may have changed, and nothing that the engine has kept."""
+        name, file = self.target_source.name, read_config(self.target.folder)
+        target = inspect(file, target_config(file))
+        draft = self.draft and inspect(file := ConfigFile(self.draft.file.path), draft_config(file))
+        lora = self.adapter and read_adapter(self.adapter.file.parent, target.shapes, name)
+        now = replace(self, target=target, draft=draft, adapter=lora)
+        if now.configs != self.configs or now.text_files() != text_files:
+            raise ModelError(
+                f"The config, tokenizer or template of {name} has changed since it was loaded. "
+                "Load it anew, or restart the server."
+            )
+        return now
+
     def build(self, kernels: "Kernels", draft_bits: int) -> "tuple[Target, Draft | None]":
         return self.build_in_parts(kernels, draft_bits)[:2]
 
@@ -73,11 +93,11 @@ class Pair:
         from minicpm_edge.models.draft import Draft
         from minicpm_edge.models.target import Target
 
-        own = Weights(self.target, as_float32=kernels.as_float32, adapter=self.adapter)
+        own = Weights(self.target, as_float32=kernels.as_float32, adapter=self.adapter, lazy=True)
         target = Target(self.target.config, own, kernels)
         if not self.draft:
             return target, None, own.raw
-        weights = Weights(self.draft, as_float32=kernels.as_float32, dtype=own.dtype, bits=draft_bits)
+        weights = Weights(self.draft, as_float32=kernels.as_float32, dtype=own.dtype, bits=draft_bits, lazy=True)
         return target, Draft(self.draft.config, weights, target), own.raw | weights.raw
 
 
@@ -102,6 +122,7 @@ def fetch_pair(
     model: Name, draft: Name, revision: str | None, hub: HubSettings, report: Report, adapter: Name | None = None
 ) -> Pair:
     """All configs are checked before any large file is fetched, and all headers before any weight is read."""
+    hub = hub.telling(report)
     with _advising("" if model in ("demo", TARGETS["demo"]) else " To try a small demo pair, use --model demo."):
         with _as_named(model):
             target_source = locate(model, TARGET_FILES, hub, revision)

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,8 +36,9 @@ class Wanted:
 TARGET_FILES = Wanted(
     ("config.json", "tokenizer.json"),
     ("tokenizer_config.json", "generation_config.json", "chat_template.jinja"),
-    ("special_tokens_map.json", "added_tokens.json", "chat_template.json"),
+    ("special_tokens_map.json", "added_tokens.json", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
 )
+TEXT_FILES = ("tokenizer.json", *TARGET_FILES.optional, *TARGET_FILES.rare)
 DRAFT_FILES = Wanted(("config.json",))
 ADAPTER_FILES = Wanted((adapters.CONFIG,), weights=lambda folder, listing, name: adapters.weights_file(listing, name))
 
@@ -47,13 +48,19 @@ class HubSettings:
     cache_dir: str | os.PathLike[str] | None = None
     offline: bool = False
     refresh: bool = False  # ask the hub even when a whole copy is cached
+    tell: Callable[[str], object] = lambda notice: None  # of a wait that the hub asks for
+
+    def telling(self, report: Report) -> "HubSettings":
+        return replace(self, tell=lambda notice: report(Progress("notice", notice)))
 
 
 class ModelSource:
     """A folder. Its config.json can be read at once, and the rest after `fetch`."""
 
     def __init__(self, name: str, folder: Path, revision: str | None = None, notice: str | None = None) -> None:
-        self.name, self.folder, self.revision = name, folder, revision
+        # Whole, since it may be read again after the current folder has changed.
+        self.name, self.folder, self.revision = name, folder.absolute(), revision
+        self.is_whole = True
         self.notice = notice  # what to tell the user before `fetch`
 
     def fetch(self, report: Report) -> None:
@@ -61,10 +68,10 @@ class ModelSource:
 
 
 class Download(ModelSource):
-    def __init__(self, repo: str, revision: str, cached: "CachedRepo", wanted: Wanted) -> None:
+    def __init__(self, repo: str, revision: str, cached: "CachedRepo", wanted: Wanted, hub: HubSettings) -> None:
         from minicpm_edge.checkpoint.hub.client import Hub
 
-        self._hub, self._cached = Hub(repo, cached.root), cached
+        self._hub, self._cached = Hub(repo, cached.root, hub.tell), cached
         self._commit, listing = self._hub.listing(revision)
         if not re.fullmatch("[0-9a-f]{40}", self._commit):
             raise DownloadError(f"Could not download {repo}: the hub named no commit for it. Check HF_ENDPOINT.")
@@ -89,6 +96,7 @@ class Download(ModelSource):
 
         if self._lacking:
             raise ModelError(f"The repo {self.name} lacks {self._lacking}. Use a complete copy of the model.")
+        self._cached.remove_abandoned()
         total, done = sum(self._sizes.values()), 0
         existing = next(folder for folder in (self._cached.root, *self._cached.root.parents) if folder.exists())
         if total and total > (free := shutil.disk_usage(existing).free):
@@ -165,12 +173,13 @@ def _on_hub(repo: str, revision: str, wanted: Wanted, hub: HubSettings) -> Model
             )
     else:
         try:
-            return Download(repo, revision, cached, wanted)
+            return Download(repo, revision, cached, wanted, hub)
         except DownloadError:
             if missing or hub.refresh:
                 raise
     if unknown:
         # Another tool's copy, which may be whole: only the hub knows whether the repo has these.
+        local.is_whole = "chat_template.jinja" not in unknown
         local.notice = f"The cached {repo} has no {' or '.join(unknown)}. Run `minicpm-edge pull` to complete it."
     return local
 

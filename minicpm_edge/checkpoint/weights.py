@@ -10,15 +10,22 @@ from minicpm_edge.kernels.matrix import Matrix
 from minicpm_edge.models.tensors import part_of
 
 
-def lora_arrays(adapter: Adapter, module: str) -> tuple[mx.array, mx.array]:
-    """[rank, inputs] and [outputs, rank] in float32, the second with the scale in it."""
-    arrays, lora = cast(dict[str, mx.array], mx.load(str(adapter.file), format="safetensors")), adapter.modules[module]
-    down, up = ((arrays[name].T if adapter.inputs_first else arrays[name]).astype(mx.float32) for name in lora[:2])
-    return down, up * lora.scale
+def lora_arrays(adapter: Adapter) -> dict[str, tuple[mx.array, mx.array]]:
+    """By module, [rank, inputs] and [outputs, rank] in float32, the second with the scale in it."""
+    # Opened once, since each opening holds a descriptor until it is read, and a Mac allows 256.
+    arrays, found = cast(dict[str, mx.array], mx.load(str(adapter.file), format="safetensors")), {}
+    for module, lora in adapter.modules.items():
+        mx.eval(halves := [arrays[lora.down], arrays[lora.up]])
+        down, up = ((half.T if adapter.inputs_first else half).astype(mx.float32) for half in halves)
+        found[module] = down, up * lora.scale
+    return found
 
 
 class Weights:
-    """Nothing is read until a model's parts are evaluated. Drop this first, so that sources are freed as they go."""
+    """Each tensor is read as it is asked for: read inside the GPU's work, a slow disk can make that work time out.
+
+    If it is `lazy`, the caller evaluates `raw` first. Drop this before that, so that sources are freed as they go.
+    """
 
     def __init__(
         self,
@@ -28,10 +35,12 @@ class Weights:
         dtype: mx.Dtype | None = None,
         bits: int = 16,
         adapter: Adapter | None = None,
+        lazy: bool = False,
     ) -> None:
         """`bits` packs what is stored dense, `as_float32` unpacks to float32, and `dtype` is that of activations."""
         self._packing, self._expand, self._bits = stored.packing, as_float32, bits
-        self._adapter, self.packed = adapter, bool(stored.packing) and not as_float32
+        self._loras, self._lazy = lora_arrays(adapter) if adapter else {}, lazy
+        self.packed = bool(stored.packing) and not as_float32
         self.raw: dict[str, list[mx.array]] = {}  # as the files have them, by the part of the model that they go into
         self._arrays: dict[str, mx.array] = {}
         for shard in stored.shards:
@@ -52,8 +61,8 @@ class Weights:
         if self._bits < 16 and matrix.scales is None:
             matrix = matrix.packed(self._bits)
         matrix = matrix.astype(self.dtype)
-        if self._adapter and module in self._adapter.modules:
-            down, up = lora_arrays(self._adapter, module)
+        if module in self._loras:
+            down, up = self._loras[module]
             matrix = matrix._replace(lora=(down.astype(self.dtype), up.astype(self.dtype)))
         return Matrix(matrix.dense()) if self._expand else matrix
 
@@ -62,4 +71,7 @@ class Weights:
         return self._arrays[name].astype(self.dtype)
 
     def _note(self, name: str, arrays: list[mx.array]) -> None:
-        self.raw.setdefault(part_of(name), []).extend(arrays)
+        if self._lazy:
+            self.raw.setdefault(part_of(name), []).extend(arrays)
+        else:
+            mx.eval(arrays)

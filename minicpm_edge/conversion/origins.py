@@ -15,12 +15,13 @@ from minicpm_edge.checkpoint.formats.awq_gptq import PackedModel
 from minicpm_edge.checkpoint.formats.safetensors import local_shards, read_headers, shard_names
 from minicpm_edge.checkpoint.inspection import Checkpoint, Packing, inspect
 from minicpm_edge.checkpoint.shapes import Shapes
-from minicpm_edge.checkpoint.sources import DRAFT_FILES, TARGET_FILES, ModelSource, Wanted, locate
+from minicpm_edge.checkpoint.sources import DRAFT_FILES, TARGET_FILES, TEXT_FILES, ModelSource, Wanted, locate
 from minicpm_edge.checkpoint.weights import Weights
 from minicpm_edge.conversion.job import Job
-from minicpm_edge.conversion.staging import LICENCES, TEXT_FILES
+from minicpm_edge.conversion.staging import LICENCES
 from minicpm_edge.errors import ForeignFormatError, ModelError
 from minicpm_edge.kernels.matrix import Matrix
+from minicpm_edge.options import SAMPLING
 
 _NAMED_QUANTIZATION = re.compile(r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(.+?)(?::([\w.-]+))?")
 
@@ -80,9 +81,14 @@ def fetched(source: ModelSource, job: Job) -> ModelSource:
 def _gguf(job: Job, name: str, quantization: str | None) -> tuple[ModelSource, Origin]:
     from minicpm_edge.checkpoint.formats.gguf_model import GgufModel
 
-    path = gguf_files.ollama_blob(name) if name.startswith(gguf_files.OLLAMA) else Path(name).expanduser()
-    if os.path.isfile(path):
-        return ModelSource(name if name.startswith(gguf_files.OLLAMA) else path.name, path.parent), GgufModel(path)
+    if name.startswith(gguf_files.OLLAMA):
+        blob, parameters = gguf_files.ollama_model(name)
+        named = {key.replace("repeat_penalty", "repetition_penalty"): value for key, value in parameters.items()}
+        if others := ", ".join(key for key in named if key not in SAMPLING):
+            job.tell(f"A model's folder has no place for Ollama's parameters {others}. Set them in config.toml.")
+        return ModelSource(name, blob.parent), GgufModel(blob, {k: v for k, v in named.items() if k in SAMPLING})
+    if os.path.isfile(path := Path(name).expanduser()):
+        return ModelSource(path.name, path.parent), GgufModel(path)
     pick = partial(gguf_files.pick, quantization)
     source = fetched(
         locate(name, Wanted((), (), LICENCES, lambda _, listing, where: pick(listing, where)), job.hub, job.revision),

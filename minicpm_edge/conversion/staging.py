@@ -14,12 +14,12 @@ from typing import Any
 from minicpm_edge import __version__
 from minicpm_edge.checkpoint.configs import CONVERSION_RECORD, CONVERSION_VERSION, ConfigFile
 from minicpm_edge.checkpoint.formats.safetensors import INDEX
-from minicpm_edge.checkpoint.sources import TARGET_FILES, ModelSource
+from minicpm_edge.checkpoint.sources import TEXT_FILES, ModelSource
 from minicpm_edge.errors import InputError, ModelError
 from minicpm_edge.files import human_size
 
 LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
-TEXT_FILES = ("tokenizer.json", *TARGET_FILES.optional, *TARGET_FILES.rare)
+_MORE_TEMPLATES = "additional_chat_templates"
 _SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 # The config takes its real name last, so a folder that is still being written never loads.
 _PENDING_CONFIG = "config.pending"
@@ -35,22 +35,29 @@ def _mark(file: Path) -> int:
     return file.stat().st_size if file.suffix == ".safetensors" else zlib.crc32(file.read_bytes())
 
 
+def _files_in(folder: Path) -> list[str]:
+    """Another folder inside counts as one, unless we make it too. What Finder leaves in folders does not count."""
+    found = [*folder.iterdir(), *folder.glob(f"{_MORE_TEMPLATES}/*")]
+    kept = (file for file in found if file.name != _MORE_TEMPLATES and not file.name.startswith((".DS_Store", "._")))
+    return sorted(str(file.relative_to(folder)) for file in kept)
+
+
 def _foreign_part(folder: Path) -> str | None:
-    """Why the folder is not as one of our conversions left it. What Finder leaves in folders does not count."""
-    files = sorted(file for file in folder.iterdir() if not file.name.startswith((".DS_Store", "._")))
+    """Why the folder is not as one of our conversions left it."""
+    files = _files_in(folder)
     try:
         record = ConfigFile(folder / CONVERSION_RECORD).values
     except ModelError:
         record = {}
     if files and not record.keys() >= {"format_version", "converter"}:
         return "is not a folder that minicpm-edge converted"
-    for file in (file for file in files if file.name != CONVERSION_RECORD):
+    for name in (name for name in files if name != CONVERSION_RECORD):
         if isinstance(marks := record.get("files"), dict):
-            ours = file.is_file() and marks.get(file.name) == _mark(file)
+            ours = name in marks and marks[name] == _mark(folder / name)
         else:  # A record may have no list.
-            ours = file.name in ("config.json", INDEX, *TEXT_FILES, *LICENCES) or bool(_SHARD.fullmatch(file.name))
+            ours = name in ("config.json", INDEX, *TEXT_FILES, *LICENCES) or bool(_SHARD.fullmatch(name))
         if not ours:
-            return f"holds {file.name}, which was added or changed after the conversion"
+            return f"holds {name}, which was added or changed after the conversion"
     return None
 
 
@@ -78,7 +85,7 @@ class Staging:
         )
         record: dict[str, Any] = {"source": name, "revision": source.revision, "settings": settings, "report": report}
         record["files"] = {
-            file.name.replace(_PENDING_CONFIG, "config.json"): _mark(file) for file in self.folder.iterdir()
+            name.replace(_PENDING_CONFIG, "config.json"): _mark(self.folder / name) for name in _files_in(self.folder)
         }
         self._write(CONVERSION_RECORD, {"format_version": CONVERSION_VERSION, "converter": __version__, **record})
 
@@ -141,7 +148,7 @@ def staged(out: Path, force: bool, size: int) -> Iterator[Staging]:
                 )
             new.mkdir()
             yield Staging(new)
-            for file in new.iterdir():
+            for file in new.rglob("*"):
                 _sync(file)
             check_destination(out, force)
             if out.exists():

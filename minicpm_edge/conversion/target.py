@@ -1,23 +1,25 @@
 """A target from any format, with its text files, and perhaps with an adapter merged in."""
 
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
-from minicpm_edge.checkpoint.configs import config_for_mlx_lm
+from minicpm_edge.checkpoint.configs import ConfigFile, config_for_mlx_lm, generation_defaults
 from minicpm_edge.checkpoint.formats.adapters import read_adapter
 from minicpm_edge.checkpoint.formats.safetensors import INDEX
 from minicpm_edge.checkpoint.inspection import Packing, inspect
 from minicpm_edge.checkpoint.shapes import is_matrix
-from minicpm_edge.checkpoint.sources import ADAPTER_FILES, ModelSource, locate
+from minicpm_edge.checkpoint.sources import ADAPTER_FILES, TEXT_FILES, ModelSource, locate
 from minicpm_edge.conversion.fidelity import compare
 from minicpm_edge.conversion.job import Job
 from minicpm_edge.conversion.origins import Origin, OwnFormat, fetched
-from minicpm_edge.conversion.staging import LICENCES, TEXT_FILES, check_destination, staged, without_quantization
+from minicpm_edge.conversion.staging import LICENCES, check_destination, staged, without_quantization
 from minicpm_edge.conversion.writing import PackingPlan, planned_bytes, quantization_of, write_weights
-from minicpm_edge.errors import InputError
+from minicpm_edge.errors import InputError, ModelError
 from minicpm_edge.files import read_model_text
 from minicpm_edge.text.folder import TextFiles
 from minicpm_edge.text.template import Template
+from minicpm_edge.text.tokenizer import Tokenizer
 
 _TABLES = ("model.embed_tokens", "lm_head")
 
@@ -51,6 +53,17 @@ def _text_files(source: ModelSource, origin: Origin) -> dict[str, str]:
     return getattr(origin, "text_files", None) or {name: read_model_text(source.folder / name) for name in beside}
 
 
+def _checked_text(folder: Path, source: ModelSource, origin: Origin) -> Tokenizer:
+    """The result must load, and that is quick to find out."""
+    try:
+        files = TextFiles(folder)
+        Template(files, tokenizer := files.tokenizer(origin.config.vocab_size))
+        generation_defaults(ConfigFile(folder / "config.json", origin.values))
+    except ModelError as error:
+        raise ModelError(str(error).replace(str(folder), source.name)) from None
+    return tokenizer
+
+
 def convert_target(job: Job, source: ModelSource, origin: Origin) -> dict[str, Any]:
     """Gives the report's figures."""
     adapter = None
@@ -71,9 +84,9 @@ def convert_target(job: Job, source: ModelSource, origin: Origin) -> dict[str, A
         job.tell(f"{source.name} is already quantized. The bf16 source gives a better result.")
     with staged(job.out, job.force, planned_bytes(origin.shapes, plan)) as staging:
         for name, text in _text_files(source, origin).items():
+            (staging.folder / name).parent.mkdir(exist_ok=True)
             (staging.folder / name).write_text(text, encoding="utf-8")
-        files = TextFiles(staging.folder)
-        Template(files, tokenizer := files.tokenizer())  # It must load, and that is quick to find out.
+        tokenizer = _checked_text(staging.folder, source, origin)
         if not hasattr(origin, "text_files") or source.revision:
             staging.copy(source.folder, LICENCES)
         figures: dict[str, Any] = {"bytes_before": sum(file.stat().st_size for file in origin.files)}

@@ -78,7 +78,7 @@ def write_weights(
     origin: Origin, plan: PackingPlan, folder: Path, job: Job, adapter: Adapter | None = None
 ) -> list[str]:
     """Gives the modules whose own codes could not be kept."""
-    shards, again = _Shards(folder), []
+    shards, again, loras = _Shards(folder), [], lora_arrays(adapter) if adapter else {}
     for name in job.onlooker.track(origin.shapes, "Converting"):
         module = name.removesuffix(".weight")
         if module not in plan:
@@ -87,8 +87,8 @@ def write_weights(
         packing, pieces, row, kept = plan[module], [], 0, True
         for piece in origin.pieces(module):
             rows = piece.weight.shape[0]
-            if adapter and module in adapter.modules:
-                down, up = lora_arrays(adapter, module)
+            if module in loras:
+                down, up = loras[module]
                 piece = Matrix(piece.astype(mx.float32).dense() + up[row : row + rows] @ down)
             if (None if piece.scales is None else (piece.group_size, piece.bits)) != packing:
                 piece, kept = (

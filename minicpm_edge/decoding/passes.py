@@ -32,7 +32,9 @@ def run_target(feeds: Sequence[Feed]) -> list[SegmentOutput]:
     segments = []
     for context, tokens, wanted, parents, skip in feeds:
         context.reserve(context.length + skip + tokens.size)
-        segments.append(Segment(context.caches[0], context.length + skip, tokens.size, parents, wanted))
+        segments.append(
+            Segment(context.caches[0], context.length + skip, tokens.size, parents, wanted, runs_ahead=bool(skip))
+        )
     tapped = draft.config.target_layer_ids if draft and any(feed.context.drafting for feed in feeds) else ()
     output = target(mx.concatenate([feed.tokens for feed in feeds]), segments, tapped)
     logits = _shares(None if output.hidden is None else target.logits(output.hidden), [s.wanted for s in segments])

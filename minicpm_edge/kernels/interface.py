@@ -28,6 +28,7 @@ class Segment(NamedTuple):
     parents: Sequence[int] = ()  # they make the rows a tree
     wanted: int = 0  # how many of the last rows need logits
     first: int = 0  # the first row of the cache that a draft's block sees
+    runs_ahead: bool = False  # of a pass that is still in flight
 
 
 def wanted_rows(segments: Sequence[Segment]) -> list[int]:

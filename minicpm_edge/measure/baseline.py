@@ -37,8 +37,7 @@ def _adapt(model: Any, adapter: Adapter) -> None:
     from mlx_lm.tuner.lora import LoRALinear
 
     modules, adapted = dict(model.named_modules()), []
-    for name in adapter.modules:
-        down, up = lora_arrays(adapter, name)
+    for name, (down, up) in lora_arrays(adapter).items():
         layer = LoRALinear.from_base(modules[name], r=down.shape[0], scale=1.0)
         layer.lora_a, layer.lora_b = down.T, up.T
         adapted.append((name, layer))
@@ -49,12 +48,26 @@ def load_baseline(stored: Checkpoint[TargetConfig], precision: str, adapter: Ada
     from mlx_lm.utils import dequantize_model
 
     model = load_in_mlx_lm(stored)
-    if precision == "float32":
-        model.set_dtype(mx.float32)
-        model = dequantize_model(model)
+    with mx.stream(mx.cpu):  # The weights are unread, and the GPU must not be the one to wait for the disk.
+        if precision == "float32":
+            model.set_dtype(mx.float32)
+            model = dequantize_model(model)
     if adapter:
         _adapt(model, adapter)
     return model
+
+
+def logits_by_layer(model: Any, tokens: Sequence[int]) -> mx.array:
+    """[tokens, vocab]. Each layer is read, run and let go, so the model is never in memory whole, and is used up."""
+    stack = model.model
+    mx.eval(stack.embed_tokens.parameters())
+    x = stack.embed_tokens(mx.array(list(tokens))[None])
+    while stack.layers:
+        mx.eval((layer := stack.layers.pop(0)).parameters())
+        mx.eval(x := layer(x, "causal"))
+    mx.eval(model.parameters())
+    head = stack.embed_tokens.as_linear if model.args.tie_word_embeddings else model.lm_head
+    return mx.array(head(stack.norm(x))[0], mx.float32)
 
 
 class MlxLmArm:

@@ -12,7 +12,7 @@ from minicpm_edge.events import Memory
 from minicpm_edge.runtime.admission import Admission
 from minicpm_edge.runtime.generation import Generation
 from minicpm_edge.runtime.owner import Owner
-from minicpm_edge.runtime.resident import Resident, clear_memory
+from minicpm_edge.runtime.resident import Resident, clear_memory, trim_spare_buffers
 from minicpm_edge.runtime.threads import MLX_THREAD, without_locals
 
 
@@ -48,7 +48,9 @@ class Batcher:
     def memory(self) -> Memory:
         if not self.loaded:
             return Memory(0, 0)
-        return Memory(self.loaded.weight_bytes, self.loaded.pool.nbytes + self.admission.bytes_in_use)
+        running = [generation.continuation.context for generation in self.admission.running if generation.continuation]
+        contexts = {*self.loaded.pool.idle, *running, *(self.loaded.store.waiting if self.loaded.store else ())}
+        return Memory(self.loaded.weight_bytes, sum(context.nbytes for context in contexts))
 
     def unload(self) -> None:
         """Give all the memory back, as soon as no request needs it."""
@@ -92,6 +94,7 @@ class Batcher:
         outcomes = self.decoder.step(list(running)) if running else {}
         for continuation, outcome in outcomes.items():
             self._commit(running[continuation], outcome)
+        trim_spare_buffers()
         self._end_those_over()
 
     def _start(self, generation: Generation, take_context: Callable[[], Context]) -> None:

@@ -16,6 +16,7 @@ from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.runtime.prompt_cache.store import Store
 from minicpm_edge.runtime.request import Request
 from minicpm_edge.text.tokenizer import Tokenizer
+from minicpm_edge.text.vocabulary import spelled_bytes
 from minicpm_edge.text.writer import ReplyWriter
 
 
@@ -130,11 +131,15 @@ class Generation:
 
     def _note_logprobs(self, verdict: Verdict, count: int) -> None:
         if self._logprobs is not None and verdict.logits is not None and count:
-            tokens, decode = verdict.tokens[:count], self._tokenizer.decode
+            tokens = verdict.tokens[:count]
             found = read_logprobs(verdict.logits, verdict.rows[:count], tokens, self.request.question.options.logprobs)
             for token, (logprob, top) in zip(tokens, found, strict=True):
-                others = [TokenLogprob(other, decode([other]), odds) for other, odds in top]
-                self._logprobs.append(TokenLogprob(token, decode([token]), logprob, others))
+                self._logprobs.append(self._odds(token, logprob, [self._odds(*other, []) for other in top]))
+
+    def _odds(self, token: int, logprob: float, top: list[TokenLogprob]) -> TokenLogprob:
+        text = self._tokenizer.decode([token])
+        data = spelled_bytes(self._tokenizer.entry(token)) if "\ufffd" in text else text.encode()
+        return TokenLogprob(token, text, logprob, top, list(data))
 
     def reply(self) -> Reply:
         if not self._read_all and not self.request.question.writes:

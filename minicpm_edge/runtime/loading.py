@@ -1,6 +1,5 @@
 """`Engine.load`, step by step. It runs on the caller's thread, and so does the progress callback."""
 
-from functools import partial
 from pathlib import Path
 
 from minicpm_edge.checkpoint.catalog import DEMO_DRAFT
@@ -29,7 +28,7 @@ def _notices(options: Settled, pair: Pair, prompter: Prompter) -> list[str]:
         notices.append(f"No draft is known for {name}, so it runs without one. Pass --draft to name one.")
     if pair.draft and pair.draft.packing and options.draft_bits not in (None, 16, pair.draft.bits):
         notices.append(f"The draft is stored at {pair.draft.bits} bits, and runs as stored.")
-    if not prompter.template.exists:
+    if not prompter.template.exists and pair.target_source.is_whole:
         notices.append(f"{name} has no chat template, so it continues plain text and does not answer questions.")
     return notices
 
@@ -62,7 +61,7 @@ def load_pair(pair: Pair, options: Settled, report: Report) -> Session:
     cache_bytes = options.cache_bytes
     if cache_bytes is None:
         cache_bytes = capacity_for(usual_context + SPARE_ROWS) * a_token
-    prompter = Prompter(pair.target, name, max_context)
+    prompter = Prompter(pair.target, name, max_context, pair.target_source.is_whole)
     draft, notices = pair.draft_source, _notices(options, pair, prompter)
     info = ModelInfo(
         model=name,
@@ -83,9 +82,13 @@ def load_pair(pair: Pair, options: Settled, report: Report) -> Session:
     asked = options.prompt_cache
     folder = CacheFolder(default_folder() if asked is True else Path(asked).expanduser().absolute()) if asked else None
     admission = Admission(options.max_concurrent, max(cache_bytes, capacity_for(max_context + SPARE_ROWS) * a_token))
-    resident = partial(
-        Resident, pair, kernels, draft_bits, cache_bytes, (folder, options.prompt_cache_bytes) if folder else None
-    )
+    text_files, disk = pair.text_files(), (folder, options.prompt_cache_bytes) if folder else None
+
+    def resident() -> Resident:
+        now = pair.as_it_is_now(text_files)
+        check_weights_fit(name, now.weight_bytes(kernels, draft_bits), usable_memory())
+        return Resident(now, kernels, draft_bits, cache_bytes, disk)
+
     batcher = Batcher(name, resident, admission, Decoder(steady_chunks=steady))
     session = Session(info, pair, kernels, prompter, batcher, folder)
     try:

@@ -20,7 +20,7 @@ from minicpm_edge.options import ASKING, THINKING_PENALTY, Sampling, Settled, ch
 from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.runtime.request import Question, Request
 from minicpm_edge.text.calls import OPEN
-from minicpm_edge.text.declarations import tool_schemas
+from minicpm_edge.text.declarations import as_shown, tool_schemas
 from minicpm_edge.text.folder import TextFiles
 from minicpm_edge.text.history import arrange, for_template
 from minicpm_edge.text.holding import choose_tools, grammar_for
@@ -40,16 +40,15 @@ def _besides_messages(question: Question) -> int:
 
 
 class Prompter:
-    def __init__(self, target: Checkpoint[TargetConfig], name: str, max_context: int) -> None:
+    def __init__(
+        self, target: Checkpoint[TargetConfig], name: str, max_context: int, is_whole_copy: bool = True
+    ) -> None:
         self._name, self._max_context, self._vocab_size = name, max_context, target.config.vocab_size
+        self._longest_context = target.config.max_position_embeddings
         files = TextFiles(target.folder)
-        self.tokenizer = files.tokenizer()
-        if self.tokenizer.size > self._vocab_size:
-            raise ModelError(
-                f"The tokenizer in {target.folder} has {self.tokenizer.size:,} tokens, but the model has "
-                f"{self._vocab_size:,}. Use the tokenizer that came with the model."
-            )
+        self.tokenizer = files.tokenizer(self._vocab_size)
         self.template = Template(files, self.tokenizer)
+        self._lacks_its_template = not (self.template.exists or is_whole_copy)
         self.transcripts = Transcripts(self.template, self.tokenizer)
         self.sampling, end_ids = generation_defaults(target.file)
         self.end_ids = frozenset(end_ids | self.template.end_ids)
@@ -81,6 +80,11 @@ class Prompter:
     def check_history(self, entries: Sequence[Entry], options: Mapping[str, Any], owner: Owner | None) -> Question:
         if options.get("raw"):
             raise InputError("raw continues a string, and these are messages. Leave it out, or use prefix.")
+        if self._lacks_its_template:
+            raise ModelError(
+                f"The cached copy of {self._name} has no chat template, so it cannot answer. "
+                "Run `minicpm-edge pull` with a network to complete it."
+            )
         # What cannot be read is refused when it is new, and from then on must not fail every turn.
         spoken = (e for e in reversed(entries) if any(piece.message["role"] != "system" for piece in e.pieces))
         next(spoken, entries[-1]).refuse_unreadable()
@@ -113,7 +117,9 @@ class Prompter:
         callable_tools, choice = choose_tools(tools, options.tool_choice)
         if tools and not callable_tools and OPEN in self.tokenizer.added:
             sampling.logit_bias = (sampling.logit_bias or {}) | {self.tokenizer.added[OPEN]: -math.inf}
-        grammar, notices = grammar_for(options, callable_tools, choice, self.tokenizer.added), []
+        notices, fits = [], len(repr(tools)) <= self._max_context * MAX_CHARACTERS_PER_TOKEN
+        # Tools that are far past the context are refused for that, and need no grammar.
+        grammar = grammar_for(options, callable_tools, choice, self.tokenizer.added) if fits else None
         if grammar and options.stop and (grammar.held_answer or choice != "auto"):
             options.stop, notices = (
                 (),
@@ -123,7 +129,7 @@ class Prompter:
             prefix=options.prefix,
             options=options,
             sampling=sampling,
-            tools=tools,
+            tools={name: as_shown(tool) for name, tool in tools.items()},
             callable_tools=callable_tools,
             grammar=grammar,
             notices=tuple(notices),
@@ -132,7 +138,9 @@ class Prompter:
     def encode(self, question: Question, messages: list[Message] | None = None) -> list[int]:
         """Without the prefix."""
         if question.text is not None:
-            return self.tokenizer.opening() + self.tokenizer.encode(question.text)
+            # It is the caller's own template, which may have written the BOS itself.
+            opening, ids = self.tokenizer.opening(), self.tokenizer.encode_rendered(question.text)
+            return ids if ids[: len(opening)] == opening else opening + ids
         tools = list(question.tools.values())
         return question.ids or self.transcripts.encode(messages or question.messages, tools, question.options.think)
 
@@ -155,7 +163,7 @@ class Prompter:
         if not prompt:
             raise InputError(f"The prompt is empty, and {self._name} has no template to open it. Give some text.")
         if (tokens_left := self._max_context - len(prompt)) < 1:
-            raise self.too_long(f"{len(prompt):,} tokens")
+            raise self.too_long(f"{len(prompt):,} tokens", len(prompt))
         return Request(
             question=question,
             prompt=prompt,
@@ -180,7 +188,7 @@ class Prompter:
 
     def _steer(self, question: Question, prompt: list[int]) -> tuple[list[int], list[int], Guide | None]:
         """The prompt with its prefix, the tokens that are taken back to be chosen again, and what holds the reply."""
-        matcher = self.vocabulary.matcher(question.grammar.source) if question.grammar else None
+        matcher = question.compiled.result().deep_copy() if question.compiled else None
         given = self.tokenizer.encode(question.prefix) if question.prefix else []
         if matcher and matcher.validate_tokens(given) < len(given):
             raise InputError(
@@ -188,7 +196,9 @@ class Prompter:
             )
         if question.text is not None and not matcher:
             whole = self.encode(replace(question, text=question.text + question.prefix))
-            prompt, given = whole[:1], whole[1:]
+            # Only what follows the last marker can be a word that was cut.
+            start = 1 + max((at for at, token in enumerate(whole) if token in self.tokenizer.control_ids), default=0)
+            prompt, given = whole[:start], whole[start:]
         # After reasoning, the whole prefix has yet to be written.
         kept = 0 if question.options.think or not given else len(given) - self.vocabulary.cut_token(given)
         if matcher:
@@ -222,15 +232,20 @@ class Prompter:
             most = limit - min(question.options.max_tokens or limit, max(limit // 4, 1))
             prompt, left_out = window.fit(question.messages, most, encode_unless_huge) or [], window.left_out
         if len(prompt) >= limit or (not prompt and any(sizes)):
-            raise self.too_long(f"{len(prompt):,} tokens" if prompt else str(next(filter(None, reversed(sizes)))))
+            raise self.too_long(
+                f"{len(prompt):,} tokens" if prompt else str(next(filter(None, reversed(sizes)))), len(prompt)
+            )
         if question.owner and question.writes:
             question.owner.window = window
         turns = "turn is" if left_out == 1 else f"{left_out} turns are"
         notice = f"The chat has outgrown its {limit:,} tokens of context, so its oldest {turns} left out."
         return prompt, (notice,) if left_out else ()
 
-    def too_long(self, size: str) -> ContextError:
+    def too_long(self, size: str, tokens: int = 0) -> ContextError:
+        longest = self._longest_context
+        way_out = f"Shorten it, or raise max_context (--max-context), which may be up to {longest:,}."
+        if max(tokens, self._max_context) >= longest:
+            way_out = f"This model takes {longest:,} at most, so shorten it, or ask about it in parts."
         return ContextError(
-            f"The prompt has {size}, and the context holds {self._max_context:,} tokens, the reply included. "
-            "Shorten it, or raise max_context (--max-context)."
+            f"The prompt has {size}, and the context holds {self._max_context:,} tokens, the reply included. {way_out}"
         )

@@ -1,9 +1,10 @@
 """What a caller asked: first as it was checked, and then as the MLX thread needs it."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from minicpm_edge.decoding.sampling.guide import Guide
 from minicpm_edge.events import Reply
@@ -31,6 +32,7 @@ class Question:
     tools: dict[str, Schema]  # that the prompt shows
     callable_tools: dict[str, Schema]
     grammar: "ReplyGrammar | None"
+    compiled: "Future[Any] | None" = None  # the grammar's matcher, which each request copies
     owner: Owner | None = None  # a chat, whose old turns may be left out
     notices: tuple[str, ...] = ()
     writes: bool = True

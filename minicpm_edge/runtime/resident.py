@@ -11,10 +11,18 @@ from minicpm_edge.runtime.pool import Pool
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
 from minicpm_edge.runtime.prompt_cache.store import Store
 
+SPARE_BUFFER_BYTES = 256_000_000
+
 
 def usable_memory() -> int:
     """A GPU may use only a part of the machine's memory."""
     return int(mx.device_info().get("max_recommended_working_set_size", 0) if on_gpu() else 0) or physical_memory()
+
+
+def trim_spare_buffers() -> None:
+    """On a GPU, MLX keeps freed buffers until memory is nearly full, and prompts of new lengths free new sizes."""
+    if mx.get_cache_memory() > SPARE_BUFFER_BYTES:
+        mx.clear_cache()
 
 
 def clear_memory() -> None:
@@ -27,7 +35,7 @@ class Resident:
         self, pair: Pair, kernels: Kernels, draft_bits: int, cache_bytes: int, disk: tuple[CacheFolder, int] | None
     ) -> None:
         """`disk` is the prompt cache's folder and its budget."""
-        self.store = Store(*disk, pair.identity(kernels, draft_bits)) if disk else None
+        self.store = Store(*disk, pair.identity(kernels, draft_bits), cache_bytes // 2) if disk else None
         self.target, self.draft, self._raw = pair.build_in_parts(kernels, draft_bits)
         self.pool = Pool(self.target, self.draft, cache_bytes)
         parts = self.target.parts() | (self.draft.parts() if self.draft else {})

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Self, TypeVar
 
 from minicpm_edge.checkpoint.pair import Pair
@@ -59,8 +60,19 @@ class Session:
 
     def submit(self, question: Question, channel: Channel) -> Channel:
         self.check_open()
-        TEXT_THREAD.post(lambda: self._prepare(question, channel))
+        if question.grammar:
+            # Compiling may be slow, and must hold up no other request.
+            compiling = self.prompter.vocabulary.compiling(question.grammar.source)
+            compiling.add_done_callback(lambda done: self._post(replace(question, compiled=done), channel))
+        else:
+            self._post(question, channel)
         return channel
+
+    def _post(self, question: Question, channel: Channel) -> None:
+        try:
+            TEXT_THREAD.post(lambda: self._prepare(question, channel))
+        except Error as error:  # The process is exiting.
+            channel.finish(error)
 
     def _prepare(self, question: Question, channel: Channel) -> None:
         if channel.cancelled or self._closed:

@@ -10,7 +10,6 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from minicpm_edge.errors import Error
@@ -40,7 +39,7 @@ class Worker:
         return self._claim.get("thread")
 
     def post(self, job: Job) -> None:
-        """The job reports its own errors, if anyone waits for it."""
+        """An error that the job does not handle is reported as that of any thread is."""
         check_not_forked()
         if self._stopped:
             raise Error("The process is exiting, so the engine takes no more work.")
@@ -85,8 +84,12 @@ class Worker:
         """A call of its own, so that an idle thread holds on to nothing of its last job."""
         job = self._jobs.get()
         if job:
-            with suppress(Exception):  # Every engine in the process depends on this thread's going on.
+            try:
                 job()
+            except Exception as error:  # Every engine in the process depends on this thread's going on.
+                failure = type(error), error, error.__traceback__, threading.current_thread()
+                threading.excepthook(threading.ExceptHookArgs(failure))
+                without_locals(error)
         return job is not None
 
 

@@ -13,7 +13,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from minicpm_edge import Error
 from minicpm_edge.server.dialects.base import Dialect
 from minicpm_edge.server.dialects.chat import ChatCompletions
 from minicpm_edge.server.dialects.completions import Completions
@@ -33,7 +32,7 @@ async def _answer(dialect: type[Dialect], service: Service, request: Request) ->
 
 
 async def _count_tokens(service: Service, request: Request) -> Response:
-    (ask,) = Messages(await read_body(request), service).asks
+    (ask,) = (await run_in_threadpool(Messages, await read_body(request), service)).asks
     return json_response(
         {"input_tokens": await run_in_threadpool(service.engine.count_tokens, ask.prompt, **ask.options)}
     )
@@ -47,8 +46,9 @@ async def _models(service: Service, request: Request) -> Response:
         "type": "model",
         "display_name": name,
         "created_at": created,
-        "max_model_len": service.engine.info.max_context,
+        "lifecycle": "active",
     }
+    model |= dict.fromkeys(("max_model_len", "max_input_tokens", "max_tokens"), service.engine.info.max_context)
     listing = {"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name}
     return json_response(model if request.path_params else listing)
 
@@ -65,10 +65,10 @@ def build_app(service: Service, guards: Guards) -> ASGIApp:
                 return await handle(service, request)
             except ClientDisconnect:
                 return Response(status_code=400)
-            except (RefusalError, Error) as error:
-                refusal = RefusalError.of(error) if isinstance(error, Error) else error
+            except Exception as error:
+                refusal = RefusalError.of(error)
                 if method == "POST":
-                    service.log(f"{path} {refusal.status}")
+                    service.log(f"{path} {refusal.summary}")
                 return refusal.response(path)
 
         return Route(path, endpoint, methods=[method])

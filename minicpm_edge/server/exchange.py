@@ -8,7 +8,19 @@ from typing import Any
 from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
-from minicpm_edge import ContextError, Done, Error, Event, ModelError, Reply, Stream, ToolCall
+from minicpm_edge import (
+    ContextError,
+    Done,
+    Error,
+    Event,
+    ModelError,
+    Notice,
+    Prefill,
+    Reasoning,
+    Reply,
+    Stream,
+    ToolCall,
+)
 from minicpm_edge.server.dialects.base import Dialect
 from minicpm_edge.server.refusal import RefusalError, json_response
 
@@ -48,14 +60,14 @@ class Exchange:
             service.log(f"{dialect.path} 200 {_figures(replies)}")
         except _GoneError:
             service.log(f"{dialect.path} was dropped by its client")
-        except (RefusalError, Error) as error:
+        except Exception as error:
             service.doubtful |= isinstance(error, ModelError)
-            refusal = RefusalError.of(error) if isinstance(error, Error) else error
+            refusal = RefusalError.of(error)
             if self._streaming:
                 await self._send(send, dialect.failure(refusal), last=True)
             else:
                 await refusal.response(dialect.path)(scope, receive, send)
-            service.log(f"{dialect.path} {refusal.status}")
+            service.log(f"{dialect.path} {refusal.summary}")
         finally:
             service.on_close.discard(self._shut_down)
             for task in tasks:
@@ -95,8 +107,14 @@ class Exchange:
             self._service.leave(len(asks))
 
     async def _pump(self, index: int, stream: Stream) -> None:
-        called = False
+        called, hides_reasoning = False, self._dialect.asked.get("hides_reasoning")
         async for event in stream:
+            if isinstance(event, Notice):
+                self._service.log(f"{self._dialect.path}: {' '.join(event.text.split())[:500]}")
+            if isinstance(event, Notice) or (hides_reasoning and isinstance(event, Reasoning)):
+                continue
+            if hides_reasoning and isinstance(event, Done):
+                event = Done(replace(event.reply, reasoning=""))
             if self._dialect.one_call and isinstance(event, Done):
                 event = Done(replace(event.reply, tool_calls=event.reply.tool_calls[:1]))
             if isinstance(event, Done) and event.reply.finish_reason == "cancelled":
@@ -105,13 +123,15 @@ class Exchange:
                 self._news.put_nowait((index, event))
             called |= isinstance(event, ToolCall)
 
-    def _check_fit(self) -> None:
-        engine = self._service.engine
+    def _check_fit(self) -> int:
+        """Gives the last prompt's tokens."""
+        engine, tokens = self._service.engine, 0
         for ask in {id(ask.prompt): ask for ask in self._dialect.asks}.values():
             if (tokens := engine.count_tokens(ask.prompt, **ask.options)) >= engine.info.max_context:
                 raise ContextError(
                     f"It has {tokens:,} tokens, and the context holds {engine.info.max_context:,}. Shorten it."
                 )
+        return tokens
 
     async def _relay(self, send: Send) -> list[Reply]:
         dialect, loop = self._dialect, asyncio.get_running_loop()
@@ -121,7 +141,7 @@ class Exchange:
             frames = self._translate(news[:1])
             if dialect.streamed and not self._streaming:
                 if not news:  # A prompt that does not fit must be refused before its stream starts.
-                    await run_in_threadpool(self._check_fit)
+                    self._translate([(0, Prefill(0, await run_in_threadpool(self._check_fit)))])
                 await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
                 self._streaming, frames = True, [*dialect.opening(), *frames]
             frames += self._translate(news[1:])

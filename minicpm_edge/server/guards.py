@@ -1,5 +1,6 @@
 """What keeps web pages and strangers out, and bounds what a request may send."""
 
+import asyncio
 import hmac
 import ipaddress
 import json
@@ -18,6 +19,7 @@ from minicpm_edge.limits import measure
 from minicpm_edge.server.refusal import RefusalError
 
 MAX_BODY_BYTES = 32_000_000
+_BODY_SECONDS = 60
 _MAX_VALUES = 1_000_000
 _LOCAL_NAMES = ("localhost", "host.docker.internal")
 
@@ -96,8 +98,12 @@ async def read_body(request: Request) -> dict[str, Any]:
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > MAX_BODY_BYTES:
-            raise too_large
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise RefusalError(f"The body did not arrive within {_BODY_SECONDS} seconds. Send it again.", 408) from None
     return await run_in_threadpool(_parse, bytes(data))

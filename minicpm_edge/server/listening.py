@@ -3,8 +3,10 @@
 import asyncio
 import errno
 import ipaddress
+import resource
 import socket
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -17,6 +19,9 @@ from minicpm_edge.server.guards import Guards
 from minicpm_edge.server.service import Service
 
 _GRACE_SECONDS = 2
+SILENT_SECONDS = 5.0
+# A Mac starts a process with 256, and allows this many.
+_DESCRIPTORS = 10240
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -57,12 +62,34 @@ class Server(uvicorn.Server):
             uvicorn.Config(app, lifespan="off", ws="none", timeout_graceful_shutdown=_GRACE_SECONDS, **quiet)
         )
         self._listener, self._service = listener, service
+        self._silent: dict[tuple[Any, Any], float] = {}  # since when, by connection and its last request
+        self._complained_at = 0.0
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def serve_until_stopped(self) -> None:
         # The MLX thread needs the interpreter several times a round, and by default waits 5 ms for it each time.
         sys.setswitchinterval(0.0002)
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(_DESCRIPTORS, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
         self.run([self._listener])
+
+    async def on_tick(self, counter: int) -> bool:
+        """uvicorn would wait for ever for a request that never comes, and each wait holds a descriptor."""
+        now, connections = time.monotonic(), list[Any](self.server_state.connections)
+        waiting = [(each, each.cycle) for each in connections if not each.cycle or each.cycle.response_complete]
+        self._silent = {key: self._silent.get(key, now) for key in waiting}
+        for (connection, _), since in self._silent.items():
+            if now - since > SILENT_SECONDS:
+                connection.transport.close()
+        return await super().on_tick(counter)
+
+    def _log_failure(self, loop: asyncio.AbstractEventLoop, failure: dict[str, Any]) -> None:
+        """asyncio reports each connection that it has no descriptor for, thousands of times a second."""
+        if time.monotonic() - self._complained_at > SILENT_SECONDS:
+            self._complained_at = time.monotonic()
+            self._service.log(f"{failure['message']}: {failure.get('exception')!r}")
 
     def ready(self, engine: Engine) -> None:
         """From any thread."""
@@ -73,6 +100,7 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = asyncio.get_running_loop()
+        self._loop.set_exception_handler(self._log_failure)
         self._service.leave(0)  # It is idle from the start.
         await super().startup(sockets)
 

@@ -3,7 +3,7 @@
 import ast
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -22,6 +22,29 @@ _KINDS = {
     type(None): "null",
 }
 ANY = frozenset(_KINDS.values())
+# The formats that are enforced. Any other is an annotation.
+FORMATS: tuple[str, ...] = (
+    "date",
+    "time",
+    "date-time",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uuid",
+    "uri",
+    "uri-reference",
+)
+FORMATS += (
+    "uri-template",
+    "iri",
+    "iri-reference",
+    "idn-email",
+    "idn-hostname",
+    "json-pointer",
+    "relative-json-pointer",
+)
 _ONLY_OF_STRINGS = ("pattern", "minLength", "maxLength", "format")
 # Past this, Python's own parser may take much memory.
 _MAX_LITERAL = 100_000
@@ -34,9 +57,19 @@ def resolve(root: Schema, reference: Any) -> Any:
     found: Any = root
     for step in unquote(reference).split("/")[1:]:
         step = step.replace("~1", "/").replace("~0", "~")
-        steps = {str(index): item for index, item in enumerate(found)} if isinstance(found, list) else found
-        found = steps.get(step) if isinstance(steps, dict) else None
+        if isinstance(found, list):
+            found = found[int(step)] if step.isdecimal() and len(step) < 9 and int(step) < len(found) else None
+        else:
+            found = found.get(step) if isinstance(found, dict) else None
     return found
+
+
+def kind_of(value: Any) -> str:
+    return _KINDS[type(value)]
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float)
 
 
 def _listed(schema: Schema, key: str) -> list[Any]:
@@ -70,7 +103,7 @@ def kinds_of(root: Schema, schema: Any) -> frozenset[str]:
             named = set(map(str, declared if isinstance(declared, list) else [declared]))
             found = ANY & (named | {"integer"} if "number" in named else named) or ANY
         if values := constants(schema):
-            found &= {_KINDS[type(value)] for value in values}
+            found &= set(map(kind_of, values))
         for part in [resolve(root, schema.get("$ref")), *_listed(schema, "allOf")]:
             found &= kinds(part, depth + 1)
         for key in ("anyOf", "oneOf"):
@@ -84,7 +117,7 @@ def kinds_of(root: Schema, schema: Any) -> frozenset[str]:
     return kinds(schema, 0)
 
 
-def _matches(pattern: str, name: str) -> bool:
+def matches(pattern: str, name: str) -> bool:
     """In linear time, whatever the pattern."""
     from pydantic_core import SchemaError, SchemaValidator, core_schema
 
@@ -102,14 +135,23 @@ def declares(parameters: Schema, name: str) -> bool:
     return any(name in _section(branch, "properties") for branch in branches(parameters, parameters))
 
 
+def _any_of(parameters: Schema, found: list[Any]) -> Schema:
+    return {"anyOf": [schema for schema in found if kinds_of(parameters, schema) != ANY]}
+
+
 def schema_of(parameters: Schema, name: str) -> Schema:
     """Of one argument, wherever the tool's parameters declare it."""
+    sections = (_section(branch, "properties") for branch in branches(parameters, parameters))
+    if found := [properties[name] for properties in sections if name in properties]:
+        return _any_of(parameters, found)
+    return schema_of_others(parameters, lambda pattern: matches(pattern, name))
+
+
+def schema_of_others(parameters: Schema, fits: Callable[[str], bool]) -> Schema:
+    """Of the arguments that are not declared by name, and whose names fit these patterns."""
     whole = list(branches(parameters, parameters))
-    found = [branch["properties"][name] for branch in whole if name in _section(branch, "properties")]
-    patterned = (item for branch in whole for item in _section(branch, "patternProperties").items())
-    found = found or [schema for pattern, schema in patterned if _matches(pattern, name)]
-    found = found or [_section(branch, "additionalProperties") for branch in whole]
-    return {"anyOf": [schema for schema in found if kinds_of(parameters, schema) != ANY]}
+    found = [own for branch in whole for pattern, own in _section(branch, "patternProperties").items() if fits(pattern)]
+    return _any_of(parameters, found or [_section(branch, "additionalProperties") for branch in whole])
 
 
 def literal(raw: str) -> Any:
@@ -141,15 +183,10 @@ def typed(raw: str, parameters: Schema, name: str) -> Any:
         return int(value)
     if "string" not in kinds or kinds == ANY:
         return value
-    return value if not isinstance(value, str) and _KINDS[type(value)] in kinds else raw
+    return value if not isinstance(value, str) and kind_of(value) in kinds else raw
 
 
-def may_be_bare(parameters: Schema, name: str) -> bool:
-    """Whether a held call writes this argument as bare text. Anything else is JSON, a formatted string in quotes."""
-    schema = schema_of(parameters, name)
-    kinds = kinds_of(parameters, schema)
-    return (
-        "string" in kinds
-        and not kinds & {"array", "object"}
-        and not any("format" in p for p in branches(parameters, schema))
-    )
+def is_bare(root: Schema, schema: Schema) -> bool:
+    """Whether a held call writes such a value as bare text. Anything else is JSON, a formatted string in quotes."""
+    kinds, formatted = kinds_of(root, schema), any(part.get("format") in FORMATS for part in branches(root, schema))
+    return "string" in kinds and not kinds & {"array", "object"} and not formatted

@@ -7,12 +7,14 @@ from collections.abc import Mapping, Set
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
-from minicpm_edge.text.arguments import declares, literal, may_be_bare, typed
+from minicpm_edge.text.arguments import declares, is_bare, literal, schema_of, typed
 from minicpm_edge.text.declarations import Schema, parameters_of
 from minicpm_edge.text.values import STRICT_JSON
 
 OPEN, CLOSE, WRAPPER, END_WRAPPER = "<function", "</function>", "<tool_call>", "</tool_call>"
 PARAM, END_PARAM, CDATA = "<param", "</param>", "<![CDATA["
+# The model may put all its arguments into one of these, as JSON.
+WRAPPING_NAMES = ("arguments", "properties")
 _MAX_HEADER = 400
 _SPACE = re.compile(r"\s*")
 _HEADER_SO_FAR = re.compile(rf"{OPEN}\s*(?:[\w:-]+\s*(?:=[^<>]*)?)?")
@@ -22,6 +24,13 @@ _IN_VALUE = re.compile(rf"{END_PARAM[:-1]}\s*>|{CLOSE}|{PARAM}\s*name\s*=|{re.es
 # The template does not escape a value's own "]]>", so only one that a tag follows ends it.
 _END_CDATA = re.compile(rf"\]\]>\s*(?:{END_PARAM[:-1]}\s*>|(?={PARAM}\b|{CLOSE}))")
 _ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos|#\d{1,7}|#x[\da-fA-F]{1,6});")
+# What a call that cannot be read is handed over as. No tool has this name, so the client answers it with an error.
+MISCALL = "malformed_call"
+_MISCALL = re.compile(
+    rf"^[ \t]*(?:{OPEN}\s*(?:name\s*)?=[^\n>]*(?:>\s*(?:<|\Z)|\Z)|{WRAPPER}\s*[{{<])|{PARAM}\s*name\s*=|{CLOSE}\s*\Z",
+    re.MULTILINE,
+)
+_CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
 
 
 class Parsed(NamedTuple):
@@ -72,21 +81,23 @@ def _json_value(text: str, at: int) -> tuple[str, int] | None:
     return None
 
 
-def _arguments(written: list[tuple[str, str]], parameters: Schema) -> dict[str, Any]:
+def _arguments(written: list[tuple[str, str]], parameters: Schema, held: bool) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     for name, raw in written:
-        wraps = name in ("arguments", "properties") and parameters.get("properties") and not declares(parameters, name)
+        wraps = name in WRAPPING_NAMES and parameters.get("properties") and not declares(parameters, name)
         if wraps and isinstance(wrapped := literal(raw), dict):
             for key, value in wrapped.items():
                 spelled = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
                 arguments.setdefault(key, typed(spelled, parameters, key))
+        elif held and not is_bare(parameters, schema_of(parameters, name)):
+            arguments.setdefault(name, literal(raw))
         elif name:
             arguments.setdefault(name, typed(raw, parameters, name))
     return arguments
 
 
 def parse_call(text: str, tools: Mapping[str, Schema], held: Set[str] = frozenset()) -> Parsed | Undecided | None:
-    """The call that `text` starts with; None if no continuation could make it a call to a declared tool."""
+    """The call that `text` starts with; None if no continuation could make it a call. Its tool may be undeclared."""
     start = _skip_space(text, len(WRAPPER)) if text.startswith(WRAPPER) else 0
     opening = text[start : start + _MAX_HEADER]
     header, closed, _ = opening.partition(">")
@@ -94,18 +105,23 @@ def parse_call(text: str, tools: Mapping[str, Schema], held: Set[str] = frozense
         plausible = OPEN.startswith(header) or _HEADER_SO_FAR.fullmatch(header)
         return "opening" if plausible and len(header) < _MAX_HEADER else None
     name = _name_in(header[len(OPEN) :])
-    if not _HEADER_SO_FAR.fullmatch(header) or name not in tools:
+    if not _HEADER_SO_FAR.fullmatch(header) or not name:
         return None
-    parameters, written, at = parameters_of(tools[name]), list[tuple[str, str]](), start + len(header) + 1
+    parameters = parameters_of(tools[name]) if name in tools else {}
+    written, at = list[tuple[str, str]](), start + len(header) + 1
     while tag := _TAG.search(text, at):
         if tag[0] == CLOSE:
-            return Parsed(name, _arguments(written, parameters), tag.end())
+            return Parsed(name, _arguments(written, parameters, name in held), tag.end())
         if tag[0].startswith(OPEN):
             return None  # That was only a mention, and this may be the call.
         key = _name_in(tag[1])
         if tag[1].endswith("/"):
             value: tuple[str, int] | None = "", tag.end()
-        elif name in held and text.startswith(("[", "{", '"'), tag.end()) and not may_be_bare(parameters, key):
+        elif (
+            name in held
+            and text.startswith(("[", "{", '"'), tag.end())
+            and not is_bare(parameters, schema_of(parameters, key))
+        ):
             value = _json_value(text, tag.end())
         else:
             value = _value(text, tag.end())
@@ -114,3 +130,8 @@ def parse_call(text: str, tools: Mapping[str, Schema], held: Set[str] = frozense
         written.append((key, value[0]))
         at = value[1]
     return "open"
+
+
+def is_miscall(text: str) -> bool:
+    """Whether what is left of an answer holds a call that could not be read, and not just talk of one."""
+    return bool(_MISCALL.search(_CODE.sub("", text)))

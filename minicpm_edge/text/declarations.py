@@ -10,6 +10,8 @@ from minicpm_edge.errors import InputError
 from minicpm_edge.text.values import as_data, map_strings, valid_text
 
 Schema = dict[str, Any]
+# Marks the declaration of a Python function that takes no other arguments. The prompt does not show it.
+CLOSED = "minicpm_edge_closed"
 _PARAMETERS = ("parameters", "input_schema", "inputSchema")
 # A name stands between quotes in a tag.
 _NAME = re.compile(r"[^\s<>&\"']([^<>&\"'\n]{0,254}[^\s<>&\"'])?")
@@ -48,6 +50,10 @@ def tool_schemas(tools: Sequence[Any]) -> dict[str, Schema]:
             raise InputError(f"Two tools are named {name}. Rename one.")
         schemas[name] = schema
     return schemas
+
+
+def as_shown(tool: Schema) -> Schema:
+    return {key: value for key, value in tool.items() if key != CLOSED}
 
 
 def parameters_of(tool: Schema) -> Schema:

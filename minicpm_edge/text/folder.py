@@ -23,7 +23,7 @@ class TextFiles:
         spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
         return {key: value for key, value in spelled.items() if key.endswith("_token") and isinstance(value, str)}
 
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self, vocab_size: int | None = None) -> Tokenizer:
         older = {token_id: {"content": text} for text, token_id in self._object("added_tokens.json").items()}
         try:
             table = self._config.get("added_tokens_decoder") or older
@@ -32,7 +32,13 @@ class TextFiles:
             raise ModelError(
                 f"The table of added tokens in {self.folder} is damaged. Download the model again."
             ) from None
-        return Tokenizer(self.folder / "tokenizer.json", declared)
+        tokenizer = Tokenizer(self.folder / "tokenizer.json", declared)
+        if vocab_size and tokenizer.size > vocab_size:
+            raise ModelError(
+                f"The tokenizer in {self.folder} has {tokenizer.size:,} tokens, but the model has {vocab_size:,}. "
+                "Use the tokenizer that came with the model."
+            )
+        return tokenizer
 
     def templates(self) -> dict[str, str]:
         """By name: `default`, and perhaps `tool_use`."""

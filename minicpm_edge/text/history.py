@@ -5,6 +5,7 @@ from typing import Any
 
 from minicpm_edge.prefixes import common_prefix
 from minicpm_edge.text.messages import Entry, Message, Piece, entries_of
+from minicpm_edge.text.values import exactly
 
 NOT_RUN = "The call was not run."
 
@@ -85,7 +86,9 @@ class CheckedHistory:
         self._entries: list[Entry] = []
 
     def entries(self, messages: list[Any]) -> list[Entry]:
-        same = common_prefix(self._given, messages)
+        same = common_prefix(self._given, given := list(map(exactly, messages)))
         entries = self._entries[:same] + entries_of(messages[same:], same + 1)
-        self._given, self._entries = self._given[:same] + [entry.given for entry in entries[same:]], entries
+        # A plain message is compared by its copy, since its owner may edit it in place.
+        self._given[same:] = [new if isinstance(new, str) else dict(new) for new in given[same:]]
+        self._entries = entries
         return entries

@@ -35,7 +35,4 @@ def grammar_for(
         return None
     from minicpm_edge.text.grammars.reply import reply_grammar
 
-    try:
-        return reply_grammar(next(iter(answers), None), tools, choice, options.think, added)
-    except (TypeError, ValueError, AttributeError) as cause:
-        raise InputError(f"The schema is not a valid JSON schema ({cause}). Correct it.") from None
+    return reply_grammar(next(iter(answers), None), tools, choice, options.think, added)

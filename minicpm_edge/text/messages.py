@@ -62,7 +62,12 @@ class Entry:
             self._add_result(item.get("output"), item.get("call_id"), None)
         elif kind == "reasoning":
             self._add_reply("", self._text(item.get("content") or item.get("summary")), [], fragment=True)
-        elif kind.endswith(("_call", "_output", "_reference", "compaction")):
+        elif kind == "item_reference":
+            raise InputError(
+                f"{self._where} is an item_reference, and no reply is stored for it to name. "
+                "Send the item itself, as clients do with store set to false."
+            )
+        elif kind.endswith(("_call", "_output", "compaction")):
             self._note(f"is a {kind}, which the model cannot read, so it is left out")
         else:
             raise InputError(f"{self._where} has the type {reprlib.repr(kind)} and no role. Give a role and content.")

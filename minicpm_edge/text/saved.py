@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from minicpm_edge.errors import FileChangedError, InputError
 from minicpm_edge.files import MAX_JSON_BYTES, decode, human_size, parse_json, read_bytes
-from minicpm_edge.saving import replacing, write_atomically
+from minicpm_edge.saving import located, replacing, write_atomically
 from minicpm_edge.text.messages import Message, entries_of
 
 FORMAT, VERSION = "minicpm-edge-chat", 1
@@ -72,6 +72,7 @@ class ChatFile:
         except InputError as error:
             raise InputError(f"In {self._path}: {error}") from None
         self._seen, self._around = _digest(data), whole | {"messages": None}
+        self._path = located(self._path)  # The current folder may change.
         ours = {key: extras[key] for key in _OUR_KEYS if key in extras} if isinstance(extras, dict) else {}
         return SavedChat(messages, ours)
 

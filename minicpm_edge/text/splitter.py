@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterator, Mapping, Sequence, Set
+from typing import Any
 
 from minicpm_edge.events import Reasoning, Text, ToolCall
 from minicpm_edge.text.calls import CLOSE, END_WRAPPER, OPEN, WRAPPER, Parsed, parse_call
@@ -9,6 +10,10 @@ from minicpm_edge.text.declarations import Schema
 
 END_THINK = "</think>"
 Said = Reasoning | Text | ToolCall
+
+
+def new_call(name: str, arguments: dict[str, Any]) -> ToolCall:
+    return ToolCall(f"call_{uuid.uuid4().hex[:24]}", name, arguments)
 
 
 def _before_partial(text: str, marker: str) -> int:
@@ -157,7 +162,7 @@ class Splitter:
                 self._take(at + call.length)
                 self._after_call = True
                 yield Text(self._stops.flush())
-                yield ToolCall(f"call_{uuid.uuid4().hex[:24]}", call.name, call.arguments)
+                yield new_call(call.name, call.arguments)
             elif call is not None:
                 return
             else:

@@ -16,6 +16,7 @@ from minicpm_edge.text.messages import Message
 from minicpm_edge.text.splitter import END_THINK
 from minicpm_edge.text.template import Template
 from minicpm_edge.text.tokenizer import Tokenizer
+from minicpm_edge.text.values import exactly
 
 _MAX_TRANSCRIPTS, _MAX_SPELLINGS = 32, 4096
 
@@ -26,16 +27,20 @@ class _Spelling(NamedTuple):
 
 
 class _Transcript(NamedTuple):
-    tools: list[Any]
-    messages: list[Message]  # up to and with a reply
+    tools: str
+    messages: list[Any]  # up to and with a reply
     ids: "array[int]"
     ends: list[tuple[int, int]]  # after some of its replies, the counts of messages and of ids
+
+
+def _hashed(value: Any) -> str:
+    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=12).hexdigest()
 
 
 def _key(before: Message, reply: Message) -> str:
     """Clients trim a reply, and many do not send its reasoning back; that is then another message."""
     said = [before["content"], reply["content"].strip(), reply["reasoning_content"].strip(), reply.get("tool_calls")]
-    return hashlib.blake2b(json.dumps(said, sort_keys=True).encode(), digest_size=12).hexdigest()
+    return _hashed(said)
 
 
 def _remember(memory: OrderedDict[Any, Any], key: Any, value: Any, most: int) -> None:
@@ -54,6 +59,7 @@ class Transcripts:
     def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
         self._template, self._tokenizer = template, tokenizer
         self._recent: OrderedDict[int, _Transcript] = OrderedDict()
+        self._tools: OrderedDict[str, list[Any]] = OrderedDict()
         self._spellings: OrderedDict[str, _Spelling] = OrderedDict()
 
     def clear(self) -> None:
@@ -64,9 +70,12 @@ class Transcripts:
         _remember(self._spellings, _key(before, reply), _Spelling(think, array("I", ids)), _MAX_SPELLINGS)
 
     def encode(self, messages: list[Message], tools: list[Any], think: bool) -> list[int]:
-        if not any(m["role"] == "assistant" for m in reversed(messages)) or not self._template.turns_are_independent:
+        goes_on = any(message["role"] == "assistant" for message in reversed(messages))
+        tools = self._as_first_sent(tools, messages, goes_on)
+        if not goes_on or not self._template.turns_are_independent:
             return self._template.encode(messages, tools, think)
-        known, ends = self._longest_known(messages, tools)
+        exact = list(map(exactly, messages))
+        known, ends = self._longest_known(exact, repr(tools))
         count, length = ends[-1] if ends else (0, 0)
         ids = known.ids[:length] if known else array("I")
 
@@ -88,13 +97,21 @@ class Transcripts:
                 ends += [(count, len(ids) - len(rest))] * (ids[-len(rest) :].tolist() == rest)
             if known and ends[: len(known.ends)] == known.ends:
                 self._recent.pop(id(known), None)
-            longer = _Transcript(tools, messages[:count], ids, ends)
+            longer = _Transcript(repr(tools), exact[:count], ids, ends)
             _remember(self._recent, id(longer), longer, _MAX_TRANSCRIPTS)
         return ids.tolist()
 
-    def _longest_known(
-        self, messages: list[Message], tools: list[Any]
-    ) -> tuple[_Transcript | None, list[tuple[int, int]]]:
+    def _as_first_sent(self, tools: list[Any], messages: list[Message], goes_on: bool) -> list[Any]:
+        """Swift's and Go's maps give their keys in a new order each time, which would make each turn's prompt new."""
+        if not tools:
+            return tools
+        question = next((message["content"] for message in messages if message["role"] == "user"), "")
+        key = _hashed([question, sorted(tools, key=lambda tool: tool["function"]["name"])])
+        tools = self._tools.get(key, tools) if goes_on else tools
+        _remember(self._tools, key, tools, _MAX_TRANSCRIPTS)
+        return tools
+
+    def _longest_known(self, messages: list[Any], tools: str) -> tuple[_Transcript | None, list[tuple[int, int]]]:
         best: tuple[_Transcript | None, list[tuple[int, int]]] = None, []
         for known in list(self._recent.values()):
             same = common_prefix(known.messages, messages) if known.tools == tools else 0

@@ -31,6 +31,12 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return [map_strings(item, change) for item in value] if isinstance(value, list | tuple) else value
 
 
+def exactly(message: Any) -> Any:
+    """For comparing. Python takes `True`, `1` and `1.0` as equal, and a prompt spells each its own way."""
+    plain = isinstance(message, dict) and all(isinstance(value, str) for value in message.values())
+    return message if plain else repr(message)
+
+
 def as_data(value: Any, what: str) -> Any:
     """A copy within the limits, in which the client packages' objects have become dicts."""
 

@@ -1,8 +1,10 @@
 """Every token's bytes, for grammars and for healing a cut token. It is made on first use."""
 
 import re
+import threading
 from bisect import bisect_left
 from collections.abc import Iterable
+from concurrent.futures import Future
 from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any
@@ -34,7 +36,8 @@ class Vocabulary:
         self._tokenizer, self.size = tokenizer, size
         self.end_ids = frozenset(token for token in end_ids if token < size)
         self.bos_token_id = None
-        self._compiled = lru_cache(maxsize=32)(self._compile)
+        self.compiling = lru_cache(maxsize=32)(self._start_compiling)
+        self._building = threading.Lock()
 
     @cached_property
     def tokens(self) -> list[bytes]:
@@ -70,18 +73,22 @@ class Vocabulary:
             raise InputError("This model has no token that ends a reply, so none can be held to a grammar.")
         return LLTokenizer(TokenizerWrapper(self), n_vocab=self.size, eos_token=sorted(self.end_ids))
 
+    def _start_compiling(self, grammar: str) -> "Future[Any]":
+        from minicpm_edge.text.grammars.limits import on_a_deep_stack
+
+        return on_a_deep_stack(lambda: self._compile(grammar))
+
     def _compile(self, grammar: str) -> Any:
         from llguidance import LLMatcher
 
-        matcher = LLMatcher(self._for_grammars, grammar, log_level=0)
+        with self._building:
+            tokenizer = self._for_grammars
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
         matcher.compute_bitmask()
         if matcher.is_error():
             complaint = " ".join(matcher.get_error().split())[:300]
             raise InputError(f"No reply can be held to this schema or grammar ({complaint}). Simplify it.")
         return matcher
-
-    def matcher(self, grammar: str) -> Any:
-        return self._compiled(grammar).deep_copy()
 
     @cached_property
     def _sorted(self) -> list[int]:

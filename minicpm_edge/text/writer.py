@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from minicpm_edge.events import Event, FinishReason, Notice, Reasoning, Reply, Stats, Text, TokenLogprob, ToolCall
-from minicpm_edge.text.calls import OPEN
+from minicpm_edge.text.calls import MISCALL, OPEN, is_miscall
 from minicpm_edge.text.declarations import Schema
 from minicpm_edge.text.loop_guard import LoopGuard
-from minicpm_edge.text.splitter import END_THINK, Said, Splitter
+from minicpm_edge.text.splitter import END_THINK, Said, Splitter, new_call
 from minicpm_edge.text.tokenizer import Detokenizer, Tokenizer
 
 
@@ -118,10 +118,14 @@ class ReplyWriter:
     def finish(self, stats: Stats, logprobs: list[TokenLogprob] | None) -> Reply:
         """A reply that has not ended by now was cancelled."""
         self._publish(self._splitter.feed(self._detokenizer.flush()[self._to_skip :], final=True))
+        text = "".join(event.text for event in self._events if isinstance(event, Text))
+        if self.finish_reason == "stop" and self._splitter.tools and not self._splitter.stopped and is_miscall(text):
+            self.notice(f"The model wrote a tool call that cannot be read. It is given as a call to {MISCALL}.")
+            self._publish([new_call(MISCALL, {"error": "The call was not well formed, so it was not run."})])
         calls = [event for event in self._events if isinstance(event, ToolCall)]
         reason = "stop" if self._splitter.stopped and self.finish_reason else self.finish_reason or "cancelled"
         return Reply(
-            text="".join(event.text for event in self._events if isinstance(event, Text)),
+            text=text,
             reasoning="".join(event.text for event in self._events if isinstance(event, Reasoning)),
             tool_calls=calls,
             tokens=self.tokens,

@@ -127,8 +127,11 @@ def test_a_type_gives_an_instance_or_the_reason_why_not(wild):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"schema": {"properties": {"a": {"items": {"not": {}}}}}}, "#/properties/a/items.*not"),
-        ({"schema": {"$ref": "#/$defs/A", "$defs": {"A": {"type": "string", "format": "zip"}}}}, r"#/\$defs/A.*format"),
+        ({"schema": {"properties": {"a": {"items": {"not": {"pattern": "a"}}}}}}, "#/properties/a/items.*not"),
+        (
+            {"schema": {"$ref": "#/$defs/A", "$defs": {"A": {"type": "string", "pattern": "a(?!b)"}}}},
+            r"#/\$defs/A.*pattern",
+        ),
         ({"schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         (
             {"schema": {"properties": {"a": {"$ref": "https://example.com/a"}}}},

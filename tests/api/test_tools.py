@@ -176,3 +176,52 @@ def test_a_turn_that_ends_inside_its_reasoning_gets_an_answer(scripted):
     with scripted(["Hm."], after=("</think>", ["Yes."])).load() as engine:
         reply = engine.generate("Go", think=True)
     assert (reply.reasoning, reply.text, "no answer" in reply.notices[0]) == ("Hm.", "Yes.", True)
+
+
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [
+        ('<function name="Step"><param name="n">1</param></function>', "Step"),
+        ('<function name="step"><param name="n">1</param>', "malformed_call"),
+        ("<function=step>\n<parameter=n>1</parameter>\n</function>", "malformed_call"),
+        ('<tool_call>\n{"name": "step"}\n</tool_call>', "malformed_call"),
+        ('Write `<param name="n">` after <function name="step">, then close it.', None),
+    ],
+)
+def test_a_miscall_is_never_a_finished_answer_and_the_model_is_told(scripted, written, name):
+    def step(n: int):
+        raise AssertionError
+
+    with scripted([written], after=("<tool_response>", ["Sorry."])).load() as engine:
+        reply, chat = engine.generate("Go", tools=[step]), engine.chat()
+        chat.send("Go", tools=[step], tool_steps=1)
+    assert ([call.name for call in reply.tool_calls], reply.finish_reason) == (
+        ([name], "tool_calls") if name else ([], "stop")
+    )
+    assert [f"no tool {name}" in result for result in answered(chat)] == ([True] if name else [])
+
+
+def test_running_out_of_steps_is_said_and_a_retry_has_the_same_tools(scripted):
+    def step():
+        return "ok"
+
+    with scripted(['<function name="step"></function>']).load() as engine:
+        chat = engine.chat()
+        for reply in (chat.send("Go", tools=[step], tool_steps=2), chat.retry()):
+            assert ("tool_steps ran out" in reply.notices[-1], answered(chat)) == (True, ["ok", "ok"])
+        assert chat.retry(tools=[]).finish_reason == "stop"
+
+
+def test_a_history_is_read_as_it_was_sent_and_tools_in_another_order_stay_warm(engine):
+    def history(value):
+        call = {"id": "1", "function": {"name": "f", "arguments": {"v": value}}}
+        turn = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "ok"}]
+        return [{"role": "user", "content": "Go"}, *turn]
+
+    assert engine.count_tokens(history(True)) == engine.count_tokens(history(1)) + len("true") - 1
+    fields = {"a": {"type": "string", "description": "A."}, "b": {"type": "integer"}}
+    tools = [{"name": "f", "parameters": {"type": "object", "properties": fields}}, {"name": "g"}]
+    chat = engine.chat()
+    first = chat.send("Go", tools=tools, max_tokens=2)
+    shuffled = json.loads(json.dumps(tools[::-1], sort_keys=True))
+    assert chat.send("More", tools=shuffled, max_tokens=1).stats.cached_tokens > first.stats.prompt_tokens

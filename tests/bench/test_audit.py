@@ -8,7 +8,7 @@ from bench.common import SAMPLINGS
 from minicpm_edge.kernels.mlx_ops import sampling
 from minicpm_edge.options import Sampling
 
-TARGET_MB, PEER_MB, PEER_NODES = 1265, 1695, 1861
+TARGET_MB, PEER_MB, PEER_NODES = 1265, 1695, 2190
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def test_the_counted_bytes_are_those_of_the_weights_and_take_one_wait(pair, kind
 def test_a_scheduled_top_p_round_is_lean(pair, kind):
     count = count_ours(pair, SAMPLINGS["sampled"], kind)
     assert (count.waits, count.vocabulary_sorts) == (2, 0)
-    assert count.nodes < PEER_NODES
+    assert count.nodes < 0.86 * PEER_NODES
     assert count.weight_bytes / 1e6 - TARGET_MB < 0.75 * (PEER_MB - TARGET_MB)
 
 

@@ -7,10 +7,12 @@ import sys
 import time
 from pathlib import Path
 
+import filelock
 import pytest
 
 from bench.gguf_files import write_gguf
 from bench.synthetic import draft_values, target_values, write_hollow_model
+from minicpm_edge import Engine, ModelError
 from minicpm_edge.checkpoint.sources import TARGET_FILES, HubSettings, locate
 from tests.hub import Hub
 from tests.terminal import COMMAND, run
@@ -202,3 +204,32 @@ def test_a_named_quantization_alone_is_fetched_and_models_are_listed_and_removed
         "models--org--draft",
         "models--org--gguf",
     ]
+
+
+def test_a_login_page_and_a_wait_are_named(hub):
+    hub.page = b"<html>Welcome to the hotel</html>"
+    assert "login page" in run("pull", *PAIR, code=1).stderr
+    hub.page, hub.wait = None, 280
+    with subprocess.Popen([*COMMAND, "pull", *PAIR], stderr=subprocess.PIPE, text=True) as process:
+        said = process.stderr.readline()
+        process.kill()
+    assert "Waiting 281 s" in said
+
+
+def test_pull_removes_what_a_killed_download_left_and_not_what_another_is_writing(hub, tmp_path):
+    blobs, locks = (tmp_path / "hf/hub" / name for name in ("models--org--target/blobs", ".locks/models--org--target"))
+    for folder in (blobs, locks):
+        folder.mkdir(parents=True)
+    for file in (blobs / "aa.1.incomplete", blobs / "bb.2.incomplete", locks / "aa.lock"):
+        file.touch()
+    with filelock.FileLock(locks / "bb.lock"):
+        run("pull", *PAIR)
+    assert [file.name for file in blobs.glob("*.incomplete")] == ["bb.2.incomplete"]
+
+
+def test_a_cached_copy_that_lacks_its_template_does_not_pass_for_a_base_model(hub, tmp_path):
+    Path(run("pull", *PAIR).stdout.splitlines()[0], "chat_template.jinja").unlink()
+    with Engine.load("org/target", draft="none", offline=True, cache_dir=tmp_path / "hf/hub") as engine:
+        with pytest.raises(ModelError, match="no chat template"):
+            engine.generate("Hello")
+        assert engine.generate("Hello", raw=True, max_tokens=1).text

@@ -77,7 +77,7 @@ def wide(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "Q2_K", "IQ4_NL"])
-def test_codes_are_kept_where_mlx_can_hold_them_and_reported_where_not(wide, tmp_path, name):
+def test_codes_are_kept_where_mlx_can_hold_them_and_reported_where_not(wide, tmp_path, name, either_kernels):
     kind, kept = Type[name], name not in ("Q6_K", "Q2_K", "IQ4_NL")
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = np.random.default_rng(0).integers(0, 256, (64 * 256 // weights, size), np.uint8)

@@ -12,7 +12,7 @@ from minicpm_edge.decoding.planning.tuning import Tuning
 from minicpm_edge.kernels.mlx_ops import nucleus
 from minicpm_edge.kernels.mlx_ops.attention import is_chain
 from minicpm_edge.measure.workloads import built_in
-from tests.pairs import END, Everything, SteadyCosts, edit_json, inside, use_planner, words
+from tests.pairs import END, FLOAT32_TOLERANCE, Everything, SteadyCosts, edit_json, inside, use_planner, words
 
 SCHEDULES = ("auto", "fixed", "off")
 SAMPLINGS = [
@@ -44,7 +44,7 @@ def test_after_trees_copies_pauses_and_a_rewind_the_draft_sees_what_a_prefill_gi
         (played,) = runtime.resident.pool.idle
         prefilled = Context(runtime.resident.target, runtime.resident.draft)
         read_alone(prefilled, played.tokens)
-        return mx.allclose(*(run_draft([c], [20], [None]) for c in (played, prefilled)), atol=1e-4).item()
+        return mx.allclose(*(run_draft([c], [20], [None]) for c in (played, prefilled)), atol=FLOAT32_TOLERANCE).item()
 
     use_planner(engine, Everything())
     chat = engine.chat()

@@ -19,7 +19,7 @@ from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.choice import choose_kernels
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels, on_gpu
 from minicpm_edge.options import Sampling
-from tests.pairs import DATA, SHARED, needs_shared
+from tests.pairs import DATA, FLOAT32_TOLERANCE, SHARED, needs_shared
 
 TINY = DATA / "tiny"
 
@@ -39,7 +39,9 @@ def test_every_intermediate_value_of_the_tiny_pair(precision):
     expected, context = mx.load(str(TINY / "expected.safetensors")), tiny_context(kernels)
 
     def check(name, found):
-        np.testing.assert_allclose(np.array(found), np.array(expected[name]), atol=1e-4, rtol=0, err_msg=name)
+        np.testing.assert_allclose(
+            np.array(found), np.array(expected[name]), atol=FLOAT32_TOLERANCE, rtol=0, err_msg=name
+        )
 
     run = run_alone(context, expected["prompt"].tolist())
     check("prompt_logits", run.logits)
@@ -79,10 +81,10 @@ def test_each_row_of_a_tree_is_as_its_own_chain_and_a_kept_path_is_as_if_written
     for path in ([0, 1, 2], [0, 1, 3], [0, 4, 5], [0, 8, 9], [0, 4, 6, 7]):
         chain = tiny_context()
         last = read_alone(chain, prompt + [tokens[row] for row in path])
-        assert mx.allclose(logits[path[-1]], last[0], atol=1e-4)
+        assert mx.allclose(logits[path[-1]], last[0], atol=FLOAT32_TOLERANCE)
     context.keep(run, [tokens[row] for row in path], path)
-    assert mx.allclose(run_draft([context], [3], [None]), run_draft([chain], [3], [None]), atol=1e-4)
-    assert mx.allclose(run_alone(context, [3]).logits, run_alone(chain, [3]).logits, atol=1e-4)
+    assert mx.allclose(run_draft([context], [3], [None]), run_draft([chain], [3], [None]), atol=FLOAT32_TOLERANCE)
+    assert mx.allclose(run_alone(context, [3]).logits, run_alone(chain, [3]).logits, atol=FLOAT32_TOLERANCE)
 
 
 def test_the_drafts_window_hides_only_older_rows():

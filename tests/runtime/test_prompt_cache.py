@@ -55,7 +55,7 @@ def test_a_stored_prefix_is_reused_to_the_token_and_drafts_as_when_cold(babbler,
     assert len(stored(folder)) == 6
 
 
-def test_packed_16_bit_contexts_come_back_too(tmp_path, folder):
+def test_packed_16_bit_contexts_come_back_too(tmp_path, folder, either_kernels):
     pair = random_pair(tmp_path, quantization={"group_size": 64, "bits": 4})
     with pair.load(prompt_cache=folder, precision="native") as engine:
         engine.generate(DOCUMENT[:260], max_tokens=1)

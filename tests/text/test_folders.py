@@ -76,7 +76,7 @@ def test_a_stored_head_is_used_though_the_config_says_tied(babbler, engine, tmp_
         assert tied.generate("Go", max_tokens=5).tokens == engine.generate("Go", max_tokens=5).tokens
 
 
-def test_float32_weights_run_as_stored_still_leave_room_for_one_context(babbler, tmp_path):
+def test_float32_weights_run_as_stored_still_leave_room_for_one_context(babbler, tmp_path, either_kernels):
     pair = babbler.copy(tmp_path)
     arrays = mx.load(str(babbler.target / "model.safetensors"))
     mx.save_safetensors(

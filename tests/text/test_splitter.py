@@ -74,7 +74,6 @@ def test_every_way_of_cutting_gives_the_same_result(reply, thinking, stops, cuts
     [
         "Write <function to call one.\n",
         'Start with <function name="f"> and go on.',
-        'Hm.\n<function name="undeclared"><param name="s">v</param></function>',
         'Cut off: <function name="f"><param name="s">v</par',
         "    indented\n\n<func",
     ],

@@ -16,8 +16,12 @@ CONFIG = "adapter_config.json"
 _MLX_LM, _PEFT = "adapters.safetensors", "adapter_model.safetensors"
 _NAMES = {
     _MLX_LM: re.compile(r"(.+)\.lora_([ab])"),
-    _PEFT: re.compile(r"base_model\.model\.(.+)\.lora_([AB])(?:\.default)?\.weight"),
+    _PEFT: re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight"),
 }
+# What torch.compile, FSDP and DDP put into the names of a model that they wrap.
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|module)\.")
+# PEFT saves the frozen head beside a LoRA on it.
+_COPY_OF_THE_HEAD = "lm_head.base_layer.weight"
 _CHANGE_THE_MATHS = (
     "use_dora",
     "modules_to_save",
@@ -91,11 +95,15 @@ def read_adapter(folder: Path, shapes: Shapes, model: str) -> Adapter:
     file = folder / weights_file((path.name for path in folder.iterdir()), str(folder))[0]
     headers, pairs, modules = read_headers([file]), dict[str, dict[str, str]](), {}
     for name in headers:
-        if not (found := _NAMES[file.name].fullmatch(name)) or found[1].endswith("embed_tokens"):
+        if name.endswith(_COPY_OF_THE_HEAD):
+            continue
+        if not (found := _NAMES[file.name].fullmatch(_WRAPPERS.sub("", name))) or found[1].endswith("embed_tokens"):
             raise _cannot_apply(folder, f"holds the tensor {name}")
         pairs.setdefault(found[1], {})[found[2].lower()] = name
     for module, names in pairs.items():
         shape = shapes.get(f"{module}.weight", ())
+        if module == "lm_head" and not shape:
+            raise _cannot_apply(folder, f"changes lm_head, which {model} ties to its embedding")
         down, up = (
             headers[names[half]].shape[:: -1 if file.name == _MLX_LM else 1] if half in names else () for half in "ab"
         )

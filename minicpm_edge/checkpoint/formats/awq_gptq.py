@@ -18,6 +18,8 @@ from minicpm_edge.kernels.matrix import Matrix
 # Which nibble of an AWQ word holds each of its eight neighbours.
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 _WAY_OUT = "Convert the model's unquantized safetensors or a GGUF instead."
+_PARTS = {"weight", "bias", "qweight", "qzeros", "scales", "g_idx"}
+_PARTS |= {f"weight_{part}" for part in ("packed", "scale", "zero_point", "g_idx", "shape")}
 
 
 class _Layout(NamedTuple):
@@ -49,6 +51,9 @@ class PackedModel:
         modules = {name.removesuffix(".weight"): shape for name, shape in self.shapes.items()}
         self._layouts = {module: layout for module, shape in modules.items() if (layout := self._layout(module, shape))}
         for name in self._headers:
+            module, _, part = name.rpartition(".")
+            if not (name.endswith("rotary_emb.inv_freq") or (module in modules and part in _PARTS)):
+                raise ModelError(f"{folder} holds the tensor {name}, which a plain llama has no place for. {_WAY_OUT}")
             if name.endswith(".bias") and self._read(name).any():
                 raise ModelError(f"{folder} holds the bias {name}, which a plain llama has no place for. {_WAY_OUT}")
         types = {header.dtype for name, header in self._headers.items() if name.endswith(("scales", "weight_scale"))}
@@ -100,7 +105,8 @@ class PackedModel:
     def array(self, name: str) -> mx.array:
         # Opened anew each time, since a tensor once read lives as long as its opener.
         opened = (cast(dict[str, mx.array], mx.load(str(file), format="safetensors")) for file in self.files)
-        return next(arrays[name] for arrays in opened if name in arrays)
+        mx.eval(found := next(arrays[name] for arrays in opened if name in arrays))  # before the GPU can wait for it
+        return found
 
     def _read(self, name: str) -> Any:
         array = self.array(name)

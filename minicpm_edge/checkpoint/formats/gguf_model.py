@@ -1,7 +1,7 @@
 """A Llama in GGUF, read with the `gguf` package. docs/models.md says which types keep their codes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from gguf import GGMLQuantizationType as Type
 from minicpm_edge.checkpoint.configs import ConfigFile, target_config
 from minicpm_edge.checkpoint.formats.codes import matrix_of
 from minicpm_edge.checkpoint.formats.gguf_files import parts_of
+from minicpm_edge.checkpoint.formats.gguf_header import check_header
 from minicpm_edge.checkpoint.formats.gguf_text import text_files
 from minicpm_edge.checkpoint.inspection import Packing
 from minicpm_edge.checkpoint.shapes import is_matrix, target_shapes
@@ -34,6 +35,9 @@ _SIZES = {
     "rope_theta": "rope.freq_base",
     "max_position_embeddings": "context_length",
 }
+
+# Settings that leave the maths alone, whatever they hold.
+_IDLE = ("vocab_size", "tensor_data_layout", "rope.scaling.original_context_length", "rope.scaling.finetuned")
 
 
 class _Kept(NamedTuple):
@@ -80,7 +84,8 @@ def _with_own_codes(data: np.ndarray, kind: Type) -> Matrix:
 class GgufModel:
     """Everything is checked here, before any weight is read."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, sampling: Mapping[str, Any] | None = None) -> None:
+        """`sampling` has defaults that were kept beside the file, by the API's names."""
         self.files = [path.with_name(name) for name in parts_of(path.name)]
         self._tensors: dict[str, _Tensor] = {}
         self._metadata: dict[str, Any] = {}
@@ -90,9 +95,10 @@ class GgufModel:
             raise ModelError(f"{path} is one of {count} parts. Keep them together, under their own names.")
         self.values = self._config_values()
         self.config = target_config(ConfigFile(path, self.values))
+        self._refuse_other_settings()
         self.shapes = target_shapes(self.config)
         self._by_name = self._match_tensors()
-        self.text_files, ends = text_files(self._metadata, path)
+        self.text_files, ends = text_files(self._metadata, path, sampling or {})
         self.values |= ends
         matrices = {tensor.type for tensor in self._by_name.values() if is_matrix(tensor.shape)}
         # Scales in bfloat16 would lose up to 0.5%, and a mix of the two types would run in float32.
@@ -100,20 +106,20 @@ class GgufModel:
 
     def _read_header(self, path: Path) -> None:
         try:
+            with path.open("rb") as file:
+                check_header(file)
             reader = gguf.GGUFReader(path)
-            if reader.byte_order != "I":
-                raise ModelError(f"{path} is big-endian. Use the usual, little-endian file.")
             self._metadata = {key: field.contents() for key, field in reader.fields.items()} | self._metadata
             for tensor in reader.tensors:
                 shape = tuple(map(int, reversed(tensor.shape)))
                 self._tensors[tensor.name] = _Tensor(
                     path, tensor.data_offset, tensor.tensor_type, shape, tensor.n_bytes
                 )
-                if tensor.data_offset + tensor.n_bytes > path.stat().st_size:
+                if not all(shape) or tensor.data_offset + tensor.n_bytes > path.stat().st_size:
                     raise ValueError(f"it ends inside {tensor.name}")
         except FileNotFoundError:
             raise ModelError(f"The part {path} is missing. Download all the parts into one folder.") from None
-        except (ValueError, IndexError, KeyError, OverflowError, MemoryError, RecursionError) as cause:
+        except (ValueError, TypeError, IndexError, KeyError, OverflowError, MemoryError, RecursionError) as cause:
             if unknown := re.search(r"(\d+)\)? is not a valid GGMLQuantizationType", str(cause)):
                 raise ModelError(
                     f"{path} uses the type number {unknown[1]}, which cannot be read. Use Q4_K_M, Q8_0 or F16."
@@ -128,12 +134,9 @@ class GgufModel:
                 f"{path} is {kind}, and minicpm-edge runs only plain llama, which MiniCPM5 is. Use such a file."
             )
         values = {ours: found[f"llama.{theirs}"] for ours, theirs in _SIZES.items() if f"llama.{theirs}" in found}
-        head = values.get("head_dim") or values.get("hidden_size", 0) // (values.get("num_attention_heads") or 1)
-        scaled = found.get("llama.rope.scaling.type", "none") != "none" or "rope_freqs.weight" in self._tensors
-        if scaled or found.get("llama.rope.dimension_count", head) != head:
-            raise ModelError(
-                f"{path} uses scaled or partial RoPE, which minicpm-edge does not support. Use a model without it."
-            )
+        for name, value in values.items():
+            if isinstance(value, list) and value and value.count(value[0]) == len(value):  # one for each layer
+                values[name] = value[0]
         if isinstance(values.get("rms_norm_eps"), float):
             values["rms_norm_eps"] = float(f"{values['rms_norm_eps']:.7g}")  # as it was before float32 rounded it
         embedding = self._tensors.get("token_embd.weight")
@@ -142,6 +145,17 @@ class GgufModel:
             "tie_word_embeddings": "output.weight" not in self._tensors,
         }
         return {"architectures": ["LlamaForCausalLM"], "model_type": "llama"} | values | tables
+
+    def _refuse_other_settings(self) -> None:
+        """Any other is neutral at 0, and a scale at 1 too."""
+        head, unscaled = self.config.head_dim, self._metadata.get("llama.rope.scaling.type") == "none"
+        usual = {"rope.dimension_count": head, "attention.value_length": head, "attention.causal": True}
+        for key, value in self._metadata.items():
+            name = key.removeprefix("llama.")
+            if name == key or name in (*_SIZES.values(), *_IDLE) or (unscaled and name.startswith("rope.scal")):
+                continue
+            if value not in ([usual[name]] if name in usual else [0, 1] if re.search("scale|factor", name) else [0]):
+                raise ConfigFile(self.files[0], {}).unsupported(key, value)
 
     def _match_tensors(self) -> dict[str, _Tensor]:
         names, left, path = (

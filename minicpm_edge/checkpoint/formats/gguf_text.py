@@ -1,6 +1,7 @@
 """The tokenizer and the template of a GGUF, as the files that a model's folder has."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_token
 from minicpm_edge.errors import ModelError
 
 _CONTROL, _USER_DEFINED = 3, 4
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
+    k: k for k in ("top_p", "top_k", "min_p")
+}
 _LETTERS_AND_MARKS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -46,7 +50,15 @@ def _tokenizer(metadata: dict[str, Any], tokens: list[str], path: Path) -> Token
     return tokenizer
 
 
-def text_files(metadata: dict[str, Any], path: Path) -> tuple[dict[str, str], dict[str, Any]]:
+def _sampling(metadata: dict[str, Any], path: Path) -> dict[str, Any]:
+    given = {key.rpartition(".")[2]: value for key, value in metadata.items() if key.startswith("general.sampling.")}
+    if lacking := next(filter(given.get, ("mirostat", "xtc_probability")), None):
+        raise ModelError(f"{path} sets general.sampling.{lacking}, which is not supported. Use a file without it.")
+    named = {_SAMPLING[key]: value for key, value in given.items() if key in _SAMPLING}
+    return {name: round(value, 6) if isinstance(value, float) else value for name, value in named.items()}
+
+
+def text_files(metadata: dict[str, Any], path: Path, given: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
     """The files by name, and the config's ids that end a reply."""
     try:
         tokens = list(metadata["tokenizer.ggml.tokens"])
@@ -70,12 +82,12 @@ def text_files(metadata: dict[str, Any], path: Path) -> tuple[dict[str, str], di
     by_name = [tokenizer.token_to_id(text) for text in ("<|im_end|>", "</s>")[: 1 + minicpm5]]
     ends = sorted({token for token in (ids.get("eos"), ids.get("eot"), *by_name) if token is not None})
     sampling = {"temperature": 1.0, "top_p": 0.95} if minicpm5 else {}
-    for ours, theirs in (("temperature", "temp"), ("top_p", "top_p"), ("top_k", "top_k"), ("min_p", "min_p")):
-        sampling |= {ours: round(metadata[key], 6)} if (key := f"general.sampling.{theirs}") in metadata else {}
+    sampling |= _sampling(metadata, path) | dict(given)
     files = {
         "tokenizer.json": tokenizer.to_str(),
         "tokenizer_config.json": json.dumps(named | {"tokenizer_class": "PreTrainedTokenizerFast"}, indent=2),
         "generation_config.json": json.dumps(sampling | {"do_sample": bool(sampling), "eos_token_id": ends}, indent=2),
         "chat_template.jinja": str(metadata.get("tokenizer.chat_template") or ""),
+        "additional_chat_templates/tool_use.jinja": str(metadata.get("tokenizer.chat_template.tool_use") or ""),
     }
     return {name: text for name, text in files.items() if text}, {"eos_token_id": ends}

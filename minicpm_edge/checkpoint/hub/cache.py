@@ -1,8 +1,10 @@
 """A repo in the Hugging Face cache, read by its documented layout: this needs no request and no client."""
 
+import fcntl
 import os
 import re
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -49,6 +51,15 @@ class CachedRepo:
         except ModelError as error:
             return f"Its cached copy is incomplete: {str(error).split('. ')[0]}."
         return None
+
+    def remove_abandoned(self) -> None:
+        """The parts that a killed download left. One that is running holds its blob's lock."""
+        for partial in self.path.glob("blobs/*.incomplete"):
+            lock = self.root / ".locks" / self.path.name / f"{partial.name.partition('.')[0]}.lock"
+            with suppress(OSError), ExitStack() as stack:
+                if lock.exists():
+                    fcntl.flock(stack.enter_context(lock.open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                partial.unlink()
 
     def seal(self, absent: list[str]) -> None:
         """Point the revision at this commit. It comes last, so a cut download never displaces a whole one."""

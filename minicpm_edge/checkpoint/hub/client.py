@@ -1,6 +1,7 @@
 """Calls to the hub: silent, abortable, and with each way of failing in words of its own."""
 
 import errno
+import importlib
 import logging
 import os
 import re
@@ -8,12 +9,12 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
-from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
-from huggingface_hub.utils._xet import abort_xet_session
+from huggingface_hub.errors import FileMetadataError, HfHubHTTPError, RevisionNotFoundError
 
 from minicpm_edge.errors import DownloadError
 
@@ -22,6 +23,7 @@ _THREAD = "minicpm-edge download"
 _TIMEOUT_SECONDS = 20
 _GO_ON = "Run it again, and it goes on from the files that are complete."
 _MIRROR = "If the hub is blocked where you are, set HF_ENDPOINT to a mirror."
+_LOG_IN = "If this network has a login page, open it in a browser first; or check the proxy and HF_ENDPOINT."
 _OF_XET = re.compile(r"\b(xet|cas|reconstruction)", re.IGNORECASE)
 _UNWIND_SECONDS = 3
 _BY_STATUS = {
@@ -30,11 +32,32 @@ _BY_STATUS = {
     403: f"access was refused (403). If the repo is gated, accept its terms on its page. {_MIRROR}",
     404: "the hub has no such repo or file (404). Check the name; a folder needs a leading ./ or /.",
     429: f"the hub is limiting requests (429). Wait a few minutes, or set HF_TOKEN for a higher limit. {_GO_ON}",
+    511: f"the network wants a login (511). {_LOG_IN}",
 }
 
 # The client logs its retries to stderr. Ours are dropped, and those of the app that embeds us are left alone.
 for _handler in logging.getLogger("huggingface_hub").handlers:
     _handler.addFilter(lambda record: record.threadName != _THREAD)
+_WAIT = re.compile(r"(?:Waiting|Retrying in) ([\d.]+)s")
+_WORTH_TELLING_SECONDS = 4
+_of_a_call = threading.local()
+
+
+class _Waits(logging.Handler):
+    """The client's log is the only place where it says that it will sleep."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.threadName == _THREAD and (wait := _WAIT.search(record.getMessage())):
+            _of_a_call.waits.append(float(wait[1]))
+
+
+logging.getLogger("huggingface_hub").addHandler(_Waits())
+
+
+def _abort_xet() -> None:
+    """It stops every Xet transfer of the process. There is no public way, and without one a transfer just runs on."""
+    with suppress(ImportError, AttributeError, TypeError):
+        importlib.import_module("huggingface_hub.utils._xet").abort_xet_session()
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -51,6 +74,8 @@ def _explain(error: Exception, cache: Path) -> str:
         if isinstance(cause, HfHubHTTPError):
             status = cause.response.status_code
             return _BY_STATUS.get(status, f"the hub answered with error {status}. Try again later.")
+        if isinstance(cause, JSONDecodeError | FileMetadataError):
+            return f"something else answered for {constants.ENDPOINT}. {_LOG_IN}"
         code = getattr(cause, "errno", None)
         if code in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(cause):
             return f"the disk that holds {cache} is full. Free some space, or set HF_HOME to another disk. {_GO_ON}"
@@ -78,8 +103,8 @@ def explained(what: str, cache: Path) -> Iterator[None]:
 
 
 class Hub:
-    def __init__(self, repo: str, cache: Path) -> None:
-        self._repo, self._cache = repo, cache
+    def __init__(self, repo: str, cache: Path, tell: Callable[[str], object]) -> None:
+        self._repo, self._cache, self._tell = repo, cache, tell
 
     def _call(
         self,
@@ -93,8 +118,10 @@ class Hub:
         `abort` then tells the work to stop, and says whether its end is worth waiting for.
         """
         result: Future[T] = Future()
+        waits: list[float] = []
 
         def run() -> None:
+            _of_a_call.waits = waits
             try:
                 result.set_result(work())
             except BaseException as error:
@@ -103,6 +130,8 @@ class Hub:
         threading.Thread(target=run, name=_THREAD, daemon=True).start()
         try:
             while not wait([result], timeout=0.1).done:
+                if waits and (seconds := waits.pop(0)) >= _WORTH_TELLING_SECONDS:
+                    self._tell(f"The hub is busy or limiting requests. Waiting {seconds:.0f} s to try {what} again.")
                 tick()
         except BaseException:
             # Again and again, since a transfer that has not begun yet cannot be aborted.
@@ -144,7 +173,7 @@ class Hub:
 
         def abort() -> bool:
             abandoned.set()
-            abort_xet_session()  # It is private, and the only way. It stops every Xet transfer of the process.
+            _abort_xet()
             return True
 
         try:

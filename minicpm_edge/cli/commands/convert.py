@@ -71,7 +71,7 @@ def converter(only: str | None = None) -> click.Command:
 
         hub = Settings({"cache_dir": cache_dir, "offline": offline}).hub()
         with closing(Display()) as display:
-            job = Job(**given, onlooker=display, hub=hub)
+            job = Job(**given, onlooker=display, hub=hub.telling(display))
             check_destination(job.out, job.force, [Path(job.source)])
             source, origin = find(job)
             check_destination(job.out, job.force, origin.files)

@@ -36,6 +36,8 @@ class CausalPass:
         else:
             self._positions = positions_of(segments)
         self._unpacks = False
+        # A pass in flight keeps the GPU busy anyway, and still holds the caches, which an early write would copy.
+        self._start_after = () if segments[0].runs_ahead else _START_AFTER_LAYERS
         self.written: list[list[mx.array]] = [[] for _ in segments]
 
     def layer(self, index: int, layer: Layer, x: mx.array, thinned: bool = False) -> mx.array:
@@ -59,7 +61,7 @@ class CausalPass:
         if not attended:
             return x[:0]
         x = layer.after_attention(x[mx.array(wanted_rows(self._segments))] if thinned else x, join_rows(attended))
-        if index in _START_AFTER_LAYERS:
+        if index in self._start_after:
             mx.async_eval(x)
         return x
 

@@ -214,7 +214,7 @@ class Benchmark:
         task = Task(ids[:opening] + ids[len(ids) - depth + opening :], min(2 * _SHORT_REPLY, self._settings.max_tokens))
         self._trial("depth", self._arms, task, "greedy", prompt)
         with tempfile.TemporaryDirectory() as scratch:
-            store = Store(CacheFolder(Path(scratch)), 2**40, "")
+            store = Store(CacheFolder(Path(scratch)), 2**40, "", 2**40)
             self._session.inside(lambda batcher: setattr(batcher.resident, "store", store))
             try:
                 self._arms[DRAFT_ON](replace(task, max_tokens=1))

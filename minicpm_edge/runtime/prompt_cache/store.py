@@ -19,18 +19,18 @@ from minicpm_edge.runtime.threads import DISK_THREAD, MLX_THREAD
 
 _SHORTEST_STORED, _LEAST_GAIN = 256, 16
 _BYTES_A_STEP = 50_000_000
-# A context that waits to be written stays in memory, evicted or not.
-_MAX_WAITING = 16
+_MAX_WAITING = 64
 _HEADER_BYTES = 1024
 
 
 class Store:
-    def __init__(self, folder: CacheFolder, budget: int, identity: str) -> None:
-        self._folder, self._budget = folder, budget
+    def __init__(self, folder: CacheFolder, budget: int, identity: str, memory: int) -> None:
+        """A context that waits to be written stays in memory, evicted or not. Together they may take `memory`."""
+        self._folder, self._budget, self._memory = folder, budget, memory
         self._identity = f"{identity}/{mx.default_device()}/{getattr(mx, '__version__', '')}"
         self._nobody = Owner()  # of what no chat owns
         self._token_seconds = 0.0
-        self._waiting: list[Context] = []
+        self.waiting: list[Context] = []
 
     def restore(self, context: Context, tokens: list[int], prefill_seconds: float | None) -> Iterator[None]:
         """Extend the context along `tokens` as far as the disk has them, yielding between batches of blocks."""
@@ -58,17 +58,19 @@ class Store:
                 began, rows, size = perf_counter(), 0, 0
 
     def save(self, context: Context, owner: Owner | None) -> None:
-        if context.length >= _SHORTEST_STORED and len(self._waiting) < _MAX_WAITING:
+        held = sum(waiting.nbytes for waiting in {*self.waiting, context})
+        has_room = not self.waiting or (held <= self._memory and len(self.waiting) < _MAX_WAITING)
+        if context.length >= _SHORTEST_STORED and has_room:
             with suppress(Error):  # The process is exiting.
                 drafted = context.draft_length == context.length
                 DISK_THREAD.post(
                     partial(self._write, list(context.tokens), drafted, context.token_bytes, owner or self._nobody)
                 )
-                self._waiting.append(context)
+                self.waiting.append(context)
 
     def _export(self, tokens: list[int], link: Link, drafted: bool) -> list[np.ndarray] | None:
         """On the MLX thread. The context may have been rewound for another request by now."""
-        context = self._waiting[0]
+        context = self.waiting[0]
         held = min(common_prefix(context.tokens, tokens), context.draft_length if drafted else context.length)
         return context.export(link.start, link.end, drafted) if held >= link.end else None
 
@@ -78,7 +80,7 @@ class Store:
             with suppress(OSError):
                 self._write_chain(tokens, drafted, token_bytes, owner)
         finally:
-            MLX_THREAD.call(lambda: self._waiting.pop(0) and None)
+            MLX_THREAD.call(lambda: self.waiting.pop(0) and None)
 
     def _write_chain(self, tokens: list[int], drafted: bool, token_bytes: int, owner: Owner) -> None:
         folder, names = self._folder, set(self._folder.names(BLOCK))

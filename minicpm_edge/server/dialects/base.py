@@ -1,26 +1,23 @@
-"""What every dialect does, and the fields that several have in common."""
+"""What every dialect does, and what several have in common."""
 
 import json
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from itertools import dropwhile
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 from minicpm_edge import Event, Reply, TokenLogprob
-from minicpm_edge.options import SAMPLING
+from minicpm_edge.options import ASKING
+from minicpm_edge.server.fields import Body, checked, read_fields
 from minicpm_edge.server.refusal import RefusalError
 from minicpm_edge.server.service import Service
 
 T = TypeVar("T")
-Body = dict[str, Any]
-_WORDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false", int: "a whole number"}
-# They go by the API's own names, and it checks them.
-_AS_THEY_ARE = (*SAMPLING, "seed", "regex", "think_budget", "schedule", "acceptance")
-# SGLang's and others', which would change the text.
-_NOT_HONOURED = ("min_tokens", "ignore_eos", "stop_token_ids", "stop_regex", "lora_path", "no_stop_trim")
 MAX_CHOICES = 32
-_MAX_EBNF = 200_000
+# It differs between conversations, so with it no prefix would ever be warm.
+_BILLING = "x-anthropic-billing-header:"
 
 
 class Ask(NamedTuple):
@@ -28,84 +25,20 @@ class Ask(NamedTuple):
     options: dict[str, Any]
 
 
-def field(body: Body, name: str, kind: type[T], default: T) -> T:
-    value = body.get(name)
-    if value is not None and type(value) is not kind:
-        raise RefusalError(f"{name} must be {_WORDS[kind]}.", param=name)
-    return default if value is None else value
+def field(holder: Body, name: str, kind: type[T], default: T) -> T:
+    """Of an object inside a request, such as a tool."""
+    return default if holder.get(name) is None else cast(T, checked(name, kind, holder[name]))
 
 
-def objects(body: Body, name: str, required: bool = False) -> list[Body]:
-    items: list[Any] = field(body, name, list, [])
-    if (required and not items) or not all(isinstance(item, dict) for item in items):
-        raise RefusalError(f"{name} must be a list of objects{', and not an empty one' * required}.", param=name)
-    return items
-
-
-def refuse_fields(body: Body, *names: str) -> None:
-    for name in names:
-        if body.get(name):
-            raise RefusalError(f"{name} cannot be honoured by this server. Leave it out.", param=name)
-
-
-def common_options(body: Body) -> Body:
-    refuse_fields(body, *_NOT_HONOURED)
-    options = {name: body.get(name) for name in _AS_THEY_ARE}
-    if options["top_k"] == -1:
-        options["top_k"] = 0
-    if type(options["seed"]) is int and -(2**63) <= options["seed"] < 0:
-        options["seed"] %= 2**64
-    stop = body.get("stop")
-    options["stop"] = [item for item in stop if item != ""] if isinstance(stop, list) else None if stop == "" else stop
-    if ebnf := field(body, "ebnf", str, ""):
-        if len(ebnf) > _MAX_EBNF:
-            raise RefusalError(
-                f"ebnf has {len(ebnf):,} characters, and the limit is {_MAX_EBNF:,}. Simplify it.", param="ebnf"
-            )
-        from llguidance.gbnf_to_lark import gbnf_to_lark
-
-        try:
-            options["grammar"] = gbnf_to_lark(ebnf)
-        except Exception as cause:  # The converter raises nothing narrower.
-            raise RefusalError(f"ebnf is not a GBNF grammar ({str(cause)[:200]}). Correct it.", param="ebnf") from None
-    return options
-
-
-def wants_thinking(body: Body) -> bool | None:
-    """None unless the request clearly says on or off."""
-    for_template, nested = (field(body, name, dict, Body()) for name in ("chat_template_kwargs", "reasoning"))
-    if for_template.get("enable_thinking") is not None:
-        return field(for_template, "enable_thinking", bool, False)
-    effort = field(body, "reasoning_effort", str, "") or field(nested, "effort", str, "")
-    return effort != "none" if effort else None
-
-
-def schema_of(form: Body, param: str) -> Any:
-    """From OpenAI's or Anthropic's way of asking for JSON."""
-    kind = form.get("type", "text")
-    if kind == "json_schema":
-        schema = field(form, "json_schema", dict, form).get("schema")
-        if isinstance(schema, dict | bool):
-            return schema
-    elif kind in ("text", "json_object"):
-        return {"type": "object"} if kind == "json_object" else None
-    raise RefusalError(f"{param} must have the type text, json_object, or json_schema with a schema.", param=param)
-
-
-def several(body: Body, prompts: list[Any], options: Body) -> list[Ask]:
-    """`n` for each prompt. With a seed they differ from one another, and repeat from request to request."""
-    count, seed = field(body, "n", int, 1), options.get("seed")
-    if not 1 <= count * len(prompts) <= MAX_CHOICES:
-        raise RefusalError(f"n, times the number of prompts, must be from 1 to {MAX_CHOICES}.", param="n")
-    seeds = [(seed + n) % 2**64 if n and type(seed) is int else seed for n in range(count)]
-    return [Ask(prompt, options | {"seed": own}) for prompt in prompts for own in seeds]
+def objects(holder: Body, name: str) -> list[Body]:
+    return field(holder, name, list[Body], [])
 
 
 def answer_logprobs(reply: Reply) -> list[TokenLogprob]:
-    """Without the reasoning, and without the token that ends the turn."""
-    entries = reply.logprobs or []
-    closed = next((at for at, entry in enumerate(entries) if reply.reasoning and "</think>" in entry.text), -1)
-    return entries[closed + 1 : -1 if reply.finish_reason in ("stop", "tool_calls") and not reply.stop_string else None]
+    """Without the reasoning and the newlines that follow it, and without the token that ends the turn."""
+    ended = reply.finish_reason in ("stop", "tool_calls") and not reply.stop_string
+    entries = (reply.logprobs or [])[reply.stats.reasoning_tokens : -1 if ended else None]
+    return list(dropwhile(lambda entry: reply.stats.reasoning_tokens and not entry.text.strip("\n"), entries))
 
 
 def frame(data: Body | str, event: str | None = None) -> str:
@@ -120,13 +53,40 @@ class Dialect(ABC):
     """One request. Its frames are always made, and for a reply that is not streamed only `whole` is sent."""
 
     path: ClassVar[str]
+    lacking: ClassVar[frozenset[str]]  # what fields may ask for, and this route cannot do
 
     def __init__(self, body: Body, service: Service) -> None:
         self.body, self.service, self.created = body, service, int(time.time())
-        self.model = field(body, "model", str, "")[:200] or service.name
-        self.streamed = field(body, "stream", bool, False)
-        self.one_call = not field(body, "parallel_tool_calls", bool, True)
+        self.asked, unknown = read_fields(body, self.lacking, self.path)
+        if unknown:
+            service.log(f"{self.path} ignores the unknown fields {json.dumps(unknown)[:300]}")
+        self.model: str = self.asked.get("model", "")[:200] or service.name
+        self.streamed: bool = self.asked.get("stream", False)
+        self.one_call: bool = self.asked.get("one_call", False)
         self.asks = self.translate()
+
+    def required(self, name: str) -> Any:
+        if self.asked.get(name) in (None, []):
+            raise RefusalError(f"{name} is missing or empty. {self.path} needs it.", param=name)
+        return self.asked[name]
+
+    def options(self, **own: Any) -> Body:
+        """The server's defaults, then the request's fields, then the dialect's own reading of some."""
+        return self.service.options({name: value for name, value in self.asked.items() if name in ASKING} | own)
+
+    def with_system(self, messages: list[Body]) -> list[Body]:
+        given = self.asked.get("system", [])
+        texts = [given] if isinstance(given, str) else [field(block, "text", str, "") for block in given]
+        kept = [text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts]
+        return self.service.with_system([{"role": "system", "content": kept}, *messages] if any(kept) else messages)
+
+    def several(self, prompts: list[Any], options: Body) -> list[Ask]:
+        """`n` for each prompt. With a seed they differ from one another, and repeat from request to request."""
+        count, seed = self.asked.get("n", 1), options.get("seed")
+        if not 1 <= count * len(prompts) <= MAX_CHOICES:
+            raise RefusalError(f"n, times the number of prompts, must be from 1 to {MAX_CHOICES}.", param="n")
+        seeds = [None if seed is None else (seed + n) % 2**64 for n in range(count)]
+        return [Ask(prompt, options | {"seed": own}) for prompt in prompts for own in seeds]
 
     @abstractmethod
     def translate(self) -> list[Ask]: ...

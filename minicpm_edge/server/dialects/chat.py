@@ -8,19 +8,14 @@ from typing import Any
 from minicpm_edge import Done, Event, Reasoning, Reply, Text, TokenLogprob, ToolCall
 from minicpm_edge.server.dialects.base import (
     Ask,
-    Body,
     Dialect,
     answer_logprobs,
-    common_options,
     field,
     frame,
     new_id,
     objects,
-    refuse_fields,
-    schema_of,
-    several,
-    wants_thinking,
 )
+from minicpm_edge.server.fields import Body
 from minicpm_edge.server.refusal import RefusalError
 
 
@@ -30,7 +25,7 @@ def _call(call: ToolCall) -> Body:
 
 
 def _odds(entry: TokenLogprob) -> Body:
-    return {"token": entry.text, "logprob": max(entry.logprob, -9999.0), "bytes": list(entry.text.encode())}
+    return {"token": entry.text, "logprob": max(entry.logprob, -9999.0), "bytes": entry.bytes}
 
 
 def _logprobs(reply: Reply) -> Body | None:
@@ -58,7 +53,6 @@ class Choices(Dialect):
 
     def begin(self) -> None:
         self._id = new_id(self.id_prefix)
-        self._with_usage = field(field(self.body, "stream_options", dict, Body()), "include_usage", bool, False)
 
     def envelope(self, kind: str, choices: list[Body]) -> Body:
         return {"id": self._id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
@@ -70,7 +64,7 @@ class Choices(Dialect):
 
     def usage(self, replies: list[Reply]) -> Body:
         """A prompt counts once, however many choices it has."""
-        prompts = [reply.stats for reply in replies[:: field(self.body, "n", int, 1)]]
+        prompts = [reply.stats for reply in replies[:: self.asked.get("n", 1)]]
         read, written = sum(s.prompt_tokens for s in prompts), sum(reply.stats.completion_tokens for reply in replies)
         cached = {"cached_tokens": sum(stats.cached_tokens for stats in prompts)}
         return {
@@ -81,7 +75,7 @@ class Choices(Dialect):
         }
 
     def closing(self, replies: list[Reply]) -> Iterator[str]:
-        if self._with_usage:
+        if self.asked.get("with_usage"):
             yield frame(self.envelope(self.chunk_kind, []) | {"usage": self.usage(replies)})
         yield frame("[DONE]")
 
@@ -91,30 +85,21 @@ class Choices(Dialect):
 
 
 class ChatCompletions(Choices):
-    path = "/v1/chat/completions"
+    path, lacking = "/v1/chat/completions", frozenset({"prompt", "echo"})
     id_prefix, kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def translate(self) -> list[Ask]:
-        body, messages = self.body, objects(self.body, "messages", required=True)
+        messages = self.required("messages")
         self.begin()
         self._calls: Counter[int] = Counter()
-        refuse_fields(body, "audio", "functions")
-        if "audio" in field(body, "modalities", list, list[Any]()):
-            raise RefusalError("modalities may hold only text.", param="modalities")
-        if field(body, "continue_final_message", bool, False) and messages[-1].get("role") == "assistant":
+        if "continues" in self.asked:
+            if messages[-1].get("role") != "assistant":
+                raise RefusalError("continue_final_message needs a last message from the assistant.", param="messages")
             messages[-1] = messages[-1] | {"prefix": True}
-        functions = [tool for tool in objects(body, "tools") if tool.get("type", "function") == "function"]
-        tools, choice = allowed(functions, body.get("tool_choice"))
-        think, limit = wants_thinking(body), body.get("max_completion_tokens")
-        options = common_options(body) | {
-            "max_tokens": body.get("max_tokens") if limit is None else limit,
-            "think": False if think is None and messages[-1].get("prefix") else think,
-            "tools": tools,
-            "tool_choice": choice,
-            "schema": schema_of(field(body, "response_format", dict, Body()), "response_format"),
-            "logprobs": field(body, "top_logprobs", int, 0) if field(body, "logprobs", bool, False) else None,
-        }
-        return several(body, [self.service.with_system(messages)], self.service.options(options))
+        functions = [tool for tool in self.asked.get("tools", ()) if tool.get("type", "function") == "function"]
+        tools, choice = allowed(functions, self.asked.get("tool_choice"))
+        think = self.asked.get("think", False if messages[-1].get("prefix") else None)
+        return self.several([self.with_system(messages)], self.options(think=think, tools=tools, tool_choice=choice))
 
     def opening(self) -> Iterator[str]:
         return (self.chunk(index, delta={"role": "assistant", "content": ""}) for index in range(len(self.asks)))

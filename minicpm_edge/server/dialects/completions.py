@@ -6,15 +6,10 @@ from itertools import accumulate
 from minicpm_edge import Done, Event, Reply, Text
 from minicpm_edge.server.dialects.base import (
     Ask,
-    Body,
     answer_logprobs,
-    common_options,
-    field,
-    refuse_fields,
-    schema_of,
-    several,
 )
 from minicpm_edge.server.dialects.chat import Choices
+from minicpm_edge.server.fields import Body
 from minicpm_edge.server.refusal import RefusalError
 
 _OPENAIS_DEFAULT_TOKENS = 16
@@ -35,28 +30,18 @@ def _logprobs(reply: Reply) -> Body | None:
 
 
 class Completions(Choices):
-    path = "/v1/completions"
+    path, lacking = "/v1/completions", frozenset({"system", "continues", "tools", "think"})
     id_prefix, kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
     def translate(self) -> list[Ask]:
-        body, given = self.body, self.body.get("prompt")
+        given = self.required("prompt")
         self.begin()
-        refuse_fields(body, "suffix")
-        self._echo = field(body, "echo", bool, False)
-        if (self._echo and body.get("logprobs") is not None) or field(body, "best_of", int, 1) > field(
-            body, "n", int, 1
-        ):
-            raise RefusalError("best_of, and echo with logprobs, cannot be honoured by this server. Leave them out.")
-        prompts = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
-        if not all(isinstance(p, str) or (isinstance(p, list) and all(type(t) is int for t in p)) for p in prompts):
-            raise RefusalError("prompt must be a string, token ids, or a list of either.", param="prompt")
-        asked = {
-            "max_tokens": body.get("max_tokens"),
-            "logprobs": body.get("logprobs"),
-            "schema": schema_of(field(body, "response_format", dict, Body()), "response_format"),
-        }
-        options = {"max_tokens": _OPENAIS_DEFAULT_TOKENS} | self.service.options(common_options(body) | asked)
-        return several(body, prompts, options | {"raw": True, "think": False})
+        self._echo = "echo" in self.asked
+        if self._echo and "logprobs" in self.asked:
+            raise RefusalError("echo with logprobs cannot be honoured by this server. Leave one out.", param="echo")
+        prompts = given if isinstance(given, list) and not isinstance(given[0], int) else [given]
+        options = {"max_tokens": _OPENAIS_DEFAULT_TOKENS} | self.options(raw=True, think=False, tool_choice=None)
+        return self.several(prompts, options)
 
     def _echoed(self, index: int) -> str:
         prompt = self.asks[index].prompt

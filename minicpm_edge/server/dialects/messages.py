@@ -7,19 +7,14 @@ from typing import Any
 from minicpm_edge import Event, Prefill, Reasoning, Reply, Stats, Text, ToolCall
 from minicpm_edge.server.dialects.base import (
     Ask,
-    Body,
     Dialect,
-    common_options,
     field,
     frame,
     new_id,
-    objects,
-    schema_of,
 )
+from minicpm_edge.server.fields import Body
 from minicpm_edge.server.refusal import RefusalError
 
-# It differs between conversations, so with it no prefix would ever be warm.
-_BILLING = "x-anthropic-billing-header:"
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # Clients want one, and send it back. Nothing here checks it.
@@ -46,45 +41,25 @@ def _ending(reply: Reply) -> Body:
 
 
 class Messages(Dialect):
-    path = "/v1/messages"
+    path, lacking = "/v1/messages", frozenset({"prompt", "echo", "n", "logprobs"})
 
     def translate(self) -> list[Ask]:
-        body, messages = self.body, objects(self.body, "messages", required=True)
+        messages, think = self.required("messages"), self.asked.get("think")
         self._id, self._known = new_id("msg_"), Stats()
         self._blocks: list[Body] = []
         self._texts: list[str] | None = None  # of the last block, while it is open
-        thinking, choice = (field(body, name, dict, Body()) for name in ("thinking", "tool_choice"))
-        think = {"enabled": True, "disabled": False}.get(field(thinking, "type", str, ""))
+        offered, choice = self.asked.get("tools", []), field(self.asked, "tool_choice", dict, Body())
         if messages[-1].get("role") == "assistant":
             messages[-1], think = messages[-1] | {"prefix": True}, bool(think)
-        self.one_call = field(choice, "disable_parallel_tool_use", bool, False)
+        self.one_call |= field(choice, "disable_parallel_tool_use", bool, False)
         # A tool with a type of its own is hosted, or is one whose schema only Anthropic's models know.
-        tools = [tool for tool in objects(body, "tools") if tool.get("type") in (None, "custom")]
+        tools = [tool for tool in offered if tool.get("type") in (None, "custom")]
         named = {"name": choice.get("name")} if any(tool.get("name") == choice.get("name") for tool in tools) else None
         kind = field(choice, "type", str, "auto")
-        if kind not in _CHOICES and not (
-            kind == "tool" and any(t.get("name") == choice.get("name") for t in objects(body, "tools"))
-        ):
+        if kind not in _CHOICES and not (kind == "tool" and any(t.get("name") == choice.get("name") for t in offered)):
             raise RefusalError("tool_choice must be auto, any, none, or one of the tools.", param="tool_choice")
-        form = field(
-            field(body, "output_config", dict, Body()), "format", dict, field(body, "output_format", dict, Body())
-        )
-        options = common_options(body | {"stop": body.get("stop_sequences")}) | {
-            "max_tokens": body.get("max_tokens"),
-            "think": think,
-            "think_budget": thinking.get("budget_tokens"),
-            "tools": tools,
-            "tool_choice": _CHOICES.get(kind, named) if tools else None,
-            "schema": schema_of(form, "output_config.format"),
-        }
-        return [Ask(self.service.with_system(self._system() + messages), self.service.options(options))]
-
-    def _system(self) -> list[Body]:
-        given = self.body.get("system")
-        blocks = [{"type": "text", "text": given}] if isinstance(given, str) else objects(self.body, "system")
-        texts = [field(block, "text", str, "") for block in blocks]
-        kept = [text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts]
-        return [{"role": "system", "content": kept}] if any(kept) else []
+        options = self.options(think=think, tools=tools, tool_choice=_CHOICES.get(kind, named) if tools else None)
+        return [Ask(self.with_system(messages), options)]
 
     def _message(self, stats: Stats) -> Body:
         own = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}

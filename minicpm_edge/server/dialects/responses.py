@@ -9,18 +9,14 @@ from typing import Any
 from minicpm_edge import Event, Reasoning, Reply, Text, ToolCall
 from minicpm_edge.server.dialects.base import (
     Ask,
-    Body,
     Dialect,
-    common_options,
     field,
     frame,
     new_id,
     objects,
-    refuse_fields,
-    schema_of,
-    wants_thinking,
 )
 from minicpm_edge.server.dialects.chat import allowed
+from minicpm_edge.server.fields import Body
 from minicpm_edge.server.refusal import RefusalError
 
 _ECHOED = {"instructions": None, "max_output_tokens": None, "temperature": None, "top_p": None, "metadata": None}
@@ -32,39 +28,26 @@ def _part(kind: str, text: str) -> Body:
 
 
 class Responses(Dialect):
-    path = "/v1/responses"
+    path, lacking = "/v1/responses", frozenset({"prompt", "echo", "n", "logprobs", "continues"})
 
     def translate(self) -> list[Ask]:
-        body = self.body
-        refuse_fields(body, "previous_response_id", "conversation", "background", "prompt", "top_logprobs")
         self._id, self._numbers = new_id("resp_"), count()
         self._items: list[Body] = []
         self._texts: list[str] | None = None  # of the last item, while it is open
-        tools, choice = allowed(self._flattened(), body.get("tool_choice"))
-        given = body.get("input")
-        items: list[Body] = (
-            [{"role": "user", "content": given}] if isinstance(given, str) else objects(body, "input", required=True)
-        )
+        tools, choice = allowed(self._flattened(), self.asked.get("tool_choice"))
+        given = self.required("input")
+        items: list[Body] = [{"role": "user", "content": given}] if isinstance(given, str) else given
         shown = {place: name for name, place in self._true_names.items()}
         for item in items:
             if item.get("type") == "function_call":
                 name = field(item, "name", str, "")
                 item["name"] = shown.get((field(item, "namespace", str, ""), name), name)
-        instructions = field(body, "instructions", str, "")
-        options = common_options(body) | {
-            "max_tokens": body.get("max_output_tokens"),
-            "think": wants_thinking(body),
-            "tools": tools,
-            "tool_choice": choice,
-            "schema": schema_of(field(field(body, "text", dict, Body()), "format", dict, Body()), "text.format"),
-        }
-        messages = [{"role": "system", "content": instructions}] * bool(instructions) + items
-        return [Ask(self.service.with_system(messages), self.service.options(options))]
+        return [Ask(self.with_system(items), self.options(tools=tools, tool_choice=choice))]
 
     def _flattened(self) -> list[Body]:
         """Functions, out of their groups. Hosted tools are dropped, since an agent offers them on every turn."""
         found: list[tuple[str, Body]] = []
-        for tool in objects(self.body, "tools"):
+        for tool in self.asked.get("tools", ()):
             group = field(tool, "name", str, "") if tool.get("type") == "namespace" else ""
             found += [
                 (group, inner)
@@ -73,7 +56,7 @@ class Responses(Dialect):
             ]
         uses = Counter(field(tool, "name", str, "") for _, tool in found)
         names = [
-            f"{group}__{tool['name']}" if group and uses[tool.get("name", "")] > 1 else tool.get("name")
+            f"{group}__{tool['name']}" if group and tool.get("name") and uses[tool["name"]] > 1 else tool.get("name")
             for group, tool in found
         ]
         self._true_names = {name: (group, tool.get("name")) for name, (group, tool) in zip(names, found, strict=True)}
@@ -136,7 +119,10 @@ class Responses(Dialect):
             self._texts.append(event.text)
             yield self._frame(f"{_PART[kind]}.delta", **self._place(), content_index=0, delta=event.text, logprobs=[])
         elif isinstance(event, ToolCall):
-            (group, name), arguments = self._true_names[event.name], json.dumps(event.arguments, ensure_ascii=False)
+            (group, name), arguments = (
+                self._true_names.get(event.name, ("", event.name)),
+                json.dumps(event.arguments, ensure_ascii=False),
+            )
             call = {"id": new_id("fc_"), "type": "function_call", "call_id": event.id, "name": name, "arguments": ""}
             yield from self._add(call | ({"namespace": group} if group else {}))
             yield self._frame("function_call_arguments.delta", **self._place(), delta=arguments)

@@ -1,61 +1,77 @@
 """A tool's arguments, held to its schema in MiniCPM5's own call format. `text/calls.py` reads what this allows."""
 
 import json
+import math
+import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import chain, product
 from typing import Any
 
-from llguidance import regex_to_lark
+from llguidance import LLMatcher, LLTokenizer
 
-from minicpm_edge.text.arguments import constants, kinds_of, may_be_bare, resolve
-from minicpm_edge.text.calls import CDATA, CLOSE, END_PARAM, OPEN, PARAM
-from minicpm_edge.text.declarations import Schema, parameters_of
-from minicpm_edge.text.grammars.schemas import Enforced, parts
+from minicpm_edge.text.arguments import (
+    ANY,
+    branches,
+    constants,
+    is_bare,
+    kinds_of,
+    matches,
+    schema_of,
+    schema_of_others,
+)
+from minicpm_edge.text.calls import CDATA, CLOSE, END_PARAM, OPEN, PARAM, WRAPPING_NAMES
+from minicpm_edge.text.declarations import CLOSED, Schema, parameters_of
+from minicpm_edge.text.grammars.lark import quoted, searching, without
+from minicpm_edge.text.grammars.limits import Budget, at_most
+from minicpm_edge.text.grammars.narrowing import all_of, complaint_about
+from minicpm_edge.text.grammars.schemas import Enforced
 
-ANY_TEXT = "/(?s:.*)/"
-# On the object of arguments itself, each of these would tie one argument to another.
-_ACROSS_ARGUMENTS = ("anyOf", "oneOf", "allOf", "minProperties", "maxProperties", "enum", "const", "patternProperties")
-_OF_STRINGS = {"type", "enum", "const", "pattern", "minLength", "maxLength"}
-_IN_A_PATTERN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
-
-
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+# One way to fit a schema: parts with no references or unions, all of which hold.
+Way = list[Schema]
+_MAX_WAYS, _MAX_SETS_OF_ARGUMENTS, _MAX_CHARACTERS = 2000, 64, 3_000_000
+# llguidance keeps this many bits for a rule, and each says whether one argument has been written.
+_BITS = 64
+_NAME = r"""[^\x00-\x20\s<>&"']([^\x00-\x1f<>&"']{0,100}[^\x00-\x20\s<>&"'])?"""
+# Bare text that is read as another type, where the argument may have that type.
+_READ_AS = {
+    "null": "null|None",
+    "boolean": "true|false|True|False",
+    "integer": "[-+]?[0-9]+",
+    "number": r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?",
+}
 
 
 def _named(name: str) -> str:
     return quoted(f' name="{name}">')
 
 
-def without(text: str) -> str:
-    return f"~/(?s:.*){regex_to_lark(re.escape(text))}(?s:.*)/"
-
-
-def _searching(pattern: str) -> str:
-    """A schema's pattern may match anywhere unless it is anchored, and a grammar's matches the whole."""
-    alternatives, depth = [list[str]()], 0
-    for piece in _IN_A_PATTERN.findall(pattern):
-        depth += (piece == "(") - (piece == ")")
-        alternatives.append([]) if piece == "|" and not depth else alternatives[-1].append(piece)
-    ends = {"^": "", "$": ""}
-    whole = (
-        "(?s:.*)" * (pieces[:1] != ["^"]) + "".join(ends.get(p, p) for p in pieces) + "(?s:.*)" * (pieces[-1:] != ["$"])
-        for pieces in alternatives
-    )
-    return f"/{regex_to_lark('|'.join(whole), 'dw')}/"
+def _either(options: list[str]) -> str:
+    return f"({' | '.join(dict.fromkeys(options))})" if options else ""
 
 
 class CallGrammar:
     """Collects Lark rules. A tag is its control token, or the same letters spelled out."""
 
-    def __init__(self, added: Mapping[str, int]) -> None:
-        self._added = added
-        self.rules: list[str] = []
+    def __init__(self, added: Mapping[str, int], budget: Budget) -> None:
+        self._added, self._budget = added, budget
+        self._names: dict[str, str] = {}  # of the rules, by their bodies
+        self._characters = 0
 
-    def _define(self, stem: str, body: str) -> str:
-        name = f"{stem}_{len(self.rules)}"
-        self.rules.append(f"{name}: {body}")
-        return name
+    @property
+    def rules(self) -> list[str]:
+        """In the rule for a set of arguments, `SELF` is its own name, which is known only once it is defined."""
+        return [
+            f"{name}::_: {body.replace('SELF', name)}" if name.startswith("arguments") else f"{name}: {body}"
+            for body, name in self._names.items()
+        ]
+
+    def define(self, stem: str, body: str) -> str:
+        if body not in self._names and stem.lower() != "free":
+            self._characters += len(body)
+            at_most("The set of tools", self._characters, "characters or more in its grammar", _MAX_CHARACTERS)
+        return self._names.setdefault(body, f"{stem}_{len(self._names)}")
 
     def tag(self, text: str, may_be_spelled: bool = True) -> str:
         if text not in self._added:
@@ -64,77 +80,166 @@ class CallGrammar:
 
     def free(self, name: str) -> str:
         """What follows the opening tag."""
-        text = self._define("FREE", f"/(?s:.+)/ & {without(CLOSE)} & {without(OPEN)}")
+        text = self.define("FREE", f"/(?s:.+)/ & {without(CLOSE)} & {without(OPEN)}")
         tags = [self.tag(tag, may_be_spelled=False) for tag in (PARAM, END_PARAM) if tag in self._added]
-        body = " | ".join([text, *tags])
-        return self._define("call", f"{_named(name)} ({body})* {self.tag(CLOSE, may_be_spelled=False)}")
+        rest = self.define("free", f"{_either([text, *tags])}* {self.tag(CLOSE, may_be_spelled=False)}")
+        return f"{_named(name)} {rest}"
 
-    def held(self, name: str, tool: Schema) -> str:
-        schema = Enforced(parameters_of(tool), f"The schema of the tool {name}")
-        schema.check()
-        place, arguments = self._behind_references(schema, "#")
-        for keyword in _ACROSS_ARGUMENTS:
-            if keyword in arguments:
-                raise schema.refuse(place, f"{keyword} cannot be held across a call's arguments")
-        places = dict(
-            zip(
-                arguments.get("properties", {}),
-                parts({"properties": arguments.get("properties", {})}, place),
-                strict=True,
-            )
+    def held(self, name: str, tool: Schema, strict: bool) -> str:
+        """A tool that is not strict is held as far as it can be."""
+        schema = Enforced(parameters_of(tool), f"The schema of the tool {name}", self._budget, loose=not strict)
+        if strict:
+            schema.check()
+        elif place := schema.endless():
+            raise schema.refuse(place, "no call could end")
+        with schema.refusing():
+            arguments = _Arguments(self, schema, strict, closed=tool.get(CLOSED) is True).rule()
+        return f"{_named(name)} {arguments} {self.tag(CLOSE)}"
+
+
+class _Arguments:
+    def __init__(self, grammar: CallGrammar, schema: Enforced, strict: bool, closed: bool) -> None:
+        self._grammar, self._schema, self._strict, self._closed = grammar, schema, strict, closed
+        self._declaring = list(branches(schema.root, schema.root))
+        self._of_references: dict[str, list[Way]] = {}
+
+    def _cannot(self, why: str) -> None:
+        if self._strict:
+            raise self._schema.refuse("#", why)
+
+    def _ways(self, part: Any) -> list[Way]:
+        if isinstance(part, bool):
+            return [[]] if part else []
+        own = {keyword: value for keyword, value in part.items() if keyword not in ("$ref", "allOf", "anyOf")}
+        factors = [[[own] if own else []], *map(self._ways, part.get("allOf", ()))]
+        if "anyOf" in part:
+            factors.append([way for branch in part["anyOf"] for way in self._ways(branch)])
+        if reference := part.get("$ref"):
+            if reference not in self._of_references:
+                self._of_references[reference] = []  # One that comes back to itself adds no way.
+                self._of_references[reference] = self._ways(self._schema.narrower.definition(reference))
+            factors.append(self._of_references[reference])
+        at_most("A tool's schema", math.prod(map(len, factors)), "alternatives for one value", _MAX_WAYS)
+        return [list(chain(*chosen)) for chosen in product(*factors)]
+
+    def rule(self) -> str:
+        ways = [way for way in self._ways(self._schema.narrowed) if all("object" in kinds_of({}, p) for p in way)]
+        at_most("A tool's schema", len(ways), "alternative sets of arguments", _MAX_SETS_OF_ARGUMENTS)
+        if not (sets := _either(list(filter(None, map(self._one_set, ways))))):
+            raise self._schema.refuse("#", "no arguments fit it")
+        return sets
+
+    def _one_set(self, way: Way) -> str:
+        """Each argument at most once, in any order. Empty if one that is required cannot be written."""
+        required = list(dict.fromkeys(name for part in way for name in part.get("required", ())))
+        for part in way:
+            if part.keys() & {"maxProperties", "enum", "const"} or part.get("minProperties", 0) > len(required):
+                self._cannot("minProperties, maxProperties, enum and const cannot be held across a call's arguments")
+        # Also those of the other sets, since the call's reader types an argument by its name.
+        declared = (name for part in way + self._declaring for name in part.get("properties", ()))
+        names = list(dict.fromkeys([*required, *declared]))
+        written = {name: self._named_argument(way, name) for name in names}
+        if not all(map(written.get, required)):
+            return ""
+        params = list(filter(None, written.values()))
+        counted, needed = params[:_BITS], min(len(required), _BITS)
+        options = [f'"" %if is_ones([0:{needed}])' if needed else '""']
+        options += [f"{param} SELF::set_bit({bit}) %if bit_clear({bit})" for bit, param in enumerate(counted)]
+        # One that is written twice counts once, so these need no bits.
+        repeatable = [*params[max(_BITS, len(required)) :], *self._other_arguments(way, names)]
+        if not counted:
+            return f"{_either(repeatable)}*" if repeatable else '""'
+        options += [f"{param} SELF::_" for param in repeatable]
+        return " ".join(
+            [f"{self._grammar.define('arguments', ' | '.join(options))}::0x0", *params[_BITS : len(required)]]
         )
-        required, params = arguments.get("required", []), []
-        for key in [*places, *(key for key in required if key not in places)]:
-            inner = places[key][0] if key in places else f"{place}/additionalProperties"
-            if not key.strip() == key != "" or re.search("[<>&\"']", key):
-                raise schema.refuse(inner, "properties that a tag cannot name")
-            if resolve(schema.root, inner) is not False:
-                param = f"{self.tag(PARAM)} {_named(key)} {self._value(schema, inner, key)} {self.tag(END_PARAM)}"
-                params.append(param if key in required else f"({param})?")
-        return self._define("call", " ".join([_named(name), *params, self.tag(CLOSE)]))
 
-    def _behind_references(self, schema: Enforced, place: str) -> tuple[str, Schema]:
-        found, seen = resolve(schema.root, place), set()
-        while isinstance(found, dict) and place not in seen:
-            seen.add(place)
-            if "$ref" in found and not (_OF_STRINGS | {"properties", "required"}) & set(found):
-                place = found["$ref"]
-            elif len(found.get("allOf", ())) == 1 and not _OF_STRINGS & set(found):
-                place += "/allOf/0"
-            elif "$ref" in found:
-                raise schema.refuse(place, "a $ref beside other constraints cannot be held in a call")
-            found = resolve(schema.root, place)
-        return place, found if isinstance(found, dict) else {}
+    def _argument(self, name: str, value: str) -> str:
+        grammar = self._grammar
+        return value and grammar.define("param", f"{grammar.tag(PARAM)} {name} {value} {grammar.tag(END_PARAM)}")
 
-    def _value(self, schema: Enforced, place: str, key: str) -> str:
-        if resolve(schema.root, place) is None:
-            return self._define("value", "%json {}")
-        if not may_be_bare(schema.root, key):
-            return self._define("value", f"%json {json.dumps(schema.part(place))}")
-        return self._bare(schema, place, 0)
+    def _named_argument(self, way: Way, name: str) -> str:
+        if not re.fullmatch(_NAME, name):
+            self._cannot(f"a tag cannot name the property {name[:100]!r}")
+            return ""
+        applying = []
+        for part in way:
+            own = [schema for pattern, schema in part.get("patternProperties", {}).items() if matches(pattern, name)]
+            own += [part["properties"][name]] if name in part.get("properties", ()) else []
+            applying += own or [part.get("additionalProperties", True)]
+        return self._argument(_named(name), self._value(all_of(applying), schema_of(self._schema.root, name)))
 
-    def _bare(self, schema: Enforced, place: str, depth: int) -> str:
+    def _other_arguments(self, way: Way, names: list[str]) -> Iterator[str]:
+        """Those whose names fit one of the patterns, and those that fit none."""
+        patterns = {pattern: searching(pattern) for part in way for pattern in part.get("patternProperties", ())}
+        if self._closed or not all(patterns.values()):
+            return
+        taken = [f"~{_either(list(map(quoted, [*names, *WRAPPING_NAMES])))}"] if names else []
+        for fitted in [*patterns, None]:
+            schema = all_of(
+                [p.get("patternProperties", {}).get(fitted, p.get("additionalProperties", True)) for p in way]
+            )
+            limits = [f"{'' if pattern == fitted else '~'}{spelled}" for pattern, spelled in patterns.items()]
+            if value := self._value(schema, schema_of_others(self._schema.root, partial(operator.eq, fitted))):
+                name = self._grammar.define("NAME", " & ".join([f"/{_NAME}/", *taken, *limits]))
+                tagged = self._grammar.define("NAMED", f'" name=\\"" {name} "\\">"')
+                yield self._argument(tagged, value)
+
+    def _value(self, narrowed: Any, as_read: Schema) -> str:
+        """`as_read` is the schema by which the call's reader will type it. Empty if nothing fits."""
+        root = self._schema.root
+        kinds = kinds_of(root, as_read)
+        if narrowed is False:
+            return ""
+        if not self._strict and complaint_about(self._schema.for_grammar(narrowed)):
+            narrowed = True if kinds == ANY else {"type": sorted(kinds)}
+        if is_bare(root, as_read):
+            return _either([option for way in self._ways(narrowed) for option in self._bare(way, kinds)])
+        if narrowed is True:
+            return _either([*self._json(True), *self._text([r'/([^\[{"](?s:.*))?/'])])
+        return _either(self._json(narrowed))
+
+    def _json(self, narrowed: Any) -> list[str]:
+        whole = self._schema.for_grammar(narrowed)
+        return [] if complaint_about(whole) else [self._grammar.define("value", f"%json {json.dumps(whole)}")]
+
+    def _text(self, limits: list[str]) -> list[str]:
+        plain = self._grammar.define("PLAIN", " & ".join([*limits, "/[^<&]*/"]))
+        inner = self._grammar.define("INNER", " & ".join([*limits, without("]]>")]))
+        return [plain, self._grammar.define("DATA", f'{quoted(CDATA)} {inner} "]]>"')]
+
+    def _bare(self, way: Way, kinds_as_read: frozenset[str]) -> list[str]:
         """A value that may be a string, which a call writes without quotes."""
-        place, part = self._behind_references(schema, place)
-        kinds = kinds_of(schema.root, part)
-        if "string" not in kinds:
-            return self._define("value", f"%json {json.dumps(schema.part(place))}")
-        unions = [key for key in ("anyOf", "oneOf", "allOf") if key in part]
-        if unions:
-            if unions[0] == "allOf" or len(unions) > 1 or depth > 8 or (_OF_STRINGS - {"type"}) & set(part):
-                raise schema.refuse(place, f"{unions[-1]} beside other constraints cannot be held on a call's string")
-            ways = (self._bare(schema, f"{place}/{unions[0]}/{n}", depth + 1) for n in range(len(part[unions[0]])))
-            return f"({' | '.join(ways)})"
-        if values := constants(part):
-            return f"({' | '.join(map(_written, values))})"
-        limits = [f"/(?s:.{{{part.get('minLength', 0)},{part.get('maxLength', '')}}})/"]
-        limits += [_searching(part["pattern"])] if "pattern" in part else []
-        plain = self._define("PLAIN", " & ".join([*limits, r"/[^<&]*/"]))
-        inner = self._define("INNER", " & ".join([*limits, without("]]>")]))
-        options = [plain, self._define("DATA", f'{quoted(CDATA)} {inner} "]]>"')]
-        if others := sorted(kinds - {"string"} - ({"null"} if part.get("nullable") else set())):
-            options.append(self._define("value", f"%json {json.dumps(part | {'type': others})}"))
-        return f"({' | '.join(options)})"
+        if listed := next(filter(None, map(constants, way)), None):
+            return list(map(_written, _fitting(listed, self._schema.for_grammar(all_of(way)))))
+        kinds = ANY.intersection(*(kinds_of({}, {"type": part.get("type")}) for part in way))
+        others = sorted(kinds & kinds_as_read - {"string"})
+        options = self._json(all_of([*way, {"type": others}])) if others else []
+        if "string" not in kinds or any("format" in part for part in way) or not self._json_allows_a_string(way):
+            return options
+        limits = [f"~/\\s*({_READ_AS[kind]})\\s*/" for kind in sorted(kinds_as_read - {"string"})]
+        for part in way:
+            if part.keys() & {"minLength", "maxLength"}:
+                limits.append(f"/(?s:.{{{part.get('minLength', 0)},{part.get('maxLength', '')}}})/")
+            if pattern := "pattern" in part and searching(part["pattern"]):
+                limits.append(pattern)
+            elif "pattern" in part:
+                self._cannot(f"the pattern {part['pattern'][:100]} has an anchor that is not at an end")
+        return self._text(limits) + options
+
+    def _json_allows_a_string(self, way: Way) -> bool:
+        return not complaint_about(self._schema.for_grammar(all_of([*way, {"type": "string"}])))
+
+
+def _fitting(values: list[Any], schema: Schema) -> list[Any]:
+    """As llguidance itself judges, so that every other keyword beside an enum holds too."""
+    matcher = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_json_schema(json.dumps(schema)), log_level=0)
+    fitting = []
+    for value in values if not matcher.is_error() else ():
+        trial, spelled = matcher.deep_copy(), list(json.dumps(value, ensure_ascii=False).encode())
+        if trial.try_consume_tokens(spelled) == len(spelled) and trial.is_accepting():
+            fitting.append(value)
+    return fitting
 
 
 def _written(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -10,8 +11,21 @@ from llguidance import LLMatcher, regex_to_lark
 
 from minicpm_edge.errors import InputError
 from minicpm_edge.text.calls import OPEN
-from minicpm_edge.text.grammars.calls import CallGrammar, quoted, without
-from minicpm_edge.text.grammars.schemas import MAX_CHARACTERS, Enforced
+from minicpm_edge.text.declarations import Schema
+from minicpm_edge.text.grammars.calls import CallGrammar
+from minicpm_edge.text.grammars.lark import quoted, without
+from minicpm_edge.text.grammars.limits import (
+    MAX_CHARACTERS,
+    MAX_TOOLS,
+    MAX_TOOLS_CHARACTERS,
+    Budget,
+    at_most,
+    on_a_deep_stack,
+)
+from minicpm_edge.text.grammars.schemas import Enforced, unwrapped
+
+# What walking a schema raises where a keyword's value has the wrong type.
+_MALFORMED = (TypeError, ValueError, AttributeError, LookupError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -21,43 +35,77 @@ class ReplyGrammar:
     held_tools: frozenset[str]
 
 
-def _checked(name: str, lark: str) -> dict[str, str]:
-    if len(lark) > MAX_CHARACTERS:
-        raise InputError(f"{name} has {len(lark):,} characters, and the limit is {MAX_CHARACTERS:,}. Simplify it.")
-    grammar = {"name": "answer", "lark_grammar": lark}
-    if complaint := LLMatcher.validate_grammar(json.dumps({"grammars": [grammar]})):
-        raise InputError(f"{name} cannot be enforced: {' '.join(complaint.split())[:300].rstrip('.')}. Correct it.")
+def _complaint(grammars: list[dict[str, Any]]) -> str:
+    return " ".join(LLMatcher.validate_grammar(json.dumps({"grammars": grammars})).split())[:300].rstrip(".")
+
+
+def _answer(kind: str, given: Any, budget: Budget) -> dict[str, Any]:
+    if kind == "schema":
+        schema = Enforced(unwrapped(given), "The schema", budget)
+        schema.check_says_something()
+        schema.check()
+        return {"name": "answer", "json_schema": schema.for_grammar(schema.narrowed)}
+    if kind == "choices":
+        lark = f"start: ANSWER\nANSWER: {' | '.join(map(quoted, given))}"
+    elif kind == "regex":
+        budget.pattern(given, kind)
+        lark = f"start: /{regex_to_lark(given, 'd')}/"
+    else:
+        budget.lark(lark := given, kind)
+    at_most(kind, len(lark), "characters", MAX_CHARACTERS)
+    if complaint := _complaint([grammar := {"name": "answer", "lark_grammar": lark}]):
+        raise InputError(f"{kind} cannot be enforced: {complaint}. Correct it.")
     return grammar
 
 
-def _answer(kind: str, given: Any) -> dict[str, Any]:
-    if kind == "schema":
-        schema = Enforced(given, "The schema")
-        schema.check()
-        return {"name": "answer", "json_schema": schema.part()}
-    if kind == "regex":
-        return _checked(kind, f"start: /{regex_to_lark(given, 'd')}/")
-    return _checked(kind, f"start: ANSWER\nANSWER: {' | '.join(map(quoted, given))}" if kind == "choices" else given)
+def _is_strict(tool: Schema) -> bool:
+    return tool["function"].get("strict") is True
+
+
+def _calls(tools: Mapping[str, Schema], loosely: bool, calls: CallGrammar) -> tuple[list[str], frozenset[str]]:
+    """The rules, and the tools that they hold: the strict ones, and with `loosely` all others that can be."""
+    strict = {name: tool for name, tool in tools.items() if _is_strict(tool)}
+    room = MAX_TOOLS_CHARACTERS - len(json.dumps(strict))
+    at_most("The set of strict tools", MAX_TOOLS_CHARACTERS - room, "characters", MAX_TOOLS_CHARACTERS)
+    held = {name: calls.held(name, tool, strict=True) for name, tool in strict.items()}
+    for name, tool in tools.items():
+        if loosely and name not in strict and (room := room - len(json.dumps(tool))) > 0:
+            with suppress(InputError, *_MALFORMED):
+                held[name] = calls.held(name, tool, strict=False)
+    bodies = [held.get(name) or calls.free(name) for name in tools]
+    return [f"body: {' | '.join(bodies)}", *calls.rules] if tools else [], frozenset(held)
 
 
 def reply_grammar(
     answer: tuple[str, Any] | None, tools: Mapping[str, Any], choice: str, think: bool, added: Mapping[str, int]
 ) -> ReplyGrammar:
     """`answer` is an option and its value. `choice` is `auto`, `required`, or `one` for a single call."""
+    at_most("The request", len(tools), "tools", MAX_TOOLS)
     tags = {text: token for text, token in added.items() if text.strip("</>") in ("function", "param")}
-    return _reply_grammar(json.dumps([answer, tools, choice, think, tags]))
+    try:
+        return _reply_grammar(json.dumps([answer, tools, choice, think, tags], allow_nan=False))
+    except _MALFORMED as cause:
+        raise InputError(f"The schema or grammar is not valid ({type(cause).__name__}: {cause}). Correct it.") from None
 
 
 @lru_cache(maxsize=64)
 def _reply_grammar(asked: str) -> ReplyGrammar:
-    answer, tools, choice, think, added = json.loads(asked)
-    calls = CallGrammar(added)
-    held = frozenset(name for name, tool in tools.items() if choice != "auto" or tool["function"].get("strict") is True)
-    bodies = [calls.held(name, tool) if name in held else calls.free(name) for name, tool in tools.items()]
-    rules = [f"body: {' | '.join(bodies)}", *calls.rules] if tools else []
+    return on_a_deep_stack(lambda: _build(*json.loads(asked))).result()
+
+
+def _build(
+    answer: tuple[str, Any] | None,
+    tools: dict[str, Schema],
+    choice: str,
+    think: bool,
+    added: dict[str, int],
+    loosely: bool = True,
+) -> ReplyGrammar:
+    grammars = [_answer(*answer, Budget())] if answer else []
+    calls = CallGrammar(added, Budget())
+    rules, held = _calls(tools, loosely and choice != "auto", calls)
     # Where text may stand in its place, only the control token opens a call.
     first, more = calls.tag(OPEN, may_be_spelled=choice != "auto"), f'("\\n" {calls.tag(OPEN)} body)*'
-    grammars = [_answer(*answer)] if answer else []
     if choice != "auto":
         start, grammars = f"{first} body {more * (choice == 'required')}", []
     elif answer:
@@ -66,7 +114,9 @@ def _reply_grammar(asked: str) -> ReplyGrammar:
         start = f"TEXT? ({first} body {more})?"
         rules.append(f"TEXT: /(?s:.+)/ & {without(OPEN)}")
     layout = r"/\n{1,2}/?" if think and (answer or choice != "auto") else ""
-    source = json.dumps({"grammars": [{"lark_grammar": "\n".join([f"start: {layout} {start}", *rules])}, *grammars]})
-    if complaint := LLMatcher.validate_grammar(source):
-        raise InputError(f"The tools' schemas cannot be enforced: {' '.join(complaint.split())[:300]}. Simplify them.")
-    return ReplyGrammar(source, held_answer=bool(grammars), held_tools=held)
+    whole = [{"lark_grammar": "\n".join([f"start: {layout} {start}", *rules])}, *grammars]
+    if complaint := _complaint(whole):
+        if loosely and not all(_is_strict(tools[name]) for name in held):  # Together they are too much.
+            return _build(answer, tools, choice, think, added, loosely=False)
+        raise InputError(f"The tools' schemas cannot be enforced: {complaint}. Simplify them.")
+    return ReplyGrammar(json.dumps({"grammars": whole}), held_answer=bool(grammars), held_tools=held)

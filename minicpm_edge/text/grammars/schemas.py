@@ -1,90 +1,85 @@
-"""JSON schemas that can be enforced whole. Any other is refused, with the keyword and its place."""
+"""JSON schemas that can be enforced. Any other is refused, with the keyword and its place."""
 
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
-
-from llguidance import LLMatcher
 
 from minicpm_edge.errors import InputError
 from minicpm_edge.text.arguments import resolve
 from minicpm_edge.text.declarations import Schema
+from minicpm_edge.text.grammars.keywords import KEYWORDS, everywhere, parts
+from minicpm_edge.text.grammars.limits import Budget
+from minicpm_edge.text.grammars.narrowing import Narrower, UnenforceableError, complaint_about
 
-MAX_CHARACTERS = 200_000
 # Room for an indented layout, and none for running away.
 _WHITESPACE = {"whitespace_pattern": r"[ \n]{1,16}"}
-_MAX_SUSPECTS = 200
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
-_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems", "items")
-_SINGLE = ("items", "additionalItems", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames")
+_MAX_SUSPECTS = 60
+_WRAPPED_IN = ("json_schema", "schema", "parameters", "input_schema")
+_ANNOTATION = re.compile(
+    r"(\$|x-|content[A-Z]).*|title|description|default|examples|id|definitions|format|\w+Only|deprecated"
+)
 
 
-def parts(schema: Any, place: str) -> Iterator[tuple[str, Any]]:
-    """The schemas directly inside one, each with its JSON pointer."""
-    for keyword, value in schema.items() if isinstance(schema, dict) else ():
-        if keyword in _BY_NAME and isinstance(value, dict):
-            for name, part in value.items():
-                yield f"{place}/{keyword}/{name.replace('~', '~0').replace('/', '~1').replace('%', '%25')}", part
-        elif keyword in _LISTS and isinstance(value, list):
-            yield from ((f"{place}/{keyword}/{index}", part) for index, part in enumerate(value))
-        elif keyword in _SINGLE:
-            yield f"{place}/{keyword}", value
-
-
-def everywhere(schema: Any, place: str = "#") -> Iterator[tuple[str, Schema]]:
-    """A schema may be changed as it is met."""
-    if isinstance(schema, dict):
-        yield place, schema
-        for inner, part in list(parts(schema, place)):
-            yield from everywhere(part, inner)
+def unwrapped(schema: Any) -> Any:
+    """Out of the objects that OpenAI's and Anthropic's requests put a schema in."""
+    while isinstance(schema, dict) and schema.get("type") in (None, "json_schema") and "properties" not in schema:
+        inner = next((schema[key] for key in _WRAPPED_IN if isinstance(schema.get(key), dict)), None)
+        if inner is None or schema.keys() - {*_WRAPPED_IN, "type", "name", "strict", "description"}:
+            break
+        schema = inner
+    return schema
 
 
 class Enforced:
-    """A checked copy of a schema, any part of which can be made a grammar."""
+    """A checked copy of a schema, and the narrower one that stands for it in a grammar."""
 
-    def __init__(self, schema: Any, what: str) -> None:
-        self._what, spelled = what, json.dumps(schema)
-        if len(spelled) > MAX_CHARACTERS:
-            raise InputError(
-                f"{what} has {len(spelled):,} characters, and the limit is {MAX_CHARACTERS:,}. Simplify it."
-            )
-        self.root = json.loads(spelled)
-        self._prepare()
-        self._moved = json.loads(json.dumps(self.root))
-        for _, part in everywhere(self._moved):
-            if "$ref" in part:
-                part["$ref"] = "#/$defs/whole" + part["$ref"][1:]
+    def __init__(self, schema: Any, what: str, budget: Budget, loose: bool = False) -> None:
+        self._what, self.root = what, json.loads(json.dumps(schema))
+        self._make_references_local()
+        budget.schema(self.root, what)
+        self.narrower = Narrower(self.root, loose)
+        with self.refusing():
+            self.narrowed = self.narrower.narrow(self.root, "#")
 
     def refuse(self, place: str, why: str) -> InputError:
         return InputError(f"{self._what} cannot be enforced at {place}: {why}. Change or remove that part.")
 
-    def _prepare(self) -> None:
-        found = list(everywhere(self.root))
-        anchors = {f"#{part['$anchor']}": place for place, part in found if "$anchor" in part}
-        own = str(self.root.get("$id", "#")).rstrip("#") if isinstance(self.root, dict) else ""
-        for place, part in found:
-            # The first would let a schema switch its own checks off.
-            for keyword in ("x-guidance", "$id", "$anchor", "$schema"):
-                part.pop(keyword, None)
-            if part.get("uniqueItems") is False:
-                del part["uniqueItems"]
-            if "$ref" in part:
-                given = str(part["$ref"])
-                part["$ref"] = anchors.get(given) or given.removeprefix(own) or "#"
-                if resolve(self.root, part["$ref"]) is None:
-                    raise self.refuse(
-                        place, f"its $ref {given[:200]} points outside the schema or at nothing, and nothing is fetched"
-                    )
+    @contextmanager
+    def refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except UnenforceableError as failure:
+            raise self.refuse(failure.place, failure.why) from None
 
-    def part(self, place: str = "#") -> Schema:
-        return {"$defs": {"whole": self._moved}, "$ref": "#/$defs/whole" + place[1:], "x-guidance": _WHITESPACE}
+    def _make_references_local(self) -> None:
+        found = list(everywhere(self.root))
+        named = {f"#{part['$anchor']}": place for place, part in found if "$anchor" in part}
+        named |= {part[key]: place for place, part in found for key in ("$id", "id") if isinstance(part.get(key), str)}
+        own = str(self.root.get("$id", "#")).rstrip("#") if isinstance(self.root, dict) else ""
+        for _, part in found:
+            if "$ref" in part and resolve(self.root, given := str(part["$ref"])) is None:
+                part["$ref"] = named.get(given) or given.removeprefix(own) or "#"
+
+    def for_grammar(self, narrowed: Any) -> Schema:
+        with self.refusing():
+            return self.narrower.standalone(narrowed) | {"x-guidance": _WHITESPACE}
 
     def _complaint(self, place: str) -> str:
         # Behind a $ref, the library takes a part that nothing satisfies for one that is merely never reached.
-        found = resolve(self._moved, place)
-        inline = found | {"$defs": {"whole": self._moved}} if isinstance(found, dict) else found
-        return LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(json.dumps(inline)))
+        with self.refusing():
+            narrowed = self.narrowed if place == "#" else self.narrower.narrow(resolve(self.root, place), place)
+        return complaint_about(self.for_grammar(narrowed))
+
+    def check_says_something(self) -> None:
+        """An example of the answer, given in place of its schema, would let any JSON pass."""
+        keys = self.root if self.narrowed is True and isinstance(self.root, dict) else ()
+        if unknown := [key for key in keys if not (_ANNOTATION.fullmatch(key) or key in KEYWORDS)]:
+            raise InputError(
+                f"{self._what} limits nothing, since none of its keys ({', '.join(unknown)[:200]}) is a "
+                'keyword that does. Give one such as {"type": "object", "properties": …}, or {} for any JSON.'
+            )
 
     def check(self) -> None:
         place, complaint, tried = "#", self._complaint("#"), {"#"}
@@ -96,20 +91,20 @@ class Enforced:
             )
             for suspect in [suspect for suspect in suspects if suspect not in tried][:_MAX_SUSPECTS]:
                 tried.add(suspect)
-                found = self._complaint(suspect)
-                if found and _kind(found) == _kind(complaint):
-                    place, complaint = suspect, found
-                    break
+                with suppress(InputError):  # It is a part that the whole does without.
+                    if (found := self._complaint(suspect)) and _kind(found) == _kind(complaint):
+                        place, complaint = suspect, found
+                        break
             else:
                 break
         if complaint:
             here = resolve(self.root, place)
             keywords = f" (its keywords are {', '.join(list(here)[:12])})" if isinstance(here, dict) else ""
-            raise self.refuse(place, " ".join(complaint.split())[:300].rstrip(".") + keywords)
-        if endless := self._endless():
+            raise self.refuse(place, complaint.partition(" while processing")[0][:300].rstrip(".") + keywords)
+        if endless := self.endless():
             raise self.refuse(endless, "its $ref leads to a value that must hold itself, so no reply could end")
 
-    def _endless(self) -> str | None:
+    def endless(self) -> str | None:
         """The place of a `$ref` that keeps every value of the schema from being finite."""
         found = list(everywhere(self.root))
         finite: set[int] = set()

@@ -1,0 +1,35 @@
+"""Where a JSON schema holds other schemas."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from minicpm_edge.text.declarations import Schema
+
+_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies")
+_DEFINITIONS = ("$defs", "definitions")
+_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems", "items")
+_SINGLE = ("items", "additionalItems", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames")
+KEYWORDS = {*_BY_NAME, *_LISTS, *_SINGLE, "uniqueItems", "dependentRequired"}
+
+
+def pointer(place: str, *steps: object) -> str:
+    return "/".join([place, *(str(step).replace("~", "~0").replace("/", "~1").replace("%", "%25") for step in steps)])
+
+
+def parts(schema: Any, place: str, by_name: tuple[str, ...] = _BY_NAME) -> Iterator[tuple[str, Any]]:
+    """The schemas that one applies, each with its JSON pointer."""
+    for keyword, value in schema.items() if isinstance(schema, dict) else ():
+        if keyword in by_name and isinstance(value, dict):
+            yield from ((pointer(place, keyword, name), part) for name, part in value.items())
+        elif keyword in _LISTS and isinstance(value, list):
+            yield from ((pointer(place, keyword, index), part) for index, part in enumerate(value))
+        elif keyword in _SINGLE or keyword.startswith("unevaluated"):
+            yield pointer(place, keyword), value
+
+
+def everywhere(schema: Any, place: str = "#") -> Iterator[tuple[str, Schema]]:
+    """Its definitions too. A schema may be changed as it is met."""
+    if isinstance(schema, dict):
+        yield place, schema
+        for inner, part in list(parts(schema, place, _BY_NAME + _DEFINITIONS)):
+            yield from everywhere(part, inner)
