@@ -16,7 +16,7 @@ from minicpm_edge.measure.benchmark.statistics import estimate
 from minicpm_edge.measure.benchmark.tables import Table
 from minicpm_edge.measure.machine import describe_machine
 from minicpm_edge.measure.prompt_files import read_prompts
-from minicpm_edge.measure.workloads import Prompt, built_in
+from minicpm_edge.measure.workloads import WARM_UP, Prompt, built_in
 from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.session import Session
 from minicpm_edge.saving import write_atomically
@@ -72,7 +72,7 @@ def alternate(arms: Mapping[str, Arm], tasks: Sequence[Task], label: str) -> Tim
 
 def warm_up(arms: Mapping[str, Arm], session: Session, sampling: Sampling) -> None:
     """On a prompt that is not measured."""
-    prompt = prompt_ids(session, Prompt.of("chat", "Describe the water cycle in a few sentences."))
+    prompt = prompt_ids(session, WARM_UP)
     alternate(arms, [Task(prompt, 32, sampling)], "Warming up")
 
 

@@ -164,3 +164,11 @@ def test_installed_outside_the_checkout_the_demo_answers(demo, tmp_path, monkeyp
     assert done.stdout.startswith("Hello")
     assert "This is the demo" in done.stderr
     assert ("Compiling the kernels" in done.stderr, "float32" in done.stderr) == (sys.platform == "linux", False)
+
+
+def test_the_csv_recipe_finds_its_column_or_names_those_that_there_are(scripted, tmp_path):
+    recipe = [EXAMPLES / "classify_csv.py", tmp_path / "t.csv"]
+    (tmp_path / "t.csv").write_text("Tickets\n\nId;Message\n1;=1, or 2\n;\n")
+    assert run(*recipe, scripted(["bug"]).target, command=PYTHON).stdout.splitlines()[1:] == ['"\'=1, or 2",bug,1.00']
+    (tmp_path / "t.csv").write_text("Id,Body\n1,Hello\n")
+    assert "'Id,Body'" in run(*recipe, command=PYTHON, code=1).stderr

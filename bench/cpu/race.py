@@ -17,7 +17,7 @@ from minicpm_edge.measure import llama_cpp
 from minicpm_edge.measure.arms import DRAFT_ON, Task
 from minicpm_edge.measure.benchmark.footprint import measure_footprint
 from minicpm_edge.measure.benchmark.tables import Table
-from minicpm_edge.measure.workloads import Prompt, filler
+from minicpm_edge.measure.workloads import WARM_UP, filler
 from minicpm_edge.runtime.session import Session
 
 _PLAIN = {"plain": ["-fa", "on"], "no flash attention": ["-fa", "off"]}
@@ -28,7 +28,6 @@ _LOOKUP = {
     ]
     for match, copied in ((3, 7), (12, 48))
 }
-_WARM_UP = Prompt.of("chat", "Describe the water cycle in a few sentences.")
 
 
 def _drafting(draft: Path, *counts: int) -> dict[str, list[str]]:
@@ -36,7 +35,7 @@ def _drafting(draft: Path, *counts: int) -> dict[str, list[str]]:
 
 
 def _tasks(session: Session, max_tokens: int) -> list[Task]:
-    prompts = [prompt_ids(session, _WARM_UP), *load_prompts(session, None, 1)]
+    prompts = [prompt_ids(session, WARM_UP), *load_prompts(session, None, 1)]
     return [Task(prompt, max_tokens, seed=seed) for seed, prompt in enumerate(prompts)]
 
 

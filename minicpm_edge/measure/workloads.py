@@ -55,6 +55,9 @@ class Prompt:
         return self.later_turns or (_FOLLOW_UP,)
 
 
+WARM_UP = Prompt.of("chat", "Describe the water cycle in a few sentences.")
+
+
 def built_in() -> list[Prompt]:
     """Every kind appears once before any appears again, so a short run can take the first few."""
     return [Prompt.of(kind, text) for kind, text in _BUILT_IN]

@@ -88,15 +88,17 @@ def test_an_app_forgets_a_chat_in_memory_and_on_disk(yes, places):
         assert (places("SECRET", engine), engine.memory().caches, len(chat.messages)) == (set(), 0, 2)
 
 
-def test_what_was_typed_into_one_file_is_recalled_until_its_chat_is_deleted(tmp_path):
-    (tmp_path / "data" / "chats").mkdir(parents=True)
-    for name in ("aa", "bb"):
-        (tmp_path / f"data/chats/{name}.json").write_text(json.dumps([{"role": "user", "content": f"{name}\nmore"}]))
-    stamp = "\n# 2026-12-01 10:00:00.000000\n"
-    (tmp_path / "data/typed.txt").write_text(f"{stamp}+aa\n+more\n{stamp}+/system x\n{stamp}+bb\n+more\n")
-    assert History().typed() == ["aa\nmore", "/system x", "bb\nmore"]
-    invoke("--delete", "aa")
-    assert History().typed() == ["bb\nmore"]
+def test_a_history_of_version_1_opens_whole_and_loses_what_was_typed_with_its_chat(yes, tmp_path):
+    shutil.copytree(DATA / "history-v1", tmp_path / "data")
+    assert History().typed() == ["/system Be brief.", "Name a colour."]
+    (old_chat,), (old_run,) = ids("--list", "colour"), ids("run", "--list", "fruit")
+    invoke("run", *yes.flags, "--resume", old_run, "Another")
+    assert "2 turns  Name a fruit." in invoke("run", "--list")
+    (tmp_path / "data/chats/other.json").write_text(json.dumps([{"role": "user", "content": "Name a colour."}]))
+    invoke("--delete", old_chat)
+    assert History().typed() == ["Name a colour."]
+    invoke("--delete", "other")
+    assert History().typed() == []
 
 
 def test_keeping_can_be_turned_off_for_good(yes, tmp_path):

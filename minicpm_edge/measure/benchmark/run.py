@@ -35,7 +35,7 @@ from minicpm_edge.measure.llama_cpp import LlamaCppArm, draft_flags, instruction
 from minicpm_edge.measure.machine import describe_machine, describe_model
 from minicpm_edge.measure.probes import first_difference, pass_seconds
 from minicpm_edge.measure.together import BatchArm, EngineBatchArm
-from minicpm_edge.measure.workloads import Prompt, built_in, filler
+from minicpm_edge.measure.workloads import WARM_UP, Prompt, built_in, filler
 from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
 from minicpm_edge.runtime.prompt_cache.store import Store
@@ -45,7 +45,6 @@ from minicpm_edge.runtime.threads import DISK_THREAD, MLX_THREAD
 
 # What a model with no sampling settings of its own is measured at: MiniCPM5's.
 _USUAL_SAMPLING = Sampling(temperature=1.0, top_p=0.95)
-_WARM_UP = Prompt.of("chat", "Describe the water cycle in a few sentences.")
 _SHORT_REPLY = 32
 Step = tuple[str, Callable[[], object]]
 
@@ -138,7 +137,7 @@ class Benchmark:
         return self._prompter.template.encode(prompt.messages)
 
     def _footprint(self, arm: str) -> None:
-        task = Task(self._ids(_WARM_UP), min(_SHORT_REPLY, self._settings.max_tokens))
+        task = Task(self._ids(WARM_UP), min(_SHORT_REPLY, self._settings.max_tokens))
         self.result.footprints[arm] = measure_footprint(self._session, arm, self._settings.draft_bits, task)
 
     def _warm_up(self) -> None:
@@ -154,7 +153,7 @@ class Benchmark:
         if self._settings.parts == ("concurrency",):
             return  # It has its own.
         for arm, sampling in product([*self._arms.values(), *self._fixed.values()], self._samplings.values()):
-            arm(Task(self._ids(_WARM_UP), min(_SHORT_REPLY, self._settings.max_tokens), sampling))
+            arm(Task(self._ids(WARM_UP), min(_SHORT_REPLY, self._settings.max_tokens), sampling))
 
     def _trial(
         self, phase: Phase, arms: Mapping[str, Arm], task: Task, sampling: str, prompt: Prompt, follow_up: bool = False
@@ -247,7 +246,7 @@ class Benchmark:
                     self.result.batches.append({"arm": name, "trial": trial, **asdict(timing)})
 
     def _passes(self) -> None:
-        prompt = self._ids(_WARM_UP)
+        prompt = self._ids(WARM_UP)
         self.result.pass_seconds.append(
             self._session.inside(lambda batcher: pass_seconds(batcher.resident.target, prompt))
         )
