@@ -22,7 +22,7 @@ def read_column(path: Path) -> list[str]:
         rows = csv.reader(io.StringIO(content), delimiter=delimiter)
         for header in rows:  # A title may stand above it.
             if places := [at for at, name in enumerate(header) if name.strip().lower() in COLUMNS]:
-                return [row[places[0]] for row in rows if row[places[0] :] and row[places[0]].strip()]
+                return [row[places[0]].strip() for row in rows if row[places[0] :] and row[places[0]].strip()]
     first = content.strip().partition("\n")[0]
     sys.exit(f"{path} has the columns {first!r}, and none is {' or '.join(COLUMNS)}. Add yours to COLUMNS.")
 
@@ -34,10 +34,11 @@ with Engine.load(sys.argv[2] if len(sys.argv) > 2 else "4bit") as engine:
         engine.stream([SYSTEM, {"role": "user", "content": text}], choices=LABELS, temperature=0, logprobs=0)
         for text in texts
     ]
+    sys.stdout.reconfigure(encoding="utf-8")
     out = csv.writer(sys.stdout)
     out.writerow(["text", "label", "chance"])
     for text, stream in zip(texts, streams, strict=True):
         *_, done = stream
         chance = math.exp(sum(token.logprob for token in done.reply.logprobs[:-1]))  # the last one ends the turn
-        cell = f"'{text}" if text[0] in "=+-@\t\r" else text  # or a spreadsheet would run it as a formula
+        cell = f"'{text}" if text[0] in "=+-@" else text  # or a spreadsheet would run it as a formula
         out.writerow([cell, done.reply.text, f"{chance:.2f}"])

@@ -14,7 +14,7 @@ from minicpm_edge.server.refusal import RefusalError
 
 Body = dict[str, Any]
 NO_LIMIT = 2**31
-_MAX_GBNF = 200_000
+_MAX_GBNF, _MAX_GBNF_RULES = 200_000, 2000
 _ANY_SEED = (-1, 2**32 - 1)
 
 
@@ -73,6 +73,8 @@ def _grammar(text: str) -> str | None:
         return text or None
     if len(text) > _MAX_GBNF:
         raise ValueError(f"has {len(text):,} characters, and the limit is {_MAX_GBNF:,}. Simplify it")
+    if text.count("::=") > _MAX_GBNF_RULES:
+        raise ValueError(f"has more rules than the limit of {_MAX_GBNF_RULES:,}. Simplify it")
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
     try:

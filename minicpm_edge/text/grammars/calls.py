@@ -30,7 +30,9 @@ from minicpm_edge.text.grammars.schemas import Enforced
 
 # One way to fit a schema: parts with no references or unions, all of which hold.
 Way = list[Schema]
-_MAX_WAYS, _MAX_SETS_OF_ARGUMENTS, _MAX_CHARACTERS = 2000, 64, 3_000_000
+_MAX_WAYS, _MAX_SETS_OF_ARGUMENTS, _MAX_CHARACTERS = 1000, 64, 3_000_000
+# llguidance has room for 65,535 symbols, and a rule here takes a few.
+_MAX_RULES = 8000
 # llguidance keeps this many bits for a rule, and each says whether one argument has been written.
 _BITS = 64
 _NAME = r"""[^\x00-\x20\s<>&"']([^\x00-\x1f<>&"']{0,100}[^\x00-\x20\s<>&"'])?"""
@@ -70,6 +72,7 @@ class CallGrammar:
     def define(self, stem: str, body: str) -> str:
         if body not in self._names and stem.lower() != "free":
             self._characters += len(body)
+            at_most("The set of tools", len(self._names) + 1, "rules or more in its grammar", _MAX_RULES)
             at_most("The set of tools", self._characters, "characters or more in its grammar", _MAX_CHARACTERS)
         return self._names.setdefault(body, f"{stem}_{len(self._names)}")
 
@@ -142,21 +145,26 @@ class _Arguments:
         if not all(map(written.get, required)):
             return ""
         params = list(filter(None, written.values()))
+        opening = self._grammar.tag(PARAM)
         counted, needed = params[:_BITS], min(len(required), _BITS)
         options = [f'"" %if is_ones([0:{needed}])' if needed else '""']
-        options += [f"{param} SELF::set_bit({bit}) %if bit_clear({bit})" for bit, param in enumerate(counted)]
+        options += [f"{opening} {param} SELF::set_bit({bit}) %if bit_clear({bit})" for bit, param in enumerate(counted)]
         # One that is written twice counts once, so these need no bits.
         repeatable = [*params[max(_BITS, len(required)) :], *self._other_arguments(way, names)]
         if not counted:
-            return f"{_either(repeatable)}*" if repeatable else '""'
-        options += [f"{param} SELF::_" for param in repeatable]
+            return f"({opening} {_either(repeatable)})*" if repeatable else '""'
+        options += [f"{opening} {self._grammar.define('more', _either(repeatable))} SELF::_"] if repeatable else []
         return " ".join(
-            [f"{self._grammar.define('arguments', ' | '.join(options))}::0x0", *params[_BITS : len(required)]]
+            [
+                f"{self._grammar.define('arguments', ' | '.join(options))}::0x0",
+                *(f"{opening} {param}" for param in params[_BITS : len(required)]),
+            ]
         )
 
     def _argument(self, name: str, value: str) -> str:
+        """What follows its opening tag."""
         grammar = self._grammar
-        return value and grammar.define("param", f"{grammar.tag(PARAM)} {name} {value} {grammar.tag(END_PARAM)}")
+        return value and grammar.define("param", f"{name} {value} {grammar.tag(END_PARAM)}")
 
     def _named_argument(self, way: Way, name: str) -> str:
         if not re.fullmatch(_NAME, name):

@@ -15,8 +15,8 @@ from minicpm_edge.text.grammars.keywords import parts
 T = TypeVar("T")
 MAX_CHARACTERS, MAX_TOOLS_CHARACTERS, MAX_TOOLS = 200_000, 1_000_000, 1024
 # Once references are followed.
-MAX_DEPTH, MAX_PARTS = 150, 100_000
-_MAX_NAMED = {"properties": 2000, "required": 2000, "patternProperties": 100}
+MAX_DEPTH, MAX_PARTS = 150, 20_000
+_MAX_NAMED = {"properties": 1000, "required": 1000, "patternProperties": 100}
 # Repeats, groups and classes: in one pattern or rule, and in all of a request's patterns.
 _MAX_OPERATORS, _MAX_OPERATORS_IN_ALL = 2000, 20_000
 _IGNORING_CASE = re.compile(r"\(\?[a-z]*i")

@@ -20,7 +20,9 @@ _IN_PLACE = {"allOf", "anyOf", "oneOf", "$ref", "if", "dependencies", "dependent
 _NEVER = {"$dynamicRef", "$recursiveRef", "extends", "disallow", "divisibleBy"}
 # The largest float below 2**63. llguidance reads a bound as a float, and writes it out as a 64-bit integer.
 _LARGEST = 2**63 - 1024
-_MAX_COMBINATIONS, _MAX_ORDERED, _MAX_BRANCHES = 32, 5, 500
+_MAX_COMBINATIONS, _MAX_ORDERED, _MAX_BRANCHES = 32, 5, 256
+# Of branches of a oneOf that overlap, in a whole schema.
+_MAX_RIVALS = 10_000
 
 
 class UnenforceableError(Exception):
@@ -47,6 +49,7 @@ class Narrower:
 
     def __init__(self, root: Any, loose: bool) -> None:
         self._root, self._loose, self._negator = root, loose, Negator(root)
+        self._rivals = 0
         self._names: dict[str, str] = {}
         self._definitions: dict[str, Any] = {}
         self._rewrites: dict[str, Callable[[Schema, str], Any]] = {
@@ -165,7 +168,10 @@ class Narrower:
         around, alone = self._around(part), []
         for within, branch in branches:
             known = around & negator.outline(branch)
-            rivals = (other for at, other in branches if at != within and not (known & negator.outline(other)).is_empty)
+            rivals = [other for at, other in branches if at != within and not (known & negator.outline(other)).is_empty]
+            self._rivals += len(rivals)
+            if self._rivals > _MAX_RIVALS:
+                raise UnenforceableError(place, "too many branches of oneOf overlap; anyOf would do")
             if (conditions := self._conditions([negator.ways_out(rival, known) for rival in rivals])) is not None:
                 alone.append((within, {"allOf": [branch, *conditions]} if conditions else branch))
         if not alone:
