@@ -1,6 +1,6 @@
 """A target and its draft: found, fetched and checked, and then loaded."""
 
-import hashlib
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -66,11 +66,11 @@ class Pair:
         adapter = self.adapter and (self.adapter.modules, file_identity(self.adapter.file))
         return repr((self.target.identity, adapter, self.draft and (self.draft.identity, draft_bits), kernels.name))
 
-    def text_files(self) -> dict[str, bytes]:
+    def text_files(self) -> dict[str, int]:
         files = (self.target.folder / name for name in TEXT_FILES)
-        return {file.name: hashlib.sha256(file.read_bytes()).digest() for file in files if file.is_file()}
+        return {file.name: zlib.crc32(file.read_bytes()) for file in files if file.is_file()}
 
-    def as_it_is_now(self, text_files: dict[str, bytes]) -> "Pair":
+    def as_it_is_now(self, text_files: dict[str, int]) -> "Pair":
         """Checked again, for loading again. Its weights may have changed, and nothing that the engine has kept."""
         name, file = self.target_source.name, read_config(self.target.folder)
         target = inspect(file, target_config(file))

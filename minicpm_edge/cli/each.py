@@ -15,7 +15,7 @@ from minicpm_edge.cli.console import printable, progress_bar, say
 from minicpm_edge.cli.render.playback import why_cut
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.files import parse_json
-from minicpm_edge.options import ASKING, HOLDING, LOADING, SYSTEM_ROLES
+from minicpm_edge.options import ASKING, HOLDING, LOADING, SYSTEM_ROLES, suggest
 
 # Lines that are asked ahead, for each that can run, so that one long answer does not leave the other places empty.
 _AHEAD = 8
@@ -43,6 +43,15 @@ def _one_to_a_line(lines: Iterator[str | InputError]) -> Iterator[str | InputErr
     yield from lines
 
 
+def _refuse_request_fields(record: dict[str, Any]) -> None:
+    """A line may hold any data. One-word keys, such as `context`, are likelier to be that than a server's field."""
+    if compound := [name for name in record if "_" in name and name not in ASKING]:
+        from minicpm_edge.server.fields import FIELDS
+
+        if name := next(filter(FIELDS.__contains__, compound), None):
+            raise InputError(f"{name} is a field of a server's request, and not an option. {suggest(name, ASKING)}")
+
+
 class Each:
     def __init__(self, engine: Engine, settings: Settings, files: Sequence[str], instruction: str) -> None:
         self._engine, self._settings, self._files, self._instruction = engine, settings, files, instruction
@@ -58,6 +67,7 @@ class Each:
                     'The line has no "prompt" or "messages". Add one, or give an instruction to apply to it.'
                 )
             record = {"prompt": line}
+        _refuse_request_fields(record)
         own = {name: value for name, value in record.items() if name in ASKING}
         replaced = HOLDING if own.keys() & HOLDING else ()
         options = {name: value for name, value in self._settings.asking.items() if name not in replaced} | own

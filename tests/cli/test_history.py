@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from minicpm_edge import DownloadError, InputError
+from minicpm_edge import Chat, DownloadError, InputError
 from minicpm_edge.cli.history import History
 from minicpm_edge.cli.settings import Settings
 from tests.pairs import DATA
@@ -69,6 +69,7 @@ def test_a_marker_that_came_in_any_way_is_in_no_file_once_deleted(yes, places, t
 
 def test_an_expired_run_an_unsent_file_and_a_cleared_cache_leave_nothing(yes, places, tmp_path, monkeypatch):
     monkeypatch.setattr("minicpm_edge.cli.history._RUNS_KEPT", 1)
+    monkeypatch.setattr(Chat, "warm", lambda *given, warm=Chat.warm, **options: list(warm(*given, **options)))
     (tmp_path / "attached.txt").write_text("UNSENT" + LONG)
     invoke("run", *yes.flags, "OLD" + LONG)
     invoke("run", *yes.flags, "NEW" + LONG)

@@ -55,3 +55,9 @@ def test_a_lines_nulls_leave_the_flags_in_force_and_braces_are_text(babbler):
 def test_a_json_array_is_not_answered_as_lines(yes, document, indent):
     with pytest.raises(InputError, match="one record on each line"):
         invoke("run", *yes.flags, "--each", "Label", stdin=b"\n" + json.dumps(document, indent=indent).encode())
+
+
+def test_a_servers_field_in_a_line_is_not_dropped(yes):
+    lines = b'{"prompt": "a", "max_completion_tokens": 1}\n{"prompt": "a", "user_id": 1, "context": "b"}'
+    refused, answered = invoke("run", *yes.flags, "--each", stdin=lines).splitlines()
+    assert ("Did you mean max_tokens?" in refused, answered) == (True, "Yes.")

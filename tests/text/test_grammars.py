@@ -81,7 +81,7 @@ def random_schema(pick, depth=0):
     }
     if depth:
         return False if pick.random() < 0.05 else schema
-    return schema | {"$defs": {"A": {"type": ["object", "string"], "required": ["a"]}}}
+    return schema | {"$defs": {"A": {"type": ["object", "string"], "required": ["a"], "items": {"$ref": "#/$defs/A"}}}}
 
 
 def random_text(matcher, pick):
@@ -111,6 +111,14 @@ def test_no_value_gets_through_that_its_schema_forbids(seeds=range(250)):
             assert fits or not gets_through, (schema, value)
             fitting, taken = fitting + fits, taken + gets_through
     assert taken > 0.8 * fitting > 3000
+
+
+@pytest.mark.parametrize("end", ["min", "max"])
+@pytest.mark.parametrize("what", ["imum", "Length", "Items"])
+def test_not_turns_a_limit_round_exactly(end, what):
+    schema = {"not": {end + what: 1}}
+    matcher, validator = matcher_of(("schema", schema)), jsonschema.Draft202012Validator(schema)
+    assert [value for value in VALUES if takes_value(matcher, value)] == list(filter(validator.is_valid, VALUES))
 
 
 def test_every_strict_call_is_read_back_as_arguments_that_fit(seeds=range(120)):
@@ -178,6 +186,11 @@ class Dog(pydantic.BaseModel):
     kind: Literal["dog"] = "dog"
 
 
+class Litter(pydantic.BaseModel):
+    kind: Literal["litter"] = "litter"
+    pets: "list[Annotated[Cat | Litter, pydantic.Field(discriminator='kind')]]"
+
+
 def of_type(hint):
     return pydantic.TypeAdapter(hint).json_schema()
 
@@ -188,6 +201,8 @@ def of_type(hint):
         (of_type(Path), "a/b", 1),
         (of_type(ipaddress.IPv4Network), "10.0.0.0/8", None),
         (of_type(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]), {"kind": "dog"}, {}),
+        (of_type(Litter), {"pets": [{"kind": "litter", "pets": [{"kind": "cat"}]}]}, {"pets": [{}]}),
+        ({"properties": {"a": {"$ref": "#", "required": ["b"]}, "b": {}}}, {"a": {"b": 1}}, {"a": {"a": {}, "b": 1}}),
         (of_type(dict[Literal["a", "b"], int]), {"b": 1}, {"c": 1}),
         (of_type(set[Literal["a", "b"]]), ["b", "a"], ["a", "a"]),
         (INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}, 1_700_000_000_000_000_001, 2**63),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from minicpm_edge.text.arguments import resolve
 from minicpm_edge.text.declarations import Schema
 
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies")
@@ -33,3 +34,15 @@ def everywhere(schema: Any, place: str = "#") -> Iterator[tuple[str, Schema]]:
         yield place, schema
         for inner, part in list(parts(schema, place, _BY_NAME + _DEFINITIONS)):
             yield from everywhere(part, inner)
+
+
+def leads_back(root: Any, reference: str) -> bool:
+    """Whether the schema that it names comes to hold itself."""
+    waiting, seen = [resolve(root, reference)], set()
+    while waiting:
+        if isinstance(part := waiting.pop(), dict) and id(part) not in seen:
+            if part.get("$ref") == reference:
+                return True
+            seen.add(id(part))
+            waiting += [resolve(root, part.get("$ref")), *(inner for _, inner in parts(part, ""))]
+    return False

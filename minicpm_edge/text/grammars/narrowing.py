@@ -1,5 +1,6 @@
 """A schema, rewritten with the keywords that llguidance enforces. The result may allow less, and never more."""
 
+import hashlib
 import json
 from collections.abc import Callable
 from itertools import permutations
@@ -9,7 +10,7 @@ from llguidance import LLMatcher
 
 from minicpm_edge.text.arguments import FORMATS, constants, is_number, matches, resolve
 from minicpm_edge.text.declarations import Schema
-from minicpm_edge.text.grammars.keywords import parts, pointer
+from minicpm_edge.text.grammars.keywords import leads_back, parts, pointer
 from minicpm_edge.text.grammars.negation import Negator, Outline
 from minicpm_edge.text.grammars.patterns import MORE_FORMATS, ZODS_DURATION, pattern_of_names, without_lookaheads
 
@@ -39,6 +40,10 @@ def all_of(factors: list[Any]) -> Any:
     return False if False in factors else {"allOf": factors} if len(factors) > 1 else next(iter(factors), True)
 
 
+def _name_for(text: str) -> str:
+    return f"#/$defs/{hashlib.blake2b(text.encode(errors='replace'), digest_size=8).hexdigest()}"
+
+
 def _limits_a_string(part: Schema) -> bool:
     limits = {"enum", "const", "pattern", "minLength", "maxLength", "not", *_IN_PLACE}
     return bool(part.keys() & limits) or part.get("format") in FORMATS or "string" not in part.get("type", "string")
@@ -50,11 +55,12 @@ class Narrower:
     def __init__(self, root: Any, loose: bool) -> None:
         self._root, self._loose, self._negator = root, loose, Negator(root)
         self._rivals = 0
-        self._names: dict[str, str] = {}
+        self._makers: dict[str, Callable[[], Any]] = {}  # of definitions, each made when it is first needed
+        self._recursive: set[str] = set()
         self._definitions: dict[str, Any] = {}
         self._rewrites: dict[str, Callable[[Schema, str], Any]] = {
             "$ref": self._reference,
-            "allOf": lambda part, place: all_of(self._inner(part, place, "allOf")),
+            "allOf": lambda part, place: self._join(self._inner(part, place, "allOf")),
             "anyOf": lambda part, place: self._any_of(list(parts({"anyOf": part["anyOf"]}, place))),
             "oneOf": self._one_of,
             "not": lambda part, place: self._outside(part["not"], part, pointer(place, "not")),
@@ -68,8 +74,7 @@ class Narrower:
     def definition(self, reference: str) -> Any:
         """What a `$ref` in a narrowed schema stands for."""
         if reference not in self._definitions:
-            place = self._names[reference]
-            self._definitions[reference] = self.narrow(resolve(self._root, place), place)
+            self._definitions[reference] = self._makers[reference]()
         return self._definitions[reference]
 
     def standalone(self, narrowed: Any) -> Schema:
@@ -100,12 +105,24 @@ class Narrower:
                     raise
                 if keyword == "oneOf":
                     factors.append(self._any_of(list(parts({keyword: part[keyword]}, place))))
-        if "$ref" in part and factors[0].keys() == {"type"} and self._implies_its_type(part):
-            del factors[0]  # llguidance cannot join anything to a recursive reference.
-        return all_of(factors)
+        return self._join(factors)
 
-    def _implies_its_type(self, part: Schema) -> bool:
-        return self._negator.outline(part).kinds <= self._negator.outline({"type": part["type"]}).kinds
+    def _join(self, factors: list[Any]) -> Any:
+        """llguidance cannot join anything to a recursive reference, so such a join becomes a definition of its own."""
+        joined = all_of(factors)
+        if not (isinstance(joined, dict) and any(map(self._is_recursive, joined.get("allOf", ())))):
+            return joined
+        name = _name_for(json.dumps(joined))
+        self._makers[name] = lambda: all_of(list(map(self._opened, joined["allOf"])))
+        self._recursive.add(name)
+        return {"$ref": name}
+
+    def _is_recursive(self, narrowed: Schema) -> bool:
+        return narrowed.get("$ref") in self._recursive
+
+    def _opened(self, narrowed: Any) -> Any:
+        is_recursive = isinstance(narrowed, dict) and self._is_recursive(narrowed)
+        return self._opened(self.definition(narrowed["$ref"])) if is_recursive else narrowed
 
     def _rewrite(self, keyword: str, part: Schema, place: str) -> Any:
         if keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
@@ -141,7 +158,9 @@ class Narrower:
         if resolve(self._root, target := part["$ref"]) is None:
             why = f"its $ref {str(target)[:200]} points outside the schema or at nothing, and nothing is fetched"
             raise UnenforceableError(place, why)
-        self._names[name := f"#/$defs/{target.encode().hex()}"] = target
+        if (name := _name_for(target)) not in self._makers:
+            self._makers[name] = lambda: self.narrow(resolve(self._root, target), target)
+            self._recursive |= {name} if leads_back(self._root, target) else set()
         return {"$ref": name}
 
     def _any_of(self, branches: list[tuple[str, Any]]) -> Any:
