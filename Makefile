@@ -5,13 +5,13 @@ EDGE := $(BIN)/minicpm-edge
 .PHONY: demo chat race test test-slow lint
 
 demo: .venv/.run
-	@$(BIN)/python -m bench.demo $(ARGS)
+	@$(BIN)/python -m bench demo $(ARGS)
 
 chat: .venv/.run
 	@$(EDGE) chat $(ARGS)
 
 race: .venv/.run
-	@$(BIN)/python -m bench.cpu.race $(ARGS)
+	@$(BIN)/python -m bench race $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2 $(ARGS)

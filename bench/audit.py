@@ -1,9 +1,9 @@
-"""python -m bench.audit: what one round asks of the hardware at MiniCPM5's real shapes, for us and mlx-dspark."""
+"""What one round asks of the hardware at MiniCPM5's real shapes, for us and mlx-dspark."""
 
 import json
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import product
 from pathlib import Path
 
@@ -11,76 +11,48 @@ import click
 
 from bench.common import SAMPLINGS, out_flag, publish
 from bench.graph import Loop, RoundCount, Script
-from bench.peer_process import PEER_VERSION, peer_python
-from bench.release import ROOT
+from bench.peers.process import PEER_VERSION, ROOT, peer_python
+from bench.sequences import decoding_from
+from bench.simulation.policies import FixedLength
 from bench.synthetic import draft_values, target_values, write_hollow_model
 from minicpm_edge import Error
 from minicpm_edge.checkpoint.pair import Pair, fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
-from minicpm_edge.cli.console import progress_bar, run_command
+from minicpm_edge.cli.console import progress_bar
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.continuation import Continuation
-from minicpm_edge.decoding.loop import Decoder
 from minicpm_edge.decoding.passes import read_alone
-from minicpm_edge.decoding.planning.guesses import Guesses, GuessSource
-from minicpm_edge.decoding.planning.outlook import Outlook, Plan
-from minicpm_edge.decoding.planning.planner import Planner
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
 from minicpm_edge.measure.benchmark.tables import Table
 from minicpm_edge.options import Sampling
+from minicpm_edge.runtime.scheduler import Scheduler
 
 # Long enough for Metal's split kernel, as nearly all rounds are.
 _PROMPT = list(range(20, 180))
 _TARGETS = {"bf16": None, "8-bit": 8, "4-bit": 4}
-# Where the guesses come from, and how spread out the made-up scores are.
-KINDS: dict[str, tuple[GuessSource, float]] = {
-    "plain": ("plain", 1),
-    "auto, chain": ("tree", 1000),
-    "auto, tree": ("tree", 1),
-    "auto, unread": ("tree", 1),
-    "fixed": ("chain", 1),
-}
-
-
-class _EightRows(Planner):
-    """The real planner follows timings, and here there are none."""
-
-    def __init__(self, unread: bool) -> None:
-        super().__init__()
-        self._unread = unread
-
-    def choose(self, outlooks: Sequence[Outlook]) -> None:
-        for outlook in outlooks:
-            outlook.wanted, outlook.unread_guesses = outlook.drafted, 7 * self._unread
-
-    def price_ahead(self, outlooks: Sequence[Outlook]) -> None:
-        pass
-
-    def plan(self, proposals: Sequence[tuple[Outlook, Guesses]]) -> list[Plan]:
-        return [Plan(o, g, g.depth_first(range(min(7, len(g.parents))))) for o, g in proposals]
+_KINDS = ("plain", "auto", "fixed")
 
 
 def count_ours(pair: Pair, sampling: Sampling, kind: str, requests: int = 1) -> RoundCount:
-    script = Script()
-    source, script.spread = KINDS[kind]
-
     def load() -> Loop:
         target, draft = pair.build(MlxKernels(), draft_bits=4)
 
         def loop(after_round: Callable[[], None]) -> None:
-            decoder, running = Decoder(_EightRows("unread" in kind)), []
+            # The real planner follows timings, and here there are none.
+            scheduler, running = Scheduler(FixedLength(0 if kind == "plain" else 7)), []
             for seed in range(requests):
-                context = Context(target, None if source == "plain" else draft)
+                context = Context(target, None if kind == "plain" else draft)
                 read_alone(context, [token + seed for token in _PROMPT])
-                outlook = decoder.planner.begin(None, source, source == "tree", 10_000)
                 sampler = Sampler(target.kernels, sampling, seed, target.config.vocab_size)
-                running.append(Continuation(context, [], sampler, outlook, anchor=seed))
-            while decoder.step(running):
+                running.append(decoding_from(context, seed, sampler, scheduled=kind == "auto"))
+            while not any(sequence.error for sequence in running):
+                scheduler.step(lambda: running)
                 after_round()
+            raise Error(f"A round failed: {[sequence.error for sequence in running]}")
 
         return loop
 
+    script = Script()
     with script.installed():
         return script.count_round(load, pair.target.config.vocab_size)
 
@@ -89,7 +61,7 @@ def count_peer(python: Path, pair: Pair, sampling: Sampling) -> RoundCount:
     assert pair.draft
     task = {"prompt": _PROMPT, "max_tokens": 10_000, "sampling": vars(sampling), "seed": 0, "cap": 7, "copies": False}
     request = json.dumps(task | {"vocab_size": pair.target.config.vocab_size})
-    command = [str(python), "-m", "bench.audit_peer", str(pair.target.folder), str(pair.draft.folder), request]
+    command = [str(python), "-m", "bench.peers.audit_side", str(pair.target.folder), str(pair.draft.folder), request]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     if done.returncode:
         raise Error(f"mlx-dspark could not be audited. Try --peer-version {PEER_VERSION}.\n{done.stderr[-2000:]}")
@@ -124,15 +96,15 @@ def _rows(label: list[str], counts: dict[str, RoundCount]) -> list[list[str]]:
 @click.command()
 @click.option("--peer-version", default=PEER_VERSION, show_default=True)
 @out_flag
-def main(peer_version: str, out: Path | None) -> None:
+def audit(peer_version: str, out: Path | None) -> None:
     """Count a round of eight rows at short context. No weights are needed."""
     python, rows = peer_python(peer_version), []
     with tempfile.TemporaryDirectory() as scratch, progress_bar() as bar:
         for target, bits in bar.track(_TARGETS.items(), description="Counting"):
             pair = hollow_pair(Path(scratch), bits)
             for name, sampling in SAMPLINGS.items():
-                counts = {kind: count_ours(pair, sampling, kind) for kind in KINDS}
-                for requests, kind in product((4, 8), ("plain", "auto, tree")) if bits == 4 else ():
+                counts = {kind: count_ours(pair, sampling, kind) for kind in _KINDS}
+                for requests, kind in product((4, 8), ("plain", "auto")) if bits == 4 else ():
                     counts[f"{kind}, {requests} requests"] = count_ours(pair, sampling, kind, requests)
                 counts[f"mlx-dspark {peer_version}"] = count_peer(python, pair, sampling)
                 rows += _rows([target, name], counts)
@@ -148,7 +120,3 @@ def main(peer_version: str, out: Path | None) -> None:
         "Python ms",
     ]
     publish("audit", [Table("Counted: one round at MiniCPM5's shapes", header, rows)], out)
-
-
-if __name__ == "__main__":
-    run_command(main, "python -m bench.audit")

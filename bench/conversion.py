@@ -1,4 +1,4 @@
-"""python -m bench.conversion: time and peak memory of converting random weights at MiniCPM5's real shapes."""
+"""Time and peak memory of converting random weights at MiniCPM5's real shapes."""
 
 import multiprocessing
 import os
@@ -13,7 +13,6 @@ import click
 from bench.common import out_flag, publish
 from bench.synthetic import draft_values, target_values, write_model
 from minicpm_edge import Error
-from minicpm_edge.cli.console import run_command
 from minicpm_edge.files import human_size
 from minicpm_edge.measure.benchmark.tables import Table
 
@@ -36,14 +35,10 @@ def _convert(kind: str, config: dict[str, object], scratch: Path) -> list[str]:
 
 @click.command()
 @out_flag
-def main(out: Path | None) -> None:
-    """It needs 8 GB of temporary disk space."""
+def conversion(out: Path | None) -> None:
+    """Convert random weights at MiniCPM5's shapes. It needs 8 GB of temporary disk space."""
     with tempfile.TemporaryDirectory() as scratch:
         configs = {"target": target_values(), "draft": draft_values(target_values())}
         rows = [_convert(kind, config, Path(scratch)) for kind, config in configs.items()]
     header = ["model", "bf16", "4-bit", "peak resident", "seconds"]
     publish("conversion", [Table("Converting to 4 bits, the target's report included", header, rows)], out)
-
-
-if __name__ == "__main__":
-    run_command(main, "python -m bench.conversion")

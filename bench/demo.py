@@ -4,7 +4,6 @@ import click
 
 from bench.common import alternate, load_session, overall_rate, prompt_ids
 from minicpm_edge import Engine
-from minicpm_edge.cli.console import run_command
 from minicpm_edge.cli.render.playback import play
 from minicpm_edge.cli.render.views import open_view
 from minicpm_edge.measure.arms import DRAFT_OFF, DRAFT_ON, EngineArm, Task
@@ -18,7 +17,8 @@ _TOKENS = 96
 @click.command()
 @click.option("--model", default="demo", show_default=True)
 @click.option("--precision", type=click.Choice(["native", "float32"]))
-def main(model: str, precision: str | None) -> None:
+def demo(model: str, precision: str | None) -> None:
+    """Stream an answer, then time it with and without the draft."""
     with load_session(model, "auto", precision) as session:
         click.echo(f"\n>>> {_QUESTION}")
         play(Engine(session).stream(_QUESTION, max_tokens=_TOKENS), open_view())
@@ -36,7 +36,3 @@ def main(model: str, precision: str | None) -> None:
     click.echo(f"Four questions in turn: {in_turn.seconds:.1f} s. All at once: {at_once.seconds:.1f} s.")
     waits = [max(timing.first_token_at) for timing in (in_turn, at_once)]
     click.echo(f"The last of them began to be answered after {waits[0]:.1f} s, and after {waits[1]:.1f} s.")
-
-
-if __name__ == "__main__":
-    run_command(main, "python -m bench.demo")

@@ -22,6 +22,8 @@ _PRODUCTS = ("Matmul", "QuantizedMatmul", "AddMM")
 _SORTS = ("Sort", "ArgSort", "Partition", "ArgPartition")
 # Stand-in weights are the only squares in a graph, since norms are replaced.
 _WEIGHT = "Square"
+# Made-up scores lie so far apart that a draft is sure of its whole chain.
+_SPREAD = 1000
 _WARM_ROUNDS, _COUNTED_ROUNDS, _TIMED_ROUNDS = 2, 8, 24
 
 # Runs a loop from a cold start, and calls its argument after each round.
@@ -51,7 +53,6 @@ class Script:
     def __init__(self) -> None:
         self.asked: list[mx.array] = []
         self.waits = 0
-        self.spread = 1.0  # of made-up scores: wide ones give one clear path, and narrow ones a bush
         self._places: dict[int, int] = {}
         self._pieces: dict[int, mx.array] = {}  # of rows
         self._counting = False  # and not timing, where a copy costs Python nothing
@@ -78,9 +79,9 @@ class Script:
         self._wait(array)
         if not mx.issubdtype(array.dtype, mx.floating):
             return np.zeros(array.shape, int)
-        key = (array.shape, self.spread)
+        key = array.shape
         if key not in self._made_up:
-            scores = np.random.default_rng(0).normal(0, self.spread, array.shape).astype(np.float32)
+            scores = np.random.default_rng(0).normal(_SPREAD, _SPREAD, array.shape).astype(np.float32)
             # Those of a lattice go up to 0.
             self._made_up[key] = scores - scores.max(-1, keepdims=True) if array.ndim == 3 else scores
         return self._made_up[key]

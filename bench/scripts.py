@@ -1,4 +1,4 @@
-"""python -m bench.scripts: what the prompt cache, a long chat and `run --each` do for the time to the answer."""
+"""What the prompt cache and `run --each` do for the time to the answer."""
 
 import json
 import os
@@ -13,15 +13,12 @@ from time import perf_counter
 import click
 
 from bench.common import load_session, out_flag, publish
-from bench.synthetic import narrow_values, write_model
-from minicpm_edge import Chat, Engine
-from minicpm_edge.cli.console import run_command
 from minicpm_edge.measure.arms import in_turn
 from minicpm_edge.measure.benchmark.tables import Table
 from minicpm_edge.measure.workloads import filler
 
 _RUN = [sys.executable, "-m", "minicpm_edge", "run"]
-_DOCUMENT, _TURNS, _LINES, _MANY_LINES = 2000, 200, 32, 100_000
+_DOCUMENT, _LINES = 2000, 32
 Rows = list[list[str]]
 
 
@@ -56,30 +53,6 @@ def _spread(ratios: list[float]) -> str:
     return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def _turns(model: str, scratch: Path) -> Rows:
-    def until_prefill(chat: Chat, turn: int) -> float:
-        began = perf_counter()
-        events = iter(chat.stream(f"Say {turn}.", max_tokens=1))
-        next(events)
-        seconds = perf_counter() - began
-        list(events)
-        return seconds
-
-    with load_session(model, "auto", None) as session:
-        engine, early, late = Engine(session), [], []
-        said = [
-            {"role": role, "content": f"Say {turn}."} for turn in range(_TURNS - 2) for role in ("user", "assistant")
-        ]
-        until_prefill(long := engine.chat(messages=said), 0)
-        for turn in range(9):
-            # Each opens differently, or its second turn would be timed copying an earlier chat's context.
-            until_prefill(short := engine.chat(), _TURNS + turn)
-            early.append(until_prefill(short, turn))
-            late.append(until_prefill(long, turn))
-    figure = f"{median(late) / median(early):.2f}x ({median(late) * 1000:.1f} ms against {median(early) * 1000:.1f})"
-    return [[f"host time before the prefill at turn {_TURNS}, over turn 2", figure]]
-
-
 def _each(model: str, scratch: Path) -> Rows:
     flags, lines = ["--model", model, "--max-tokens", 4], [f"What is {n} plus {n + 3}?" for n in range(_LINES)]
     before, loop = (
@@ -92,42 +65,15 @@ def _each(model: str, scratch: Path) -> Rows:
     ]
 
 
-def _many_lines(model: str, scratch: Path) -> Rows:
-    (scratch / "lines").write_text("".join(f"{n}\n" for n in range(_MANY_LINES)))
-    flags = [
-        "--each",
-        "--no-history",
-        "--model",
-        str(write_model(scratch / "narrow", narrow_values(num_hidden_layers=1))),
-    ]
-    resident = []
-    with (scratch / "lines").open() as lines:
-        process = subprocess.Popen(
-            [*_RUN, *flags, "--max-tokens", "1"], stdin=lines, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        )
-    for number, _ in enumerate(process.stdout or ()):
-        if number in (_MANY_LINES // 100, _MANY_LINES // 2, _MANY_LINES - 200):
-            resident.append(int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(process.pid)])) // 1000)
-    return [
-        [
-            f"MB resident early, midway and late in {_MANY_LINES:,} lines, on a narrow model",
-            ", ".join(map(str, resident)),
-        ]
-    ]
-
-
-_CASES: dict[str, Callable[[str, Path], Rows]] = {"disk": _disk, "turns": _turns, "each": _each, "lines": _many_lines}
+_CASES: dict[str, Callable[[str, Path], Rows]] = {"disk": _disk, "each": _each}
 
 
 @click.command()
 @click.option("--model", default="4bit", show_default=True)
 @click.option("--case", "wanted", type=click.Choice(list(_CASES)), multiple=True, default=list(_CASES))
 @out_flag
-def main(model: str, wanted: tuple[str, ...], out: Path | None) -> None:
+def scripts(model: str, wanted: tuple[str, ...], out: Path | None) -> None:
+    """Time the prompt cache across processes, and run --each."""
     with tempfile.TemporaryDirectory() as scratch:
         rows = [row for case in wanted for row in _CASES[case](model, Path(scratch))]
     publish("scripts", [Table("The time to the answer", ["what", "figure"], rows)], out)
-
-
-if __name__ == "__main__":
-    run_command(main, "python -m bench.scripts")

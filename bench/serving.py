@@ -1,13 +1,11 @@
-"""python -m bench.serving: the server against the API and against `mlx_lm.server`, and under a crowd."""
+"""The server against the API and against `mlx_lm.server`."""
 
 import http.client
 import json
-import random
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -21,9 +19,7 @@ import mlx.core as mx
 import numpy as np
 
 from bench.common import load_session, out_flag, publish
-from bench.synthetic import draft_values, narrow_values, write_model
 from minicpm_edge import Engine, Text
-from minicpm_edge.cli.console import run_command
 from minicpm_edge.measure.arms import in_turn
 from minicpm_edge.measure.benchmark.speed_tables import shown
 from minicpm_edge.measure.benchmark.statistics import estimate
@@ -32,25 +28,23 @@ from minicpm_edge.measure.llama_cpp import ask, free_port, wait_until_healthy
 from minicpm_edge.measure.workloads import built_in, filler
 from minicpm_edge.runtime.session import Session
 
-_CASES = ("http", "speed", "crowd")
+_CASES = ("http", "speed")
 _CHAT = "/v1/chat/completions"
 _OURS = [sys.executable, "-m", "minicpm_edge", "serve", "--no-history"]
 # With the same BLAS as ours.
 _THEIRS = [sys.executable, "-c", "import minicpm_edge, mlx_lm.server; mlx_lm.server.main()"]
 _TURNS, _SYSTEM_TOKENS, _REPLY_TOKENS = 5, 1000, 32
-_CLIENTS, _REQUESTS, _BATCHES = 32, 5000, 5
 
 
 @contextmanager
-def _running(command: list[Any]) -> Iterator[tuple[str, int]]:
-    """Its address, and its process."""
+def _running(command: list[Any]) -> Iterator[str]:
     port = free_port()
     with subprocess.Popen(
         [*map(str, command), "--port", str(port)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as process:
         try:
             wait_until_healthy(f"http://127.0.0.1:{port}", process, "A server")
-            yield f"127.0.0.1:{port}", process.pid
+            yield f"127.0.0.1:{port}"
         finally:
             process.terminate()
 
@@ -76,7 +70,7 @@ def _through_http(model: str, draft: str, repeats: int) -> Table:
     ratios = []
     with (
         load_session(model, draft, None) as session,
-        _running([*_OURS, "--model", model, "--draft", draft]) as (address, _),
+        _running([*_OURS, "--model", model, "--draft", draft]) as address,
     ):
         for trial, prompt in enumerate(built_in() * 2 * repeats):
             moments = {name: arm(prompt.messages) for name, arm in in_turn({"direct": direct, "served": served}, trial)}
@@ -124,8 +118,8 @@ def _same_weights(session: Session, scratch: Path) -> Path:
 def _speeds(model: str, draft: str, repeats: int, scratch: Path) -> Table:
     with (
         load_session(model, draft, None) as session,
-        _running([*_OURS, "--model", model, "--draft", draft]) as (ours, _),
-        _running([*_THEIRS, "--model", _same_weights(session, scratch)]) as (theirs, _),
+        _running([*_OURS, "--model", model, "--draft", draft]) as ours,
+        _running([*_THEIRS, "--model", _same_weights(session, scratch)]) as theirs,
     ):
         ask(f"http://{theirs}{_CHAT}", {"messages": built_in()[2].messages, "max_tokens": 8})
         rows, tokenizer = [], session.prompter.tokenizer
@@ -143,67 +137,17 @@ def _speeds(model: str, draft: str, repeats: int, scratch: Path) -> Table:
     return Table("The server's speed", ["what", "figure"], rows)
 
 
-def _one_of_the_crowd(address: str, number: int) -> str:
-    pick, dropped = random.Random(number), number % 3 == 0
-    text, most = "word " * pick.randint(1, 40), 1000 if dropped else pick.randint(1, 8)
-    body = {
-        "messages": [{"role": "user", "content": text}],
-        "input": text,
-        "prompt": text,
-        "stream": pick.random() < 0.5,
-    }
-    path = pick.choice([_CHAT, "/v1/completions", "/v1/messages", "/v1/responses"])
-    with _posted(
-        address,
-        path,
-        body | {"max_tokens": most, "max_output_tokens": most, "prompt": text * (path == "/v1/completions")},
-    ) as sent:
-        if dropped:
-            sent.getresponse().readline() if body["stream"] else ask(f"http://{address}/health")
-            return "dropped"
-        answer = sent.getresponse()
-        return "failed" if b'"error": {' in answer.read() and answer.status == 200 else str(answer.status)
-
-
-def _crowd(scratch: Path) -> Table:
-    config, rows, endings = narrow_values(eos_token_id=None), [], Counter[str]()
-    pair = ["--model", write_model(scratch / "t", config), "--draft", write_model(scratch / "d", draft_values(config))]
-    with (
-        _running([*_OURS, *pair, "--max-context", 2048, "--cache-bytes", 8_000_000]) as (address, process),
-        ThreadPoolExecutor(_CLIENTS) as threads,
-    ):
-        for first in range(0, _REQUESTS, _REQUESTS // _BATCHES):
-            endings.update(
-                threads.map(lambda n: _one_of_the_crowd(address, n), range(first, first + _REQUESTS // _BATCHES))
-            )
-            resident = int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(process)]))
-            rows.append(
-                [
-                    str(endings.total()),
-                    ", ".join(f"{k}: {n}" for k, n in sorted(endings.items())),
-                    f"{resident / 1000:.0f}",
-                ]
-            )
-    return Table(
-        f"Mixed requests from {_CLIENTS} clients, on a narrow model", ["requests", "endings", "resident, MB"], rows
-    )
-
-
 @click.command()
 @click.option("--model", default="4bit", show_default=True)
 @click.option("--draft", default="auto", show_default=True)
 @click.option("--repeats", type=click.IntRange(1), default=2, show_default=True)
 @click.option("--case", "wanted", type=click.Choice(_CASES), multiple=True, default=_CASES)
 @out_flag
-def main(model: str, draft: str, repeats: int, wanted: tuple[str, ...], out: Path | None) -> None:
+def serving(model: str, draft: str, repeats: int, wanted: tuple[str, ...], out: Path | None) -> None:
+    """Compare the server with the API, and with mlx_lm.server."""
     cases: dict[str, Callable[[Path], Table]] = {
         "http": lambda _: _through_http(model, draft, repeats),
         "speed": partial(_speeds, model, draft, repeats),
-        "crowd": _crowd,
     }
     with tempfile.TemporaryDirectory() as scratch:
         publish("serving", [cases[name](Path(scratch)) for name in wanted], out)
-
-
-if __name__ == "__main__":
-    run_command(main, "python -m bench.serving")

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+# Where a round's draft tokens come from.
+Source = Literal["none", "draft", "lookup", "grammar"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,12 +81,26 @@ class Notice:
     text: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class Round:
+    """One round of decoding, for a request with `trace`. Tokens are given as their text."""
+
+    source: Source
+    proposed: list[str]
+    chances: list[float]  # that each is right, if those before it are
+    verified: int
+    reason: str  # for verifying that many
+    accepted: int
+    written: list[str]  # the accepted tokens, then the target's own
+    seconds: float
+
+
 @dataclass(frozen=True)
 class Done:
     reply: Reply
 
 
-Event = Prefill | Reasoning | Text | ToolCall | Notice | Done
+Event = Prefill | Reasoning | Text | ToolCall | Notice | Round | Done
 
 
 @dataclass(frozen=True)

@@ -186,7 +186,10 @@ class Options(SamplingOptions, total=False):
     ]
     acceptance: Annotated[
         Acceptance | None,
-        Option(_one_of("coupled", "rejection"), "How sampled guesses are judged. Default: coupled.", "coupled"),
+        Option(_one_of("coupled", "rejection"), "How sampled drafts are judged. Default: coupled.", "coupled"),
+    ]
+    trace: Annotated[
+        bool | None, Option(_SWITCH, "Report each round: what was proposed, verified and accepted.", False)
     ]
 
 

@@ -21,11 +21,11 @@ from bench.synthetic import (
     random_fill,
     write_model,
 )
-from minicpm_edge import Engine
-from minicpm_edge.decoding.loop import Decoder
+from minicpm_edge import Engine, Round
 from minicpm_edge.decoding.planning.costs import Costs
-from minicpm_edge.decoding.planning.outlook import Plan
 from minicpm_edge.decoding.planning.planner import Planner
+from minicpm_edge.runtime.generation import Generation
+from minicpm_edge.runtime.scheduler import Scheduler
 from minicpm_edge.runtime.threads import MLX_THREAD, TEXT_THREAD
 
 ROOT = Path(__file__).parent.parent
@@ -170,9 +170,9 @@ def words(count):
     return [f"w{index} " for index in range(count)]
 
 
-def use_planner(engine, planner):
-    inside(engine, lambda batcher: setattr(batcher, "decoder", Decoder(planner)))
-    return planner
+def use_costs(engine, costs=None):
+    """Give the engine a new, real planner that takes these for the machine's costs."""
+    inside(engine, lambda batcher: setattr(batcher, "scheduler", Scheduler(Planner(costs))))
 
 
 class SteadyCosts(Costs):
@@ -180,44 +180,43 @@ class SteadyCosts(Costs):
 
     step_seconds, plain_step_is_stale = 0.01, False
 
-    def passes(self, rows, shape, hopeful=False):
-        return 1 + 0.06 * (rows / shape.segments - 1)
+    def __init__(self, a_row=0.06, a_draft=0.1):
+        super().__init__()
+        self.a_row, self.a_draft = a_row, a_draft
+
+    def passes(self, rows, shape, explore=False):
+        return [1 + self.a_row * (width / shape.sequences - 1) for width in rows]
 
     def has_timed(self, rows):
         return True
 
     def draft(self, length, drafts):
-        return 0.1 * bool(drafts)
+        return self.a_draft if drafts else 0
 
 
-class Everything(Planner):
-    """Whole trees, unread chains, copies and plain steps in turn, whatever this machine's timings would choose."""
+class SwingingCosts(SteadyCosts):
+    """Rows are free for a while and then dear, so the planner drafts, looks up, backs off and runs ahead in turn."""
 
     def __init__(self):
-        super().__init__()
-        self.turn, self.rounds = 0, []
+        super().__init__(a_row=0, a_draft=0)
+        self.timed = 0
 
-    def choose(self, outlooks):
-        self.turn += 1
-        for outlook in outlooks:
-            copying = outlook.copy.tokens and self.turn % 3 == 0
-            outlook.wanted = "plain" if self.turn % 9 < 3 else "copy" if copying else outlook.drafted
-            outlook.unread_guesses = 5 * (self.turn % 9 == 4 and outlook.may_branch and not outlook.must_read)
+    def observe_pass(self, rows, shape, seconds):
+        self.timed += 1
+        dear = self.plain_step_is_stale = self.timed % 12 > 8
+        self.a_row, self.a_draft = (3, 1.5) if dear else (0, 0)
 
-    def price_ahead(self, outlooks):
-        pass
 
-    def plan(self, proposals):
-        grafted = [(o, self._with_copy(o, guesses, o.copy) if guesses.tokens else guesses) for o, guesses in proposals]
-        return [
-            Plan(outlook, guesses, guesses.depth_first(range(len(guesses.parents)))) for outlook, guesses in grafted
-        ]
+def traced(engine, prompt, **options):
+    """The reply, and its rounds."""
+    events = list(engine.stream(prompt, trace=True, **options))
+    return events[-1].reply, [event for event in events if isinstance(event, Round)]
 
-    def stays_plain(self, plans):
-        return self.turn % 9 < 2 and all(plan.guesses.source == "plain" for plan in plans)
 
-    def observe(self, rounds, timing):
-        self.rounds += rounds
+def after_each_round(monkeypatch, hook):
+    """`hook` runs on the MLX thread."""
+    record = Generation.record
+    monkeypatch.setattr(Generation, "record", lambda *arguments: (record(*arguments), hook()))
 
 
 def at_once(engine, asks):

@@ -1,4 +1,4 @@
-"""python -m bench.cpu.race: us and llama.cpp on the same cores, with the same weights at the same width."""
+"""Us and llama.cpp on the same cores, with the same weights at the same width."""
 
 import math
 import shutil
@@ -12,7 +12,6 @@ from bench.common import SAMPLINGS, load_prompts, load_session, out_flag, prompt
 from bench.cpu import models
 from bench.cpu.heats import Heat, Track, prefill, rounds, tokens
 from bench.cpu.limits import measure_limits
-from minicpm_edge.cli.console import run_command
 from minicpm_edge.measure import llama_cpp
 from minicpm_edge.measure.arms import DRAFT_ON, Task
 from minicpm_edge.measure.benchmark.footprint import measure_footprint
@@ -101,7 +100,8 @@ def _resources(track: Track, plain: Heat, reading: Heat) -> Table:
 @click.option("--repeats", type=click.IntRange(1), default=1, show_default=True)
 @click.option("--keep", type=click.Path(file_okay=False, path_type=Path), help="A folder to keep the models in.")
 @out_flag
-def main(pair: str, bits: int, repeats: int, keep: Path | None, out: Path | None) -> None:
+def race(pair: str, bits: int, repeats: int, keep: Path | None, out: Path | None) -> None:
+    """Race llama.cpp on this CPU."""
     with tempfile.TemporaryDirectory() as scratch:
         (work := keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
         entrant = (models.demo if pair == "demo" else models.shapes)(work, bits)
@@ -129,7 +129,3 @@ def main(pair: str, bits: int, repeats: int, keep: Path | None, out: Path | None
                 *([_resources(track, *heats[:2])] if pair == "shapes" else []),
             ]
     publish("race", tables, out, [asdict(heat) for heat in heats])
-
-
-if __name__ == "__main__":
-    run_command(main, "python -m bench.cpu.race")

@@ -1,1 +1,1 @@
-"""Context, sampling, proposals, the scheduler and the loop: token ids in, token ids out."""
+"""Token ids in, token ids out: a sequence, a pass over several of them, and verifying."""

@@ -20,7 +20,6 @@ class SegmentOutput(NamedTuple):
 
     logits: mx.array | None  # [wanted rows, vocab]
     taps: mx.array | None  # [rows, taps * hidden]
-    written: list[mx.array]  # for a tree, each layer's new keys and then its values
 
 
 class Context:
@@ -53,8 +52,11 @@ class Context:
     def buffers(self) -> list[mx.array]:
         return [buffer for cache in self.caches for buffer in cache.buffers]
 
+    def _in_use(self, with_draft: bool) -> list[KVCache]:
+        return self.caches if with_draft else self.caches[:1]
+
     def reserve(self, rows: int) -> None:
-        if short := [cache for cache in self.caches[: 1 + self.drafting] if cache.capacity < rows]:
+        if short := [cache for cache in self._in_use(self.drafting) if cache.capacity < rows]:
             refill(short, short, max(cache.capacity for cache in short), rows)
 
     def rewind(self, length: int) -> None:
@@ -72,25 +74,21 @@ class Context:
         mx.eval(copy.buffers)  # Until then the copy holds the source's buffers, and a write would duplicate them.
         return copy
 
-    def keep(self, output: SegmentOutput, tokens: Sequence[int], rows: Sequence[int] | None = None) -> None:
-        """Add the tokens that these rows of a pass held; by default, its first rows."""
-        path = None if rows is None or rows[-1] == len(rows) - 1 else mx.array(list(rows))
-        if path is not None:
-            # From the pass and not from the cache: a buffer that is being read cannot be written in place.
-            self.caches[0].write_stacked(self.length, mx.take(mx.concatenate(output.written), path, axis=2))
+    def keep(self, output: SegmentOutput, tokens: Sequence[int]) -> None:
+        """Add the tokens that the first rows of a pass held."""
         self.tokens.extend(tokens)
-        if output.taps is not None:
-            self._taps.append(output.taps[: len(tokens)] if path is None else output.taps[path])
+        if output.taps is not None and tokens:
+            self._taps.append(output.taps[: len(tokens)])
             if self.length - self._absorbed >= _MAX_WAITING_TAPS:
                 absorb_taps([self])
 
     def export(self, start: int, end: int, with_draft: bool) -> list[np.ndarray]:
         absorb_taps([self])
-        return [cache.export(start, end) for cache in self.caches[: 1 + with_draft]]
+        return [cache.export(start, end) for cache in self._in_use(with_draft)]
 
     def append(self, tokens: Sequence[int], exported: Sequence[np.ndarray]) -> None:
         """Add tokens without a pass, from what `export` gave for them. Room for them has been reserved."""
-        for cache, rows in zip(self.caches[: 1 + self.drafting], exported, strict=False):
+        for cache, rows in zip(self._in_use(self.drafting), exported, strict=False):
             cache.write_exported(self.length, rows)
         self.tokens.extend(tokens)
         self._absorbed = self.length if self.drafting else self._absorbed

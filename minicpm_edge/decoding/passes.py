@@ -16,7 +16,6 @@ class Feed(NamedTuple):
     context: Context
     tokens: mx.array  # [rows], perhaps not computed yet
     wanted: int  # how many of the last rows need logits
-    parents: Sequence[int] = ()
     skip: int = 0  # rows of a pass that is still in flight
 
 
@@ -30,18 +29,16 @@ def run_target(feeds: Sequence[Feed]) -> list[SegmentOutput]:
     """Run rows that each context's `keep` may then add."""
     target, draft = feeds[0].context.target, feeds[0].context.draft
     segments = []
-    for context, tokens, wanted, parents, skip in feeds:
+    for context, tokens, wanted, skip in feeds:
         context.reserve(context.length + skip + tokens.size)
-        segments.append(
-            Segment(context.caches[0], context.length + skip, tokens.size, parents, wanted, runs_ahead=bool(skip))
-        )
+        segments.append(Segment(context.caches[0], context.length + skip, tokens.size, wanted, runs_ahead=bool(skip)))
     tapped = draft.config.target_layer_ids if draft and any(feed.context.drafting for feed in feeds) else ()
     output = target(mx.concatenate([feed.tokens for feed in feeds]), segments, tapped)
     logits = _shares(None if output.hidden is None else target.logits(output.hidden), [s.wanted for s in segments])
     taps = _shares(output.taps, [segment.rows for segment in segments])
     return [
-        SegmentOutput(own_logits, own_taps if feed.context.drafting else None, written)
-        for feed, own_logits, own_taps, written in zip(feeds, logits, taps, output.written, strict=True)
+        SegmentOutput(own_logits, own_taps if feed.context.drafting else None)
+        for feed, own_logits, own_taps in zip(feeds, logits, taps, strict=True)
     ]
 
 
@@ -60,9 +57,9 @@ def run_draft(contexts: Sequence[Context], anchors: Sequence[int], windows: Sequ
     return draft(anchors, segments)
 
 
-def run_alone(context: Context, tokens: Sequence[int], parents: Sequence[int] = ()) -> SegmentOutput:
+def run_alone(context: Context, tokens: Sequence[int]) -> SegmentOutput:
     """Outside the loop, for measuring: one pass, with logits for every row."""
-    return run_target([Feed(context, mx.array(list(tokens)), len(tokens), parents)])[0]
+    return run_target([Feed(context, mx.array(list(tokens)), len(tokens))])[0]
 
 
 def read_alone(context: Context, tokens: Sequence[int]) -> mx.array:

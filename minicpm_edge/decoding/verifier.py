@@ -1,120 +1,99 @@
-"""The target checks the rows of all requests in one pass, and the host waits for it once."""
+"""The target checks the rows of all sequences in one pass, and the host waits for it once. Nothing is changed."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 
-from minicpm_edge.decoding.context import SegmentOutput
-from minicpm_edge.decoding.continuation import Continuation
 from minicpm_edge.decoding.passes import Feed, run_target
+from minicpm_edge.decoding.proposal import NOTHING, Proposal
 from minicpm_edge.decoding.sampling.rejection import accept_or_redraw
-from minicpm_edge.decoding.sampling.sampler import GuessRows
+from minicpm_edge.decoding.sequence import Sequence, Verdict
 from minicpm_edge.errors import Error, ModelError
 from minicpm_edge.kernels.interface import Choice, integers
 
-# A request's part in a pass: its anchor and guesses, or that many tokens of its prompt.
-Part = GuessRows | int
 
+class Rows(NamedTuple):
+    """A sequence's rows in a pass: `fed` of its pending tokens, then the first `verified` of a proposal."""
 
-class InFlight(NamedTuple):
-    continuation: Continuation
-    part: Part
-    output: SegmentOutput
-    start: int  # the length of context that its rows follow
+    fed: int = 1
+    proposal: Proposal = NOTHING
+    verified: int = 0
 
     @property
-    def still_holds(self) -> bool:
-        """Of a step that ran ahead: whether it ran on the token that has become the anchor."""
-        assert isinstance(self.part, GuessRows)
-        return self.continuation.place == (self.start, integers(self.part.tokens)[0])
+    def drafted(self) -> list[int]:
+        return list(self.proposal.tokens[: self.verified])
 
 
-@dataclass(frozen=True)
-class Verdict:
-    tokens: list[int] = field(default_factory=list)  # the accepted guesses, then the target's own token
-    rows: list[int] = field(default_factory=list)  # those of `logits` that chose them
-    logits: mx.array | None = None
-    error: Error | None = None
-
-
-def launch(parts: dict[Continuation, Part], skip: int = 0) -> list[InFlight]:
-    """Start the pass. Its tokens are chosen later, so that whatever steers them is worked out while it runs."""
+def start_pass(batch: dict[Sequence, Rows]) -> "TargetPass":
     feeds = []
-    for continuation, part in parts.items():
-        if isinstance(part, int):
-            chooses = part == len(continuation.unread) and continuation.anchor is None
-            wanted = int(chooses and continuation.outlook.tokens_left > 0)
-            feeds.append(Feed(continuation.context, mx.array(continuation.unread[:part], mx.uint32), wanted))
-        else:
-            feeds.append(Feed(continuation.context, part.tokens, len(part.parents), part.parents, skip))
-    flights = [
-        InFlight(c, part, output, c.context.length + skip)
-        for (c, part), output in zip(parts.items(), run_target(feeds), strict=True)
-    ]
-    mx.async_eval([_last_work(flight) for flight in flights])
-    return flights
+    for sequence, rows in batch.items():
+        tokens = mx.array(sequence.pending[: rows.fed] + rows.drafted, mx.uint32)
+        reaches_the_end = rows.fed == len(sequence.pending) and sequence.writer.tokens_left > 0
+        feeds.append(Feed(sequence.context, tokens, wanted=1 + rows.verified if reaches_the_end else 0))
+    return TargetPass(batch, feeds)
 
 
-def _last_work(flight: InFlight) -> list[mx.array]:
-    logits = flight.output.logits
-    return flight.continuation.context.buffers if logits is None else [logits]
+class TargetPass:
+    """A pass that the device is running. Its tokens are chosen later, so a grammar's masks are found meanwhile."""
 
+    def __init__(self, batch: dict[Sequence, Rows], feeds: list[Feed]) -> None:
+        self._batch = batch
+        self._fed = {sequence: feed.tokens for sequence, feed in zip(batch, feeds, strict=True)}
+        self._starts = {s: s.context.length + feed.skip for s, feed in zip(batch, feeds, strict=True)}
+        self._outputs = dict(zip(batch, run_target(feeds), strict=True))
+        mx.async_eval([self._last_work(sequence) for sequence in batch])
 
-def _choose(flight: InFlight) -> Choice | None:
-    (_, part, output, start), sampler = flight, flight.continuation.sampler
-    if output.logits is None:
-        return None
-    if isinstance(part, int):
-        return sampler.choose(output.logits, start + part, None)
-    position = start + 1
-    if part.draft_probabilities is None:
-        return sampler.choose(output.logits, position, part)
-    return accept_or_redraw(sampler, output.logits, position, part)
+    def continues(self, sequence: Sequence) -> bool:
+        """Of a pass that ran ahead: whether it ran on the token that has since become the anchor."""
+        return self._starts.get(sequence) == sequence.context.length and integers(self._fed[sequence]) == [
+            sequence.anchor
+        ]
 
+    def finish(self, sequences: list[Sequence], run_ahead: bool) -> tuple[dict[Sequence, Verdict], "TargetPass | None"]:
+        """With `run_ahead`, the next plain step starts first, on tokens that the host has not read yet."""
+        logits = {s: output.logits for s in sequences if (output := self._outputs[s]).logits is not None}
+        choices = {sequence: self._choose(sequence, own) for sequence, own in logits.items()}
+        peaks = {sequence: sequence.sampler.kernels.peaks(own) for sequence, own in logits.items()}
+        awaited: list[Any] = [list(peaks.values()), [choice.arrays for choice in choices.values()]]
+        awaited += [self._last_work(sequence) for sequence in sequences if sequence not in logits]
+        following = None
+        if run_ahead:
+            mx.async_eval(awaited)
+            feeds = [Feed(s.context, choice.tokens, wanted=1, skip=1) for s, choice in choices.items()]
+            following = TargetPass(dict.fromkeys(choices, Rows()), feeds)
+        mx.eval(awaited)
+        verdicts = {}
+        for sequence in sequences:
+            verdict = Verdict(self._outputs[sequence], self._batch[sequence].fed, [])
+            try:
+                tokens = self._accept(sequence, choices[sequence], peaks[sequence]) if sequence in choices else []
+                verdicts[sequence] = verdict._replace(tokens=tokens)
+            except Error as error:
+                verdicts[sequence] = verdict._replace(error=error)
+        return verdicts, following
 
-def _judge(flight: InFlight, choice: Choice, peaks: mx.array) -> Verdict:
-    continuation, part, output, _ = flight
-    tokens, rows = [], []
-    held = [] if isinstance(part, int) else integers(part.tokens)
-    children = {} if isinstance(part, int) else {(parent, held[row]): row for row, parent in enumerate(part.parents)}
-    finite = [math.isfinite(peak) for (peak,) in cast(list[list[float]], peaks.tolist())]
-    row: int | None = 0
-    while row is not None:
-        if not finite[row]:
-            return Verdict(error=ModelError("Its logits are not finite, so its weights are damaged or overflow."))
-        tokens.append(choice.token(row))
-        rows.append(row)
-        row = None if tokens[-1] in continuation.end_ids else children.get((row, tokens[-1]))
-    if held:
-        continuation.context.keep(output, [held[row] for row in rows], rows)
-    try:
-        continuation.advance(tokens)
-    except Error as error:
-        return Verdict(error=error)
-    return Verdict(tokens, rows, output.logits)
+    def _last_work(self, sequence: Sequence) -> list[mx.array]:
+        logits = self._outputs[sequence].logits
+        return sequence.context.buffers if logits is None else [logits]
 
+    def _choose(self, sequence: Sequence, logits: mx.array) -> Choice:
+        """The target's own token after each row."""
+        rows = self._batch[sequence]
+        position = self._starts[sequence] + rows.fed
+        if rows.verified and rows.proposal.probabilities is not None:
+            return accept_or_redraw(sequence.sampler, logits, position, rows.drafted, rows.proposal.probabilities)
+        return sequence.sampler.choose(logits, position, rows.drafted)
 
-def verify(flights: Sequence[InFlight], run_ahead: bool) -> tuple[dict[Continuation, Verdict], list[InFlight]]:
-    """Each context keeps the rows that led to its verdict. With `run_ahead`, the next plain step starts first."""
-    choices = {flight.continuation: choice for flight in flights if (choice := _choose(flight))}
-    peaks = {c: c.sampler.kernels.peaks(output.logits) for c, _, output, _ in flights if output.logits is not None}
-    awaited: list[Any] = [list(peaks.values()), [choice.arrays for choice in choices.values()]]
-    awaited += [[f.part.tokens for f in flights if not isinstance(f.part, int)]]
-    awaited += [_last_work(flight) for flight in flights if flight.output.logits is None]
-    ahead = []
-    if run_ahead:
-        mx.async_eval(awaited)
-        ahead = launch({continuation: GuessRows(choice.tokens) for continuation, choice in choices.items()}, skip=1)
-    mx.eval(awaited)
-    verdicts = {}
-    for flight in flights:
-        continuation, part, output, _ = flight
-        if isinstance(part, int):
-            continuation.context.keep(output, continuation.unread[:part])
-            del continuation.unread[:part]
-        choice = choices.get(continuation)
-        verdicts[continuation] = _judge(flight, choice, peaks[continuation]) if choice else Verdict()
-    return verdicts, ahead
+    def _accept(self, sequence: Sequence, choice: Choice, peaks: mx.array) -> list[int]:
+        """The draft tokens for as long as the target chose the same, and then its correction or its bonus token."""
+        tokens, drafted = [], self._batch[sequence].drafted
+        for row, (peak,) in enumerate(cast(list[list[float]], peaks.tolist())):
+            if not math.isfinite(peak):
+                raise ModelError("Its logits are not finite, so its weights are damaged or overflow.")
+            tokens.append(choice.token(row))
+            if tokens[-1:] != drafted[row : row + 1] or tokens[-1] in sequence.end_ids:
+                break
+        if guide := sequence.sampler.guide:
+            guide.check(tokens)
+        return tokens

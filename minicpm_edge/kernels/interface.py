@@ -25,7 +25,6 @@ class Segment(NamedTuple):
     cache: Cache
     start: int
     rows: int
-    parents: Sequence[int] = ()  # they make the rows a tree
     wanted: int = 0  # how many of the last rows need logits
     first: int = 0  # the first row of the cache that a draft's block sees
     runs_ahead: bool = False  # of a pass that is still in flight
@@ -75,8 +74,6 @@ class DraftHeads(NamedTuple):
 class Pass(Protocol):
     """The rows of several segments on their way through the layers."""
 
-    written: list[list[mx.array]]  # for each segment that is a tree, each layer's new keys and then its values
-
     def layer(self, index: int, layer: Layer, x: mx.array, thinned: bool = False) -> mx.array:
         """[rows, hidden]. All rows reach the caches; if `thinned`, only the wanted ones come back."""
 
@@ -106,7 +103,6 @@ def integers(array: mx.array) -> list[int]:
 class Kernels(Protocol):
     name: str  # two sets with one name give the same values
     as_float32: bool  # whether weights are unpacked as they are loaded
-    takes_trees: bool
     uses_rough_head: bool
 
     def cache_dtype(self, packed: bool) -> mx.Dtype | None:
@@ -123,7 +119,7 @@ class Kernels(Protocol):
     def rms_norm(self, x: mx.array, weight: mx.array, eps: float) -> mx.array: ...
 
     def causal_pass(self, heads: Heads, segments: Sequence[Segment]) -> Pass:
-        """The target's: a row sees its cache, and the rows that lead to it."""
+        """The target's: a row sees its cache, and the rows before it."""
 
     def block_pass(self, heads: Heads, segments: Sequence[Segment]) -> Pass:
         """The draft's: a row sees its cache from `first` on, and its whole segment."""
@@ -137,7 +133,7 @@ class Kernels(Protocol):
         """For each row of the blocks: [width] candidates, their [n, width] scores up to 0 after each of n tokens, and
         those tokens' [n, rank] Markov embeddings.
 
-        The n are the candidates of the row before and one for any other token; without trees, the best one alone.
+        The n are the candidates of the row before and one for any other token; on a CPU, the best one alone.
         """
 
     def gumbel(self, key: mx.array, rows: int, vocab_size: int) -> mx.array: ...

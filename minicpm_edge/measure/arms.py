@@ -9,13 +9,11 @@ from typing import Any, TypeVar
 import mlx.core as mx
 
 from minicpm_edge.api.engine import Engine
-from minicpm_edge.decoding.drafting.tree import head_confidence
-from minicpm_edge.decoding.loop import Decoder
-from minicpm_edge.decoding.planning.outlook import Round
-from minicpm_edge.events import Text
+from minicpm_edge.events import Round, Text
 from minicpm_edge.options import Sampling, Schedule
 from minicpm_edge.runtime.batcher import Batcher
 from minicpm_edge.runtime.resident import usable_memory
+from minicpm_edge.runtime.scheduler import Scheduler
 from minicpm_edge.runtime.session import Session
 from minicpm_edge.runtime.threads import MLX_THREAD
 
@@ -45,7 +43,7 @@ class Timing:
     waits: list[float] = field(default_factory=list)  # between pieces of text
     rounds: list[dict[str, Any]] = field(default_factory=list)
     parsed: Any = None
-    accepted: int = 0  # guesses, of an arm that does not tell its rounds
+    accepted: int = 0  # draft tokens, of an arm that does not tell its rounds
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -55,45 +53,45 @@ class Timing:
 Arm = Callable[[Task], Timing]
 
 
+# As results store them.
+_SOURCES = {"none": "plain", "draft": "chain", "lookup": "copy", "grammar": "copy"}
+
+
 def _record(played: Round) -> dict[str, Any]:
-    guesses = played.guesses
-    outcomes = guesses.outcomes(played.tokens) if guesses.source == "tree" else {}
-    rated = [(head_confidence(guesses, guess), right) for guess, right in outcomes.items()]
+    decided = zip(played.chances, played.proposed, played.written, strict=False)
+    rated = [[round(chance, 3), proposed == written] for chance, proposed, written in decided]
     return {
-        "source": guesses.source,
-        "rows": played.plan.rows,
-        "accepted": len(played.tokens) - 1,
-        "confidences": [[round(confidence, 3), right] for confidence, right in rated if confidence is not None],
+        "source": _SOURCES[played.source],
+        "rows": 1 + played.verified,
+        "accepted": played.accepted,
+        "confidences": rated if played.source == "draft" else [],
     }
 
 
-class EngineArm:
-    """With a `decoder` of its own, an arm learns nothing from the others on the same session."""
+def take_over(session: Session, scheduler: Scheduler, warm: bool = False) -> None:
+    """With a scheduler of its own, an arm learns nothing from the others on the same session."""
 
-    def __init__(self, session: Session, schedule: Schedule, decoder: Decoder | None = None) -> None:
-        self._session, self._schedule, self._decoder = session, schedule, decoder or Decoder()
-        self.after_round: Callable[[], None] = lambda: None
+    def install(batcher: Batcher) -> None:
+        batcher.scheduler = scheduler
+        if not warm:
+            batcher.forget()
+
+    session.inside(install)
+
+
+class EngineArm:
+    def __init__(self, session: Session, schedule: Schedule) -> None:
+        self._session, self._schedule, self._scheduler = session, schedule, Scheduler()
 
     def __call__(self, task: Task) -> Timing:
-        rounds: list[Round] = []
-
-        def watch(played: Round) -> None:
-            rounds.append(played)
-            self.after_round()
-
-        def prepare(batcher: Batcher) -> None:
-            batcher.decoder, batcher.watch = self._decoder, watch
-            if not task.warm:
-                batcher.forget()
-
-        self._session.inside(prepare)
+        take_over(self._session, self._scheduler, task.warm)
         options: dict[str, Any] = vars(task.sampling) | {
             "max_tokens": task.max_tokens,
             "seed": task.seed,
             "schema": task.schema,
         }
-        with Engine(self._session).stream(task.prompt, schedule=self._schedule, **options) as stream:
-            pieces = [perf_counter() for event in stream if isinstance(event, Text)]
+        with Engine(self._session).stream(task.prompt, schedule=self._schedule, trace=True, **options) as stream:
+            events = [(perf_counter(), event) for event in stream]
         assert stream.reply
         stats = stream.reply.stats
         return Timing(
@@ -103,8 +101,8 @@ class EngineArm:
             first_token_seconds=stats.first_token_seconds,
             decode_seconds=stats.decode_seconds,
             parsed=stream.reply.parsed,
-            waits=waits_between(pieces),
-            rounds=[_record(played) for played in rounds],
+            waits=waits_between([moment for moment, event in events if isinstance(event, Text)]),
+            rounds=[_record(event) for _, event in events if isinstance(event, Round)],
         )
 
 

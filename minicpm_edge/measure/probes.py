@@ -37,12 +37,12 @@ def first_difference(target: Target, task: Task, one: list[int], other: list[int
     _, logits = _context_after(target, task.prompt + one[:at])
     sampler = Sampler(target.kernels, settings, task.seed, logits.shape[-1], one[:at])
     width = near_tie_width(max(abs(float(logits[0, token])) for token in tokens))
-    scores, at_edge = sampler.penalized(logits, None), False
+    scores, at_edge = sampler.processed(logits), False
     if not settings.greedy:
         scores = scores + settings.temperature * sampler.noise.rows(len(task.prompt) + at, 1)
         for token in tokens:
             nudge = width * (mx.arange(logits.shape[-1]) == token)
-            chances = filtered_probabilities(sampler, mx.concatenate([logits + nudge, logits - nudge]), None)
+            chances = filtered_probabilities(sampler, mx.concatenate([logits + nudge, logits - nudge]))
             at_edge |= float(chances[0, token]) > 0 == float(chances[1, token])
     gap = abs(float(scores[0, tokens[0]] - scores[0, tokens[1]]))
     return {"at": at, "tokens": tokens, "gap": round(gap, 4), "near_tie": gap <= width or at_edge}

@@ -6,8 +6,8 @@ from time import perf_counter
 
 from minicpm_edge.api.engine import Engine
 from minicpm_edge.api.stream import collect
-from minicpm_edge.decoding.loop import Decoder
-from minicpm_edge.runtime.batcher import Batcher
+from minicpm_edge.measure.arms import take_over
+from minicpm_edge.runtime.scheduler import Scheduler
 from minicpm_edge.runtime.session import Session
 
 
@@ -25,14 +25,10 @@ BatchArm = Callable[[Sequence[list[int]], int], BatchTiming]
 
 class EngineBatchArm:
     def __init__(self, session: Session, schedule: str = "auto", at_once: bool = True) -> None:
-        self._session, self._schedule, self._at_once, self._decoder = session, schedule, at_once, Decoder()
-
-    def _start_cold(self, batcher: Batcher) -> None:
-        batcher.decoder, batcher.watch = self._decoder, lambda played: None
-        batcher.forget()
+        self._session, self._schedule, self._at_once, self._scheduler = session, schedule, at_once, Scheduler()
 
     def __call__(self, prompts: Sequence[list[int]], max_tokens: int) -> BatchTiming:
-        self._session.inside(self._start_cold)
+        take_over(self._session, self._scheduler)
         engine, began = Engine(self._session), perf_counter()
         options = {"max_tokens": max_tokens, "temperature": 0, "schedule": self._schedule}
         asking = ((perf_counter() - began, engine.stream(prompt, **options)) for prompt in prompts)  # type: ignore[arg-type]

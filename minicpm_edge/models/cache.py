@@ -56,10 +56,7 @@ class KVCache:
         return np.array(mx.concatenate([buffer[:, :, start:end] for buffer in self.buffers]).view(mx.uint8))
 
     def write_exported(self, start: int, exported: np.ndarray) -> None:
-        self.write_stacked(start, mx.array(np.ascontiguousarray(exported)).view(self._dtype))
-
-    def write_stacked(self, start: int, stacked: mx.array) -> None:
-        """[buffers, heads, rows, head_dim]"""
+        stacked = mx.array(np.ascontiguousarray(exported)).view(self._dtype)
         for buffer, rows in zip(self.buffers, mx.split(stacked, len(self.buffers)), strict=True):
             buffer[:, :, start : start + stacked.shape[2]] = rows
 

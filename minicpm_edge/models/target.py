@@ -14,7 +14,6 @@ from minicpm_edge.models.tensors import Tensors
 class TargetOutput(NamedTuple):
     hidden: mx.array | None  # [wanted rows, hidden], before the last norm
     taps: mx.array | None  # [rows, taps * hidden]
-    written: list[list[mx.array]]  # for each segment that is a tree, each layer's new keys and then its values
 
 
 class Target:
@@ -46,7 +45,7 @@ class Target:
                 leaving[index] = x
         taps = mx.concatenate([leaving[index] for index in tapped], axis=-1) if tapped else None
         hidden = None if not wanted else x if x.shape[0] == len(wanted) else x[mx.array(wanted)]
-        return TargetOutput(hidden, taps, run.written)
+        return TargetOutput(hidden, taps)
 
     def logits(self, hidden: mx.array) -> mx.array:
         return self.lm_head(self.kernels.rms_norm(hidden, self.norm, self.config.rms_norm_eps))

@@ -1,4 +1,4 @@
-"""Which requests run: as many as there are places and memory for, in the order that they came."""
+"""Which requests run: as many as there are slots and memory for, in the order that they came."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,49 +11,49 @@ from minicpm_edge.runtime.resident import Resident
 
 # A round may write this many rows past the last token that it keeps.
 SPARE_ROWS = 64
-# A request waits for another to read what they share, if that spares it this many rows.
+# A request waits for another to prefill what they share, if that spares it this many rows.
 _WORTH_WAITING = 16
 
 
 def _context(generation: Generation) -> Context:
-    assert generation.continuation
-    return generation.continuation.context
+    assert generation.sequence
+    return generation.sequence.context
 
 
 class Admission:
-    def __init__(self, places: int, memory: int) -> None:
+    def __init__(self, slots: int, memory: int) -> None:
         """`memory` is for the caches of running requests. One alone always runs."""
-        self._places, self._memory = places, memory
+        self._slots, self._memory = slots, memory
         self.generations: list[Generation] = []  # running or waiting, oldest first
 
     @property
     def running(self) -> list[Generation]:
-        return [generation for generation in self.generations if generation.continuation]
+        return [generation for generation in self.generations if generation.sequence]
 
     @property
     def bytes_in_use(self) -> int:
         return sum(_context(generation).nbytes for generation in self.running)
 
     def admit(self, resident: Resident, start: Callable[[Generation, Callable[[], Context]], None]) -> None:
-        """Pause the newest that no longer fit, and `start` the oldest that now do."""
+        """Preempt the newest that no longer fit, and `start` the oldest that now do."""
         pool = resident.pool
         placed = self._placed(pool)
         for generation in self.running:
             if generation not in placed:
-                self.vacate(generation, resident)
+                self.release(generation, resident)
         spare = max(0, self._memory - sum(placed.values())) // len(placed)
         for generation in placed:
-            if not generation.continuation and not self._should_follow(generation, pool):
+            if not generation.sequence and not self._should_follow(generation, pool):
                 start(generation, partial(self._take, generation, pool, placed[generation] + spare))
-        pool.make_room(sum(needed for generation, needed in placed.items() if generation.continuation))
+        pool.make_room(sum(needed for generation, needed in placed.items() if generation.sequence))
 
     def _placed(self, pool: Pool) -> dict[Generation, int]:
-        """Those that have a place, and the bytes that each needs for its next round."""
+        """Those that have a slot, and the bytes that each needs for its next round."""
         placed: dict[Generation, int] = {}
         # A warming runs only while nothing else would.
         queue = [g for g in self.generations if g.request.question.writes] or self.generations[:1]
-        for generation in queue[: self._places]:
-            held = _context(generation).nbytes if generation.continuation else 0
+        for generation in queue[: self._slots]:
+            held = _context(generation).nbytes if generation.sequence else 0
             needed = max(held, pool.bytes_for(generation.length + SPARE_ROWS))
             apart = generation.suspect or queue[0].suspect
             if placed and (apart or sum(placed.values()) + needed > self._memory):
@@ -66,19 +66,21 @@ class Admission:
         return pool.take(generation.tokens, generation.request.question.owner, generation.drafting, busy, free)
 
     def _should_follow(self, generation: Generation, pool: Pool) -> bool:
-        """Whether a running request is about to read much of this one's prompt."""
-        readers = [
-            g for g in self.running if g.continuation and g.continuation.unread and g.drafting >= generation.drafting
+        """Whether a running request is about to prefill much of this one's prompt."""
+        prefilling = [
+            g
+            for g in self.running
+            if g.sequence and g.sequence.prefill_left and (g.drafting or not generation.drafting)
         ]
-        if not readers:
+        if not prefilling:
             return False
         tokens = generation.tokens
-        coming = max(min(common_prefix(other.request.prompt, tokens), len(tokens) - 1) for other in readers)
+        coming = max(min(common_prefix(other.request.prompt, tokens), len(tokens) - 1) for other in prefilling)
         here = max(reusable(c, tokens, generation.drafting) for c in [*pool.idle, *map(_context, self.running)])
         generation.following = coming - here >= (1 if generation.following else _WORTH_WAITING)
         return generation.following
 
-    def vacate(self, generation: Generation, resident: Resident) -> None:
+    def release(self, generation: Generation, resident: Resident) -> None:
         """Its context stays warm for as long as there is room."""
         if context := generation.leave():
             owner = generation.request.question.owner

@@ -1,26 +1,27 @@
-"""Steps all of an engine's requests together. Each pass is one job of the MLX thread, so engines take turns."""
+"""Continuous batching: requests join and leave between steps. Each step is one job of the MLX thread."""
 
 from collections.abc import Callable
 from contextlib import suppress
 
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.drafting.copies import RecentReplies
-from minicpm_edge.decoding.loop import Decoder, Outcome
-from minicpm_edge.decoding.planning.outlook import Round
+from minicpm_edge.decoding.drafting.prompt_lookup import RecentReplies
+from minicpm_edge.decoding.drafting.whitespace import WhitespacePredictor
+from minicpm_edge.decoding.sequence import Sequence
 from minicpm_edge.errors import Error, ModelError
 from minicpm_edge.events import Memory
 from minicpm_edge.runtime.admission import Admission
 from minicpm_edge.runtime.generation import Generation
 from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.runtime.resident import Resident, clear_memory, trim_spare_buffers
+from minicpm_edge.runtime.scheduler import Scheduler
 from minicpm_edge.runtime.threads import MLX_THREAD, without_locals
 
 
 class Batcher:
-    def __init__(self, name: str, load: Callable[[], Resident], admission: Admission, decoder: Decoder) -> None:
-        self._name, self._load, self.admission, self.decoder = name, load, admission, decoder
-        self.recent = RecentReplies()
-        self.watch: Callable[[Round], None] = lambda played: None  # for benchmarks
+    def __init__(self, name: str, load: Callable[[], Resident], admission: Admission, scheduler: Scheduler) -> None:
+        self._name, self._load, self.admission, self.scheduler = name, load, admission, scheduler
+        self._recent = RecentReplies()
+        self._whitespace = WhitespacePredictor()
         self.loaded: Resident | None = None
         self._stepping = self._unloading = False
         self._next_job = 0
@@ -48,7 +49,7 @@ class Batcher:
     def memory(self) -> Memory:
         if not self.loaded:
             return Memory(0, 0)
-        running = [generation.continuation.context for generation in self.admission.running if generation.continuation]
+        running = [generation.sequence.context for generation in self.admission.running if generation.sequence]
         contexts = {*self.loaded.pool.idle, *running, *(self.loaded.store.waiting if self.loaded.store else ())}
         return Memory(self.loaded.weight_bytes, sum(context.nbytes for context in contexts))
 
@@ -60,14 +61,14 @@ class Batcher:
             self._rest()
 
     def drop(self, owner: Owner) -> None:
-        self.recent = RecentReplies()
+        self._recent = RecentReplies()
         if self.loaded:
             self.loaded.pool.drop(lambda other: isinstance(other, Owner) and other.is_same_chat(owner))
 
     def forget(self) -> None:
-        """For benchmarks: the next request finds nothing warm, and no earlier reply to copy from."""
+        """For benchmarks: the next request finds nothing warm, and no earlier reply to look up."""
         self.resident.pool.clear()
-        self.recent = RecentReplies()
+        self._recent = RecentReplies()
 
     def _post_step(self) -> None:
         try:
@@ -77,7 +78,7 @@ class Batcher:
 
     def _step(self) -> None:
         if MLX_THREAD.jobs_done != self._next_job:
-            self.decoder.interrupt()
+            self.scheduler.stopwatch.interrupt()
         self._next_job = MLX_THREAD.jobs_done + 1
         try:
             self._end_those_over()
@@ -89,26 +90,25 @@ class Batcher:
         self._post_step() if self._stepping else self._rest()
 
     def _pass(self) -> None:
-        self.admission.admit(self.resident, self._start)
-        running = {g.continuation: g for g in self.admission.running if g.continuation and not g.restore_more()}
-        outcomes = self.decoder.step(list(running)) if running else {}
-        for continuation, outcome in outcomes.items():
-            self._commit(running[continuation], outcome)
+        self.scheduler.step(self._admit)
+        for generation in self.admission.running:
+            if generation.sequence and generation.sequence.error:
+                self._fail(generation, generation.sequence.error)
+            else:
+                generation.follow_prefill()
         trim_spare_buffers()
         self._end_those_over()
 
-    def _start(self, generation: Generation, take_context: Callable[[], Context]) -> None:
-        self.decoder.interrupt()
-        try:
-            generation.start(take_context(), self.decoder, self.recent, self.resident.store)
-        except Exception as cause:
-            self._fail(generation, cause)
+    def _admit(self) -> list[Sequence]:
+        self.admission.admit(self.resident, self._start)
+        return [g.sequence for g in self.admission.running if g.sequence and not g.restore_more()]
 
-    def _commit(self, generation: Generation, outcome: Outcome) -> None:
+    def _start(self, generation: Generation, take_context: Callable[[], Context]) -> None:
+        self.scheduler.stopwatch.interrupt()
         try:
-            generation.commit(outcome)
-            if outcome.played:
-                self.watch(outcome.played)
+            generation.start(take_context(), self.scheduler.planner, self._recent, self._whitespace)
+            if store := self.resident.store:
+                generation.restore_from(store, self.scheduler.chunker.row_seconds)
         except Exception as cause:
             self._fail(generation, cause)
 
@@ -116,9 +116,9 @@ class Batcher:
         for generation in [generation for generation in self.admission.generations if generation.over]:
             try:
                 generation.channel.finish(generation.reply())
-                self.recent.add(generation.writer.tokens)
+                self._recent.add(generation.writer.tokens)
                 if self.loaded:
-                    self.admission.vacate(generation, self.loaded)
+                    self.admission.release(generation, self.loaded)
             except Exception as cause:
                 self._fail(generation, cause)
             else:
@@ -127,7 +127,7 @@ class Batcher:
     def _recover(self, cause: BaseException) -> None:
         """Nothing half-written is reused. Where several shared the failed pass, each tries again by itself."""
         running = self.admission.running
-        self.decoder.rest()
+        self.scheduler.rest()
         if self.loaded and self.loaded.unread:
             self.loaded = None
         for generation in running:
@@ -151,8 +151,8 @@ class Batcher:
         generation.channel.finish(error)
 
     def _rest(self) -> None:
-        self.decoder.rest()
+        self.scheduler.rest()
         if self._unloading:
-            self.loaded, self._unloading, self.recent = None, False, RecentReplies()
+            self.loaded, self._unloading, self._recent = None, False, RecentReplies()
         with suppress(RuntimeError):  # A step that ran ahead for nobody may have failed.
             clear_memory()

@@ -1,17 +1,17 @@
-"""One request on the MLX thread: it is admitted, stepped, perhaps paused, and ended."""
+"""A request from its arrival to its reply. While it runs it has a sequence, whose writer it is."""
 
 from collections.abc import Iterator
 from time import perf_counter
 
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.continuation import Continuation
-from minicpm_edge.decoding.drafting.copies import CopyIndex, RecentReplies
-from minicpm_edge.decoding.loop import Decoder, Outcome
-from minicpm_edge.decoding.planning.guesses import GuessSource
+from minicpm_edge.decoding.drafting.prompt_lookup import PromptLookup, RecentReplies
+from minicpm_edge.decoding.drafting.whitespace import WhitespacePredictor
+from minicpm_edge.decoding.planning.planner import Planner
+from minicpm_edge.decoding.planning.values import Outcome, Speculation
 from minicpm_edge.decoding.sampling.logprobs import read_logprobs
 from minicpm_edge.decoding.sampling.sampler import Sampler
-from minicpm_edge.decoding.verifier import Verdict
-from minicpm_edge.events import Prefill, Reply, Stats, TokenLogprob
+from minicpm_edge.decoding.sequence import Sequence, Verdict
+from minicpm_edge.events import Prefill, Reply, Round, Stats, TokenLogprob
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.runtime.prompt_cache.store import Store
 from minicpm_edge.runtime.request import Request
@@ -26,9 +26,10 @@ class Generation:
         self.writer = ReplyWriter(tokenizer, request.rules, channel.put)
         self._tokenizer = tokenizer
         self._logprobs: list[TokenLogprob] | None = None if request.question.options.logprobs is None else []
-        self._read_all = False
+        self._prefill_done: int | None = None
+        self._stood = 0  # of the last verdict's tokens
         self._restoring: Iterator[None] | None = None
-        self.continuation: Continuation | None = None  # while it is running
+        self.sequence: Sequence | None = None  # while it is running
         self.suspect = False  # it was in a pass that failed, and now runs alone
         self.following = False  # it waits for another to read the start of its prompt
         self.drafting = has_draft and request.question.options.schedule != "off"
@@ -45,96 +46,110 @@ class Generation:
         return len(self.request.prompt) + len(self.writer.tokens)
 
     @property
-    def over(self) -> bool:
-        return (bool(self.writer.finish_reason) and self._read_all) or self.channel.cancelled
+    def tokens_left(self) -> int:
+        return 0 if self.writer.finish_reason else self.writer.tokens_left
 
-    def start(self, context: Context, decoder: Decoder, recent: RecentReplies, store: Store | None) -> None:
-        """Begin, or go on after a pause, with a context that holds the first of its tokens."""
-        request, written, planner = self.request, self.writer.tokens, decoder.planner
-        rejection = request.question.options.acceptance == "rejection"
+    @property
+    def over(self) -> bool:
+        return (not self.tokens_left and self._prefilled) or self.channel.cancelled
+
+    def start(self, context: Context, planner: Planner, recent: RecentReplies, whitespace: WhitespacePredictor) -> None:
+        """Begin, or go on after being preempted, with a context that holds the first of its tokens."""
+        request, written = self.request, self.writer.tokens
+        options, sampling = request.question.options, request.question.sampling
         kernels, vocab_size = context.target.kernels, context.target.config.vocab_size
-        sampler = Sampler(kernels, request.question.sampling, request.seed, vocab_size, written, rejection)
-        scheduled, block_size = (
-            request.question.options.schedule == "auto",
-            context.draft.config.block_size if context.draft else 0,
-        )
-        drafted: GuessSource = (
-            "plain" if not context.drafting else "tree" if scheduled and not sampler.rejection else "chain"
-        )
-        outlook = planner.begin(
-            (repr(request.question.sampling), bool(request.question.grammar)),
-            drafted,
-            scheduled,
-            self.writer.tokens_left,
-            block_size,
-        )
-        outlook.may_branch, outlook.must_read = kernels.takes_trees, request.question.grammar is not None
-        copies = (
-            CopyIndex(self.tokens, recent) if scheduled and planner.tuning.copies and not sampler.rejection else None
-        )
-        unread, anchor = self.tokens[context.length : -1 if written else None], written[-1] if written else None
+        sampler = Sampler(kernels, sampling, request.seed, vocab_size, written, options.acceptance == "rejection")
+        scheduled = options.schedule == "auto"
+        settings = (repr(sampling), sampler.rejection, bool(request.question.grammar))
+        looks_up = scheduled and not sampler.rejection
         context.reserve(self.length)
-        self.continuation = Continuation(
-            context, unread, sampler, outlook, request.rules.end_ids, anchor, copies, decoder.habits
+        self.sequence = Sequence(
+            context,
+            pending=self.tokens[context.length :],
+            sampler=sampler,
+            writer=self,
+            speculation=planner.begin(settings) if scheduled else Speculation(),
+            scheduled=scheduled,
+            end_ids=request.rules.end_ids,
+            lookup=PromptLookup(self.tokens, recent) if looks_up else None,
+            whitespace=whitespace if looks_up else None,
+            has_written=bool(written),
         )
-        # The last token is read in any case, for its logits.
-        self._restoring = store.restore(context, self.tokens[:-1], decoder.chunker.row_seconds) if store else None
         if self._admitted_at is None:
             self._admitted_at, self._cached = perf_counter(), context.length
             for notice in request.notices:
                 self.writer.notice(notice)
-            self.channel.put(Prefill(context.length, len(request.prompt)))
-        self._steer(sampler)
+            self._report_prefill(context.length)
+        self.steer(sampler)
+
+    def restore_from(self, store: Store, row_seconds: float | None) -> None:
+        assert self.sequence
+        # The last token is prefilled in any case, for its logits.
+        self._restoring = store.restore(self.sequence.context, self.tokens[:-1], row_seconds)
 
     def restore_more(self) -> bool:
         """Take the next part of its prompt from the disk, and say whether more is to come from there."""
-        if self._restoring and self.continuation:
-            context, before = self.continuation.context, self.continuation.context.length
+        if self._restoring and self.sequence:
+            context, before = self.sequence.context, self.sequence.context.length
             if next(self._restoring, "done") == "done":
                 self._restoring = None
-            del self.continuation.unread[: context.length - before]
-            if context.length > before and not self.writer.tokens:
+            del self.sequence.pending[: context.length - before]
+            if not self.writer.tokens:
                 self._cached += context.length - before
-                self.channel.put(Prefill(context.length, len(self.request.prompt)))
         return self._restoring is not None
+
+    def follow_prefill(self) -> None:
+        if self.sequence and not self._prefilled:
+            self._report_prefill(self.sequence.context.length)
+
+    def _report_prefill(self, done: int) -> None:
+        if done != self._prefill_done:
+            self._prefill_done = done
+            self.channel.put(Prefill(done, len(self.request.prompt)))
+
+    @property
+    def _prefilled(self) -> bool:
+        return self._prefill_done == len(self.request.prompt)
 
     def leave(self) -> Context | None:
         """Stop running, and let go of the context."""
-        continuation, self.continuation, self._restoring = self.continuation, None, None
-        return continuation.context if continuation else None
+        sequence, self.sequence, self._restoring = self.sequence, None, None
+        return sequence.context if sequence else None
 
-    def commit(self, outcome: Outcome) -> None:
-        (verdict, played), continuation, writer = outcome, self.continuation, self.writer
-        assert continuation
-        if verdict.error:
-            raise verdict.error
-        self._read_all = not continuation.unread
-        if not played and not writer.tokens:
-            self.channel.put(Prefill(continuation.context.length, len(self.request.prompt)))
-        if not verdict.tokens:
-            return
+    def write(self, verdict: Verdict) -> int:
+        self._report_prefill(len(self.request.prompt))
         self._first_token_at = self._first_token_at or perf_counter()
-        count = writer.commit(verdict.tokens)
-        self._note_logprobs(verdict, count)
-        if count < len(verdict.tokens):
-            continuation.take_back(verdict.tokens[count:], (writer.tokens or self.request.prompt)[-1])
-        if played:
-            self._rounds += 1
-            self._round_tokens += count
-            self._drafted += len(played.plan.chosen)
-            self._accepted += min(count, len(verdict.tokens) - 1)
-        self._steer(continuation.sampler)
-
-    def _steer(self, sampler: Sampler) -> None:
-        sampler.dictated = self.writer.dictation()
-        sampler.guide = self.request.guide if self.writer.answering else None
-
-    def _note_logprobs(self, verdict: Verdict, count: int) -> None:
-        if self._logprobs is not None and verdict.logits is not None and count:
-            tokens = verdict.tokens[:count]
-            found = read_logprobs(verdict.logits, verdict.rows[:count], tokens, self.request.question.options.logprobs)
+        self._stood = self.writer.commit(verdict.tokens)
+        if self._logprobs is not None and verdict.output.logits is not None and self._stood:
+            tokens = verdict.tokens[: self._stood]
+            found = read_logprobs(verdict.output.logits, tokens, self.request.question.options.logprobs)
             for token, (logprob, top) in zip(tokens, found, strict=True):
                 self._logprobs.append(self._odds(token, logprob, [self._odds(*other, []) for other in top]))
+        return self._stood
+
+    def steer(self, sampler: Sampler) -> None:
+        sampler.forced = self.writer.forced_tokens()
+        sampler.guide = self.request.guide if self.writer.answering else None
+
+    def record(self, outcome: Outcome, seconds: float) -> None:
+        proposal, decision = outcome.offer.proposal, outcome.decision
+        accepted = min(self._stood, len(outcome.tokens) - 1)
+        self._rounds += 1
+        self._round_tokens += self._stood
+        self._drafted += decision.verified
+        self._accepted += accepted
+        if self.request.question.options.trace:
+            traced = Round(
+                source=proposal.source if proposal.tokens else "none",
+                proposed=[self._tokenizer.decode([token]) for token in proposal.tokens],
+                chances=decision.chances,
+                verified=decision.verified,
+                reason=decision.reason,
+                accepted=accepted,
+                written=[self._tokenizer.decode([token]) for token in outcome.tokens[: self._stood]],
+                seconds=seconds,
+            )
+            self.channel.put(traced)
 
     def _odds(self, token: int, logprob: float, top: list[TokenLogprob]) -> TokenLogprob:
         text = self._tokenizer.decode([token])
@@ -142,7 +157,7 @@ class Generation:
         return TokenLogprob(token, text, logprob, top, list(data))
 
     def reply(self) -> Reply:
-        if not self._read_all and not self.request.question.writes:
+        if not self._prefilled and not self.request.question.writes:
             self.writer.finish_reason = None
         as_written = self.writer.spells_its_text
         reply = self.writer.finish(self._stats(), self._logprobs)

@@ -6,7 +6,7 @@ from minicpm_edge.checkpoint.catalog import DEMO_DRAFT
 from minicpm_edge.checkpoint.memory import check_weights_fit, context_limit, physical_memory
 from minicpm_edge.checkpoint.pair import Pair, fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings, Report
-from minicpm_edge.decoding.loop import Decoder
+from minicpm_edge.decoding.planning.chunked_prefill import Chunker
 from minicpm_edge.events import ModelInfo, Progress
 from minicpm_edge.kernels.choice import choose_kernels
 from minicpm_edge.models.cache import capacity_for, token_bytes
@@ -16,6 +16,7 @@ from minicpm_edge.runtime.batcher import Batcher
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder, default_folder
 from minicpm_edge.runtime.prompter import Prompter
 from minicpm_edge.runtime.resident import Resident, usable_memory
+from minicpm_edge.runtime.scheduler import Scheduler
 from minicpm_edge.runtime.session import Session
 from minicpm_edge.runtime.threads import MLX_THREAD, Process
 
@@ -89,7 +90,7 @@ def load_pair(pair: Pair, options: Settled, report: Report) -> Session:
         check_weights_fit(name, now.weight_bytes(kernels, draft_bits), usable_memory())
         return Resident(now, kernels, draft_bits, cache_bytes, disk)
 
-    batcher = Batcher(name, resident, admission, Decoder(steady_chunks=steady))
+    batcher = Batcher(name, resident, admission, Scheduler(chunker=Chunker(steady)))
     session = Session(info, pair, kernels, prompter, batcher, folder)
     try:
         done, total = 0, 1

@@ -32,7 +32,7 @@ class ReplyWriter:
         self._splitter = Splitter(rules.think, rules.tools, rules.stop, rules.held_tools)
         self._guard = LoopGuard()
         self._why_close: str | None = None  # the reasoning
-        self._dictated: list[int] = []
+        self._forced: list[int] = []
         self._to_skip, self._undecided = len(rules.given), rules.held_answer
         self._events: list[Event] = []
         self.tokens: list[int] = []
@@ -45,7 +45,7 @@ class ReplyWriter:
 
     @property
     def answering(self) -> bool:
-        return not (self._splitter.thinking or self._dictated)
+        return not (self._splitter.thinking or self._forced)
 
     @property
     def spells_its_text(self) -> bool:
@@ -75,27 +75,28 @@ class ReplyWriter:
         spent = "reached its budget" if budget is not None and len(self.tokens) >= budget else None
         return self._why_close or spent if self._splitter.thinking and not self.finish_reason else None
 
-    def dictation(self) -> list[int]:
+    def forced_tokens(self) -> list[int]:
         """The tokens that must come next: the tag that closes the reasoning for the model, as its template would."""
-        if not self._dictated and (reason := self._must_close()):
+        if not self._forced and (reason := self._must_close()):
             self.notice(f"The reasoning {reason} after {len(self.tokens):,} tokens, so it was closed.")
-            self._dictated = self._tokenizer.encode_rendered(f"\n{END_THINK}\n\n")
-        return list(self._dictated)
+            self._forced = self._tokenizer.encode_rendered(f"\n{END_THINK}\n\n")
+        return list(self._forced)
 
     def notice(self, text: str) -> None:
         self._publish([Notice(text)])
 
     def _add(self, token: int) -> None:
         self.tokens.append(token)
-        self.reasoning_tokens += not self.answering
+        if not self.answering:
+            self.reasoning_tokens += 1
         ended, thinking = token in self._rules.end_ids, self._splitter.thinking
         if not ended:
             self._publish(self._split(token, self._detokenizer.add(token)))
             if self._splitter.thinking and self._guard.loops_with(token):
                 self._why_close = "was going round in a loop"
         if thinking and self.answering and self._to_skip:
-            self._dictated = [token, *self._tokenizer.encode("\n\n")]  # The template's layout comes before a prefix.
-        del self._dictated[:1]
+            self._forced = [token, *self._tokenizer.encode("\n\n")]  # The template's layout comes before a prefix.
+        del self._forced[:1]
         if ended or self._splitter.stopped:
             self.finish_reason = "stop"
         elif not self.tokens_left:

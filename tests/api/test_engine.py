@@ -12,8 +12,9 @@ import mlx.core as mx
 import pytest
 
 from minicpm_edge import Done, Error, InputError, ModelError, Prefill, Text
+from minicpm_edge.runtime.generation import Generation
 from minicpm_edge.runtime.threads import MLX_THREAD
-from tests.pairs import DATA, inside
+from tests.pairs import DATA, after_each_round
 
 SAMPLED = {"temperature": 1, "max_tokens": 30}
 
@@ -33,16 +34,16 @@ def test_threads_that_ask_at_once_each_get_their_solo_reply(babbler):
         assert list(threads.map(ask, range(8))) == list(map(ask, range(8)))
 
 
-def test_cancel_takes_effect_within_a_round_and_keeps_the_partial_reply(engine):
+def test_cancel_takes_effect_within_a_round_and_keeps_the_partial_reply(engine, monkeypatch):
     chat, ready, rounds = engine.chat(), threading.Event(), []
 
-    def cancel_in_the_third_round(played):
-        rounds.append(played)
+    def cancel_in_the_third_round():
+        rounds.append(None)
         if len(rounds) == 3:
             ready.wait()
             stream.cancel()
 
-    inside(engine, lambda runtime: setattr(runtime, "watch", cancel_in_the_third_round))
+    after_each_round(monkeypatch, cancel_in_the_third_round)
     stream = chat.stream("Go")
     assert stream.reply is None
     ready.set()
@@ -103,13 +104,14 @@ def test_async_streams_tasks_and_their_cancelling(engine):
     asyncio.run(main())
 
 
-def test_a_failure_leaves_the_engine_and_the_chat_usable(engine):
+@pytest.mark.parametrize("failing", ["write", "record"])
+def test_a_failure_leaves_the_engine_and_the_chat_usable(engine, monkeypatch, failing):
     chat = engine.chat()
     expected = engine.generate("Go", seed=1, **SAMPLED).tokens
-    inside(engine, lambda runtime: setattr(runtime, "watch", lambda played: mx.ones(2) @ mx.ones(3)))
-    with pytest.raises(ModelError, match="still usable"):
-        chat.send("Go")
-    inside(engine, lambda runtime: setattr(runtime, "watch", lambda played: None))
+    with monkeypatch.context() as patch:
+        patch.setattr(Generation, failing, lambda *arguments: mx.ones(2) @ mx.ones(3))
+        with pytest.raises(ModelError, match="still usable"):
+            chat.send("Go")
     assert chat.messages == []
     assert chat.send("Go", seed=1, **SAMPLED).tokens == expected
 

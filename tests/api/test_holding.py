@@ -15,8 +15,7 @@ import pytest
 from bench.synthetic import draft_values, narrow_values, write_model
 from minicpm_edge import Engine, InputError, Notice
 from minicpm_edge.api.stream import collect
-from minicpm_edge.decoding.planning.planner import Planner
-from tests.pairs import DATA, Everything, Folders, SteadyCosts, at_once, use_planner
+from tests.pairs import DATA, Folders, SteadyCosts, SwingingCosts, at_once, use_costs
 
 RECORD = {
     "type": "object",
@@ -76,9 +75,9 @@ def test_answers_and_strict_calls_fit_random_schemas(wild):
 @pytest.mark.parametrize("more", [{}, {"think": True, "think_budget": 3, "frequency_penalty": 1.5, "logprobs": 2}])
 def test_one_seed_gives_one_text_and_forced_text_comes_in_few_rounds(wild, more):
     options = {"schema": RECORD, "temperature": 1, "top_p": 0.9, "seed": 3} | more
-    use_planner(wild, Everything())
+    use_costs(wild, SwingingCosts())
     plain, fixed, auto = (wild.generate("Go", schedule=s, **options) for s in ("off", "fixed", "auto"))
-    use_planner(wild, None)
+    use_costs(wild)
     assert plain.tokens == fixed.tokens == auto.tokens
     assert (plain.parsed["path"], bool(plain.reasoning)) == ("src/think.py <s> 好🙂", bool(more))
     assert auto.stats.rounds < plain.stats.rounds - 15
@@ -95,7 +94,7 @@ def test_layout_is_learned_so_that_a_short_value_and_the_next_key_take_one_round
         return reply.stats
 
     with Engine.load("demo", draft="none", precision="float32") as engine:
-        use_planner(engine, Planner(costs=SteadyCosts()))
+        use_costs(engine, SteadyCosts())
         first = ask("1 apple, 2 pears, 3 plums, 4 figs.", "apples pears plums figs")
         second = ask("5 cats, 6 dogs, 7 hens, 8 goats.", "cats dogs hens goats")
     assert first.tokens_per_round > 2
@@ -198,7 +197,7 @@ def test_penalties_and_bias_are_openais_and_logprobs_are_the_models_own(engine):
         "logprobs": 20,
         "max_tokens": 40,
     }
-    use_planner(engine, Everything())
+    use_costs(engine, SwingingCosts())
     reply, used = engine.generate("Go", **options), []
     assert reply.tokens == engine.generate("Go", schedule="off", **options).tokens
     for entry in reply.logprobs:

@@ -16,17 +16,16 @@ def pair(tmp_path_factory):
     return hollow_pair(tmp_path_factory.mktemp("hollow"), 4)
 
 
-@pytest.mark.parametrize(("kind", "megabytes"), [("plain", TARGET_MB), ("fixed", PEER_MB)])
-def test_the_counted_bytes_are_those_of_the_weights_and_take_one_wait(pair, kind, megabytes):
+@pytest.mark.parametrize(("kind", "megabytes", "waits"), [("plain", TARGET_MB, 1), ("fixed", PEER_MB, 2)])
+def test_the_counted_bytes_are_those_of_the_weights_and_each_model_takes_one_wait(pair, kind, megabytes, waits):
     count = count_ours(pair, SAMPLINGS["sampled"], kind)
-    assert (count.weight_bytes / 1e6, count.waits) == (pytest.approx(megabytes, abs=1), 1)
+    assert (count.weight_bytes / 1e6, count.waits) == (pytest.approx(megabytes, abs=1), waits)
 
 
-@pytest.mark.parametrize("kind", ["auto, chain", "auto, tree"])
-def test_a_scheduled_top_p_round_is_lean(pair, kind):
-    count = count_ours(pair, SAMPLINGS["sampled"], kind)
+def test_a_scheduled_top_p_round_is_lean(pair):
+    count = count_ours(pair, SAMPLINGS["sampled"], "auto")
     assert (count.waits, count.vocabulary_sorts) == (2, 0)
-    assert count.nodes < 0.86 * PEER_NODES
+    assert count.nodes < 0.66 * PEER_NODES
     assert count.weight_bytes / 1e6 - TARGET_MB < 0.75 * (PEER_MB - TARGET_MB)
 
 
@@ -36,7 +35,7 @@ def test_top_k_sorts_no_vocabulary_and_a_sort_would_be_counted(pair, monkeypatch
     assert count_ours(pair, Sampling(temperature=1, top_k=40), "fixed").vocabulary_sorts == 8
 
 
-def test_an_unread_round_waits_once_and_four_requests_read_the_weights_once(pair):
-    alone, four = count_ours(pair, Sampling(), "auto, unread"), count_ours(pair, Sampling(), "auto, tree", 4)
-    assert (alone.waits, four.waits) == (1, 2)
+def test_four_requests_read_the_weights_once(pair):
+    alone, four = count_ours(pair, Sampling(), "auto"), count_ours(pair, Sampling(), "auto", 4)
+    assert (alone.waits, four.waits) == (2, 2)
     assert four.weight_bytes < 1.01 * alone.weight_bytes

@@ -1,14 +1,28 @@
 import json
+import shutil
 
+import mlx.core as mx
 import pytest
 
-from bench.extremes import scramble_draft
 from minicpm_edge.checkpoint.catalog import DEMO_DRAFT
 from minicpm_edge.measure.doctor import checks
 from minicpm_edge.measure.doctor.findings import check_machine
 from minicpm_edge.measure.machine import describe_machine, power_state
 from tests.pairs import inside, words
 from tests.terminal import run
+
+
+def scramble_draft(source, folder):
+    """A draft that loads, and is never right: the rows of its Markov head and its last norm are mixed up."""
+    folder.mkdir(exist_ok=True)
+    shutil.copyfile(source / "config.json", folder / "config.json")
+    arrays = mx.load(str(source / "model.safetensors"))
+    for name, array in arrays.items():
+        if name.startswith("markov_head.markov_w2"):
+            arrays[name] = array[mx.random.permutation(array.shape[0], key=mx.random.key(0))]
+    arrays["norm.weight"] = -arrays["norm.weight"]
+    mx.save_safetensors(str(folder / "model.safetensors"), arrays)
+    return folder
 
 
 def failures(report):

@@ -9,6 +9,7 @@ import pytest
 
 from minicpm_edge import InputError
 from minicpm_edge.cli.settings import Settings
+from tests.pairs import words
 from tests.terminal import COMMAND, Terminal, run
 
 
@@ -99,3 +100,14 @@ def test_a_bad_settings_file_is_named(tmp_path, text, complaint):
     (tmp_path / "config.toml").write_text(text)
     with pytest.raises(InputError, match=f"config.toml.*{complaint}"):
         Settings({})
+
+
+def test_a_trace_has_a_line_for_each_round_and_leaves_the_answer_alone(scripted):
+    flags = ["run", *scripted(["a ", "\x1b[2J", "\n", *words(8)]).flags, "--schedule", "fixed", "Go"]
+    traced = run(*flags, "--trace")
+    first, second = traced.stderr.splitlines()
+    assert traced.stdout == run(*flags).stdout
+    assert ' ms | draft: "\\u001b[2J" 98%, "\\n" 98%, "w0 " 98%, ' in first
+    assert "| verified 7 (the schedule is fixed) | accepted 7 | wrote " in first
+    assert second.endswith('| accepted 2 | wrote "w6 w7 <|im_end|>"')
+    assert "Leave one of them out" in run(*flags, "--trace", "--each", code=2).stderr

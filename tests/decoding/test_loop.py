@@ -1,18 +1,32 @@
 """Where a reply ends, and that no schedule changes its text."""
 
 import threading
+from statistics import mean
 
 import mlx.core as mx
 import pytest
 
+from minicpm_edge import Round
+from minicpm_edge.decoding import verifier
 from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.passes import read_alone, run_draft
-from minicpm_edge.decoding.planning.planner import Planner
-from minicpm_edge.decoding.planning.tuning import Tuning
+from minicpm_edge.decoding.runner import ModelRunner
+from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.mlx_ops import nucleus
-from minicpm_edge.kernels.mlx_ops.attention import is_chain
 from minicpm_edge.measure.workloads import built_in
-from tests.pairs import END, FLOAT32_TOLERANCE, Everything, SteadyCosts, edit_json, inside, use_planner, words
+from minicpm_edge.runtime.generation import Generation
+from tests.pairs import (
+    END,
+    FLOAT32_TOLERANCE,
+    SteadyCosts,
+    SwingingCosts,
+    after_each_round,
+    edit_json,
+    inside,
+    traced,
+    use_costs,
+    words,
+)
 
 SCHEDULES = ("auto", "fixed", "off")
 SAMPLINGS = [
@@ -32,21 +46,22 @@ def test_one_seed_gives_one_text(engine, sampling):
     plain = write("off")
     assert plain.stats.drafted_tokens == 0
     assert write("auto").tokens == write("fixed").tokens == plain.tokens
-    use_planner(engine, policy := Everything())
-    assert write("auto").tokens == plain.tokens
-    assert {played.plan.guesses.source for played in policy.rounds} == {"plain", "copy", "tree"}
-    trees = [played for played in policy.rounds if not is_chain(played.plan.guesses.parents)]
-    assert any(len(played.tokens) > 1 and played.tokens[0] != played.guesses.tokens[0] for played in trees)
+    use_costs(engine, SwingingCosts())
+    inside(engine, lambda batcher: batcher.forget())
+    reply, rounds = traced(engine, "Hello", max_tokens=150, seed=5, **sampling)
+    assert reply.tokens == plain.tokens
+    assert {played.source for played in rounds} == {"none", "lookup", "draft"}
+    assert 0 < reply.stats.accepted_tokens < reply.stats.drafted_tokens
 
 
-def test_after_trees_copies_pauses_and_a_rewind_the_draft_sees_what_a_prefill_gives_it(engine):
+def test_after_lookups_pauses_and_a_rewind_the_draft_sees_what_a_prefill_gives_it(engine):
     def drafts_agree(runtime):
         (played,) = runtime.resident.pool.idle
         prefilled = Context(runtime.resident.target, runtime.resident.draft)
         read_alone(prefilled, played.tokens)
         return mx.allclose(*(run_draft([c], [20], [None]) for c in (played, prefilled)), atol=FLOAT32_TOLERANCE).item()
 
-    use_planner(engine, Everything())
+    use_costs(engine, SwingingCosts())
     chat = engine.chat()
     chat.send("Hello", max_tokens=100, temperature=1, seed=1)
     assert inside(engine, drafts_agree)
@@ -113,15 +128,14 @@ def test_of_a_stop_string_and_the_budget_in_one_block_the_earlier_wins(scripted,
 
 def test_a_draft_that_is_always_wrong_is_paused_and_retried(scripted):
     with scripted(words(300), draft="wrong").load() as engine:
-        use_planner(engine, Planner(costs=SteadyCosts()))
-        sources = []
-        inside(engine, lambda runtime: setattr(runtime, "watch", lambda r: sources.append(r.plan.guesses.source)))
-        reply = engine.generate("Go")
+        use_costs(engine, SteadyCosts())
+        reply, rounds = traced(engine, "Go")
+    sources = [played.source for played in rounds]
     assert reply.text == "".join(words(300))
     assert (reply.stats.accepted_tokens, reply.stats.tokens_per_round) == (0, 1)
     assert reply.stats.drafted_tokens < 300
-    assert sources.count("tree") < 60
-    assert "tree" in sources[200:]
+    assert sources.count("draft") < 60
+    assert "draft" in sources[200:]
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -156,28 +170,70 @@ def test_seeds_from_another_thread(engine):
     assert engine.generate("Hi", max_tokens=30, temperature=1, seed=replies[3].stats.seed).tokens == replies[3].tokens
 
 
-def test_copies_need_no_draft(scripted):
+def test_prompt_lookup_needs_no_draft(scripted):
     with scripted(words(10), cycle_from=0).load(draft="none") as engine:
-        use_planner(engine, Planner(costs=SteadyCosts()))
+        use_costs(engine, SteadyCosts())
         reply = engine.generate("Go", max_tokens=200)
         assert engine.info.notices == ()
     assert reply.text == "".join(words(10)) * 20
     assert reply.stats.accepted_tokens > 100
 
 
-def test_auto_guesses_well_on_the_demo_pair(demo):
+def test_auto_drafts_well_on_the_demo_pair(demo):
     """No other test fails when the lattice is crippled, since the text stays right."""
-    use_planner(demo, Planner(Tuning(copies=False, pause=False, unread=False), SteadyCosts()))
-    stats = [demo.generate(prompt.messages, max_tokens=40).stats for prompt in (built_in()[1], built_in()[5])]
-    use_planner(demo, Planner())
-    assert sum(s.completion_tokens - 1 for s in stats) / sum(s.rounds for s in stats) > 2.2
+    use_costs(demo, SteadyCosts(a_row=0, a_draft=0))
+    rounds = [played for n in (1, 5) for played in traced(demo, built_in()[n].messages, max_tokens=40)[1]]
+    use_costs(demo)
+    assert mean(len(played.written) for played in rounds if played.source == "draft") > 1.9
 
 
-def test_a_chain_that_is_always_right_is_verified_without_being_read(scripted):
-    with scripted(words(200)).load() as engine:
-        rounds = []
-        use_planner(engine, Planner(Tuning(candidates=1024), SteadyCosts()))
-        inside(engine, lambda batcher: setattr(batcher, "watch", rounds.append))
-        assert engine.generate("Go").text == "".join(words(200))
-    unread = [len(played.tokens) for played in rounds[:-1] if played.plan.chosen and not played.plan.guesses.tokens]
-    assert unread.count(8) > 5
+def test_a_trace_tells_each_round(scripted):
+    with scripted(words(12)).load() as engine:
+        reply, (first, second) = traced(engine, "Go", schedule="fixed", stop="w10")
+        assert not any(isinstance(event, Round) for event in engine.stream("Go"))
+    assert (first.source, first.proposed, first.written) == ("draft", words(8)[1:], words(9)[1:])
+    assert (first.verified, first.accepted, first.reason) == (7, 7, "the schedule is fixed")
+    assert first.chances == pytest.approx([0.98] * 7, abs=0.01)
+    assert (second.accepted, second.written, reply.stats.accepted_tokens) == (2, ["w9 ", "w10 "], 9)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_tokens_that_the_writer_refuses_leave_no_trace(engine, monkeypatch, schedule):
+    """The reasoning's budget ends inside a round, and the reply goes on from there."""
+    options = {"think": True, "frequency_penalty": 2, "repetition_penalty": 1.5, "temperature": 0, "max_tokens": 50}
+    left, leave = [], Generation.leave
+    monkeypatch.setattr(Generation, "leave", lambda self: (left.append(self.sequence), leave(self))[1])
+    use_costs(engine, SteadyCosts(a_row=0, a_draft=0))
+    for budget in range(3, 30, 2):
+        reply = engine.generate("Go", think_budget=budget, schedule=schedule, **options)
+        assert reply.tokens == engine.generate("Go", think_budget=budget, schedule="off", **options).tokens
+        sequence = inside(engine, lambda _: left[-2])
+        assert (sequence.context.tokens + sequence.pending)[reply.stats.prompt_tokens :] == reply.tokens
+
+
+def test_the_penalties_count_only_the_tokens_that_stand(scripted, monkeypatch):
+    seen, note = [], Sampler.note
+    monkeypatch.setattr(Sampler, "note", lambda self, token: (seen.append(token), note(self, token)))
+    with scripted(words(12)).load() as engine:
+        reply, rounds = traced(engine, "Go", think=True, think_budget=3, schedule="fixed", max_tokens=20)
+    assert (rounds[0].verified, len(rounds[0].written)) == (7, 2)
+    assert seen == reply.tokens
+
+
+@pytest.mark.parametrize(("schedule", "draft"), [("off", "right"), ("auto", "wrong")])
+def test_plain_steps_start_before_the_last_token_is_read(scripted, monkeypatch, schedule, draft):
+    ahead, run = [], verifier.run_target
+    monkeypatch.setattr(verifier, "run_target", lambda feeds: (ahead.append(feeds[0].skip), run(feeds))[1])
+    with scripted(words(150), draft=draft).load() as engine:
+        use_costs(engine, SteadyCosts(a_draft=1))
+        assert engine.generate("Go", schedule=schedule).text == "".join(words(150))
+    assert sum(ahead) > 120
+    assert len(ahead) <= 152  # No pass is thrown away, but the one that follows the end of the turn.
+
+
+def test_the_next_draft_is_running_while_the_planner_learns(engine, monkeypatch):
+    calls, start = [], ModelRunner.start_draft
+    monkeypatch.setattr(ModelRunner, "start_draft", lambda *given: (calls.append("draft"), start(*given))[1])
+    after_each_round(monkeypatch, lambda: calls.append("round"))
+    engine.generate("Go", schedule="fixed", max_tokens=30)
+    assert calls[:5] == ["draft", "draft", "round", "draft", "round"]

@@ -1,25 +1,26 @@
 """The planner with no model: made-up drafts, played against the cost curves of Apple chips."""
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.special import expit
+from scipy.special import logit
 
-from bench.replay import together
 from bench.simulation.machine import machines
-from bench.simulation.play import play
 from bench.simulation.policies import FixedLength
+from bench.simulation.replay import together
 from bench.simulation.replies import made_up, skill_for
-from minicpm_edge.decoding.drafting.copies import CopyIndex, RecentReplies
-from minicpm_edge.decoding.drafting.tree import Lattice, grow_tree
+from bench.simulation.runner import play
+from minicpm_edge.decoding.drafting.lattice import Lattices, read_lattice
+from minicpm_edge.decoding.drafting.prompt_lookup import PromptLookup, RecentReplies
+from minicpm_edge.decoding.planning.backoff import Backoff
 from minicpm_edge.decoding.planning.calibration import Calibration
-from minicpm_edge.decoding.planning.chunks import Chunker, Reader
+from minicpm_edge.decoding.planning.chunked_prefill import Chunker, Prefilling
 from minicpm_edge.decoding.planning.costs import WIDTHS, Costs, PassShape
-from minicpm_edge.decoding.planning.graft import graft
-from minicpm_edge.decoding.planning.guesses import Guesses, chain_parents
-from minicpm_edge.decoding.planning.pacing import Pacing
 from minicpm_edge.decoding.planning.planner import Planner
+from minicpm_edge.decoding.planning.values import Offer, Speculation
+from minicpm_edge.decoding.proposal import NOTHING, Proposal
 from tests.pairs import SteadyCosts
 
 # A steep curve, a staircase and a flat one always run.
@@ -36,7 +37,9 @@ def replies(request):
 
 @MACHINES
 def test_it_keeps_up_with_the_best_fixed_length_and_with_plain_decoding(replies, machine):
-    assert 0.97 * play(Planner(), replies, machine) <= min(play(FixedLength(k), replies, machine) for k in (0, 1, 3, 7))
+    assert 0.97 * play(Planner(), replies, machine) <= min(
+        play(FixedLength(k), replies, machine, lookup=False) for k in (0, 1, 3, 7)
+    )
 
 
 @MACHINES
@@ -44,40 +47,37 @@ def test_together_it_keeps_up_with_plain_batching_and_with_one_at_a_time(replies
     assert min(min(together(replies, machine, requests)) for requests in (2, 8)) > 0.95
 
 
+def offer(proposal=NOTHING, tokens_left=100, **learned):
+    return Offer(Speculation(**learned), 0, tokens_left, scheduled=True, can_draft=True, proposal=proposal)
+
+
 def test_plain_batching_is_timed_before_a_middling_draft_is_trusted():
-    planner = Planner()
-    outlooks = [planner.begin(None, "tree", True, 100) for _ in range(4)]
-    for outlook in outlooks:
-        outlook.survival = np.array([0.75, 0.45] + [0.0] * 13)
-    planner.choose(outlooks)
-    assert {outlook.wanted for outlook in outlooks} == {"plain"}
+    planner, offers = Planner(), [offer(survival=[0.75, 0.45] + [0.0] * 5)] * 4
+    assert set(planner.choose_sources(offers)) == {"none"}
     for _ in range(2):
         planner.costs.observe_pass(4, PassShape(0, 4), 0.01)
-    planner.choose(outlooks)
-    assert "tree" in {outlook.wanted for outlook in outlooks}
+    assert "draft" in planner.choose_sources(offers)
 
 
-@pytest.mark.parametrize(("a_row", "fewest", "most"), [(0.0, 15, 15), (0.3, 1, 7)])
-def test_a_tree_is_grown_only_as_far_as_its_rows_could_pay(a_row, fewest, most):
-    class Straight(SteadyCosts):
-        def passes(self, rows, shape, hopeful=False):
-            return 1 + a_row * (rows - 1)
+@pytest.mark.parametrize(
+    ("a_row", "tokens_left", "verified"), [(0.01, 100, 7), (0.3, 100, 4), (0.01, 3, 2), (2, 100, 0)]
+)
+def test_a_token_is_verified_if_its_survival_pays_for_its_row(a_row, tokens_left, verified):
+    """The survivals are 0.8, 0.64, 0.51, 0.41 and so on, and a step usually yields 1.33 tokens."""
+    proposal = Proposal("draft", [1] * 7, [logit(0.8)] * 7)
+    assert Planner(SteadyCosts(a_row)).plan([offer(proposal, tokens_left)]).decisions[0].verified == verified
 
-    planner, random = Planner(costs=Straight()), np.random.default_rng(0)
-    outlook = planner.begin(None, "tree", True, 100)
-    planner.choose([outlook])
-    planner.price_ahead([outlook])
-    for _ in range(20):
-        lattice = Lattice(np.arange(56).reshape(7, 8), np.log(random.dirichlet([0.2] * 8, (7, 9))), np.zeros((7, 9)))
-        grown, whole = grow_tree(lattice, 4, None, outlook.least_worth), grow_tree(lattice, 4)
-        assert fewest <= len(grown.tokens) <= most
-        assert planner.plan([(outlook, grown)])[0].chosen == planner.plan([(outlook, whole)])[0].chosen
+
+@pytest.mark.parametrize(("confidence", "source"), [(5, "lookup"), (-1, "draft")])
+def test_a_sure_lookup_spares_the_draft(confidence, source):
+    assert Planner().choose_sources([offer(Proposal("lookup", [1] * 7, [confidence] * 7))]) == [source]
 
 
 @MACHINES
 def test_a_confident_draft_that_is_always_wrong_costs_little(machine):
     wrong = [made_up(0, 3, honest_from=1000)]
     assert play(FixedLength(0), wrong, machine) / play(Planner(), wrong, machine) > 0.95
+    assert together(wrong * 4, machine, 4)[0] > 0.9
 
 
 def test_drafting_resumes_when_the_draft_comes_right_again():
@@ -89,28 +89,27 @@ def test_drafting_resumes_when_the_draft_comes_right_again():
 
 def test_the_made_up_draft_gives_the_tokens_a_round_that_it_is_asked_for():
     reply = made_up(0, skill_for(6.05), length=1500)
-    rates = [len(reply.right_guesses(reply.chains[at], at)) + 1 for at in range(1490)]
+    rates = [sum(reply.proposals[at].outcomes(reply.tokens[at + 1 :])) + 1 for at in range(1490)]
     assert np.mean(rates) == pytest.approx(6.05, abs=0.35)
 
 
 def test_a_sure_request_gets_the_rows_and_a_doubtful_one_none():
-    planner = Planner()
-    proposals = [(planner.begin(None, "tree", True, 100), made_up(0, skill, 2).chains[0]) for skill in (12, -12)]
-    assert [len(plan.chosen) >= 6 for plan in planner.plan(proposals)] == [True, False]
+    plan = Planner().plan([offer(made_up(0, skill, 2).proposals[0]) for skill in (12, -12)])
+    assert [decision.verified >= 6 for decision in plan.decisions] == [True, False]
 
 
-def test_chunks_are_large_alone_and_small_beside_writers_and_short_prompts_go_first():
+def test_chunks_are_large_alone_and_small_beside_decoding_and_short_prompts_go_first():
     chunker = Chunker(steady=False)
     chunker.observe([(128, 128)], 0.128, 0)
-    assert chunker.share([Reader(5000, 0)], 0, 0.01, 512) == [512]
-    assert chunker.share([Reader(5000, 0)], 1, 0.01, 512) == [24]
-    assert chunker.share([Reader(5000, 0), Reader(40, 0)], 0, 0.01, 512) == [32, 40]
-    assert chunker.share([Reader(5000, 0), Reader(400, 0)], 1, 0.01, 512) == [8, 24]
+    assert chunker.share([Prefilling(5000, 0)], 0, 0.01, 512) == [512]
+    assert chunker.share([Prefilling(5000, 0)], 1, 0.01, 512) == [24]
+    assert chunker.share([Prefilling(5000, 0), Prefilling(40, 0)], 0, 0.01, 512) == [32, 40]
+    assert chunker.share([Prefilling(5000, 0), Prefilling(400, 0)], 1, 0.01, 512) == [8, 24]
     chunker.observe([(128, 128)], 100, 0)
-    assert chunker.share([Reader(5000, 0)], 0, 0.01, 512) == [512]  # One stall is forgiven.
+    assert chunker.share([Prefilling(5000, 0)], 0, 0.01, 512) == [512]  # One stall is forgiven.
     for _ in range(2):
         chunker.observe([(128, 128)], 0.256, 0)
-    assert chunker.share([Reader(5000, 0)], 0, 0.01, 512) == [384]
+    assert chunker.share([Prefilling(5000, 0)], 0, 0.01, 512) == [384]
 
 
 def test_costs_are_learned_by_rows_and_by_depth_through_drift_and_stalls():
@@ -126,7 +125,7 @@ def test_costs_are_learned_by_rows_and_by_depth_through_drift_and_stalls():
         )
     for length in (200, 30_000):
         expected = [true(rows, length) / true(1, length) for rows in WIDTHS]
-        assert costs.passes(np.array(WIDTHS), PassShape(length)) == pytest.approx(expected, rel=0.1)
+        assert costs.passes(WIDTHS, PassShape(length)) == pytest.approx(expected, rel=0.1)
 
 
 def test_where_narrow_passes_prove_dear_a_wide_one_is_priced_dear_before_it_is_tried():
@@ -136,76 +135,65 @@ def test_where_narrow_passes_prove_dear_a_wide_one_is_priced_dear_before_it_is_t
     assert costs.round(32, PassShape(0)) > 16
 
 
-def test_calibration_corrects_an_overconfident_head():
-    calibration, random = Calibration("chain"), np.random.default_rng(0)
+def test_calibration_corrects_an_overconfident_source_and_no_other():
+    calibration, random, chances = Calibration(), np.random.default_rng(0), []
     for _ in range(1500):
-        said = random.normal(1, 2)
-        guesses = Guesses("chain", [1], [-1], np.array([[1, said]]))
-        calibration.learn(guesses, {0: random.random() < 1 / (1 + np.exp(1 - said / 2))})
-    assert expit(calibration.log_odds(np.array([[1, 2.0], [1, 0.0]]))) == pytest.approx([0.5, 0.27], abs=0.08)
+        calibration.learn(Proposal("draft", [1], [2.0]), [1 if random.random() < 0.3 else 2])
+        chances.append([calibration.chances(Proposal(source, [1], [2.0]))[0] for source in ("draft", "lookup")])
+    assert np.mean(chances[100:], axis=0) == pytest.approx([0.3, 0.88], abs=0.03)
 
 
 @given(st.lists(st.floats(-4, 8), min_size=14, max_size=14), st.integers(0, 6))
 def test_under_rejection_no_later_confidence_decides_whether_a_token_is_verified(logits, token):
     def verified(confidences):
-        chain = Guesses("chain", [1] * 7, chain_parents(7), np.array([[1, logit] for logit in confidences]))
-        planner = Planner()
-        return token in planner.plan([(planner.begin(None, "chain", True, 100), chain)])[0].chosen
+        proposal = Proposal("draft", [1] * 7, confidences, probabilities=object())
+        return token < Planner().plan([offer(proposal)]).decisions[0].verified
 
     assert verified(logits[:7]) == verified(logits[: token + 1] + logits[8 + token :])
 
 
 def test_a_damaged_draft_cannot_poison_the_scheduler():
-    nan = np.full((7, 4), np.nan)
-    tree = grow_tree(Lattice(np.arange(28).reshape(7, 4), np.full((7, 4, 4), np.nan), nan), branches=4)
-    assert np.isfinite(tree.evidence).all()
+    lattices = Lattices(mx.arange(28).reshape(7, 4), mx.full((7, 4, 4), mx.nan), mx.full((7, 4), mx.nan), 7)
+    assert read_lattice(lattices, 0, None).confidences == [pytest.approx(-8)]
 
 
-def test_a_copy_follows_the_longer_match_and_goes_round():
+def test_a_lookup_follows_the_longer_match_and_goes_round():
     phrase = list(range(10, 20))
-    assert CopyIndex([*phrase, 1, 2, *phrase[-3:], 5, *phrase]).guess().tokens[:3] == [1, 2, 17]
-    assert CopyIndex([1, 2, 3, 1, 2, 3]).guess().tokens[:7] == [1, 2, 3, 1, 2, 3, 1]
-    assert not CopyIndex([1, 2, 3, 4, 2, 3]).guess().tokens
+    assert PromptLookup([*phrase, 1, 2, *phrase[-3:], 5, *phrase]).propose().tokens[:3] == [1, 2, 17]
+    assert PromptLookup([1, 2, 3, 1, 2, 3]).propose().tokens[:7] == [1, 2, 3, 1, 2, 3, 1]
+    assert not PromptLookup([1, 2, 3, 4, 2, 3]).propose().tokens
 
 
-def test_a_copy_rejoins_just_after_an_edit_and_finds_recent_replies():
+def test_a_lookup_rejoins_just_after_an_edit_and_finds_recent_replies():
     source = list(range(100, 140))
-    index = CopyIndex([*source, 1, *source[:10]])
-    assert index.guess().tokens[0] == 110
+    index = PromptLookup([*source, 1, *source[:10]])
+    assert index.propose().tokens[0] == 110
     index.extend([7, 111])
-    assert index.guess().tokens[:3] == [112, 113, 114]
+    assert index.propose().tokens[:3] == [112, 113, 114]
     recent = RecentReplies()
     recent.add(source)
-    assert CopyIndex([1, *source[30:35]], recent).guess().tokens == source[35:]
-
-
-def test_a_copy_shares_the_trees_path_and_goes_on_beyond_it():
-    chain = made_up(0, 9, 2).chains[0]
-    copy = Guesses("copy", [*chain.tokens[:2], 5, 6], chain_parents(4))
-    tree = graft(chain, copy, np.ones(4))
-    assert (tree.tokens[7:], tree.parents[7:]) == ([5, 6], [1, 7])
-    assert list(tree.outcomes(copy.tokens).items()) == [(0, True), (1, True), (2, False), (7, True), (8, True)]
+    assert PromptLookup([1, *source[30:35]], recent).propose().tokens == source[35:]
 
 
 @pytest.mark.parametrize("reply_tokens", [10, 100, 10_000])
 @pytest.mark.parametrize(("cost", "right"), [(1.1, False), (2.2, False), (2.2, True)])
 def test_probing_a_losing_draft_costs_about_a_hundredth_however_short_the_replies(reply_tokens, cost, right):
-    pacing, lost = Pacing(), []
+    backoff, lost = Backoff(), []
     for token in range(10_000):
         if token % reply_tokens == 0:
-            pacing.begin_reply()
-        if pacing.pause:
-            pacing.undrafted(1)
+            backoff.begin_reply()
+        if backoff.pause:
+            backoff.undrafted(1)
         else:
-            pacing.drafted(1, cost, promising=right)
+            backoff.drafted(1, cost, promising=right)
             lost.append(cost - 1)
     assert 50 < sum(lost) < 120
 
 
 def test_a_draft_that_has_paid_is_soon_tried_again_after_a_bad_stretch():
-    pacing = Pacing()
+    backoff = Backoff()
     for _ in range(50):
-        pacing.drafted(6, 3.0, promising=True)
+        backoff.drafted(6, 3.0, promising=True)
     for _ in range(20):
-        pacing.drafted(1, 3.0, promising=False)
-    assert 3 < pacing.pause <= 64
+        backoff.drafted(1, 3.0, promising=False)
+    assert 3 < backoff.pause <= 64

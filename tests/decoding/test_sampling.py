@@ -2,7 +2,6 @@
 
 import itertools
 from collections import Counter
-from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -14,14 +13,12 @@ from scipy.stats import chisquare
 
 from minicpm_edge.api.stream import collect
 from minicpm_edge.decoding import verifier
-from minicpm_edge.decoding.planning.planner import Planner
-from minicpm_edge.decoding.planning.tuning import Tuning
 from minicpm_edge.decoding.sampling.noise import Noise
-from minicpm_edge.decoding.sampling.rejection import filtered_probabilities
+from minicpm_edge.decoding.sampling.rejection import accept_or_redraw, filtered_probabilities
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
 from minicpm_edge.options import Sampling
-from tests.pairs import SteadyCosts, at_once, use_planner
+from tests.pairs import SteadyCosts, at_once, use_costs
 
 PROMPT, LENGTH, DRAWS = [20, 30, 40], 4, 2400
 SETTINGS = Sampling(temperature=1.5, top_p=0.8, top_k=5, min_p=0.05, repetition_penalty=1.3)
@@ -57,20 +54,25 @@ def test_the_sort_free_choice_equals_the_sorted_one(seed, settings):
     seen = [int(logits.argmax()), int(logits.argmin()), 3]
     p, noise = by_the_book(logits, settings, seen), np.array(Noise(MlxKernels(), seed, 50).rows(9, 1))[0]
     rows = mx.array(logits)[None]
-    assert np.allclose(
-        filtered_probabilities(Sampler(MlxKernels(), settings, seed, 50, seen), rows, None)[0], p, atol=1e-5
-    )
+    assert np.allclose(filtered_probabilities(Sampler(MlxKernels(), settings, seed, 50, seen), rows)[0], p, atol=1e-5)
     with np.errstate(divide="ignore"):
-        assert (
-            Sampler(MlxKernels(), settings, seed, 50, seen).choose(rows, 9, None).token(0)
-            == (np.log(p) + noise).argmax()
-        )
+        assert Sampler(MlxKernels(), settings, seed, 50, seen).choose(rows, 9).token(0) == (np.log(p) + noise).argmax()
 
 
 def test_noise_depends_on_the_position_and_not_on_how_it_is_asked_for():
     whole = Noise(MlxKernels(), 1, 16).rows(3, 30)
     assert all(mx.array_equal(Noise(MlxKernels(), 1, 16).rows(3 + at, 1)[0], whole[at]) for at in range(30))
     assert len({tuple(row) for row in whole.tolist()}) == 30
+
+
+def test_rejection_redraws_from_what_the_draft_left_over():
+    """The draft proposes token 0 too often, so no rejection may give it back."""
+    p, q = np.array([0.4, 0.4, 0.2]), np.array([0.8, 0.1, 0.1])
+    logits, random, seen = mx.array(np.log([p, p])), np.random.default_rng(0), np.zeros(3)
+    for seed in range(1000):
+        sampler = Sampler(MlxKernels(), Sampling(temperature=1), seed, 3, rejection=True)
+        seen[accept_or_redraw(sampler, logits, 5, [int(random.choice(3, p=q))], mx.array(q[None])).token(0)] += 1
+    assert chisquare(seen, 1000 * p).pvalue > 1e-3
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +94,7 @@ def exact(babbler):
 
 def fit(engine, exact, acceptance, draws):
     """The least p-value over each pair of neighbouring positions, and the replies' stats."""
-    use_planner(engine, Planner(Tuning(pause=False, unread=False, copies=False), SteadyCosts()))
+    use_costs(engine, SteadyCosts(a_draft=0))
     options = vars(SETTINGS) | {"max_tokens": LENGTH, "acceptance": acceptance}
     replies = list(map(collect, at_once(engine, [(PROMPT, options | {"seed": seed}) for seed in range(draws)])))
     p_values = []
@@ -123,8 +125,8 @@ def test_the_scheduler_keeps_the_distribution(engine, exact, acceptance, draws):
 def test_that_test_catches_rejection_that_accepts_too_readily(engine, exact, monkeypatch):
     honest = verifier.accept_or_redraw
 
-    def lenient(sampler, logits, position, block):
-        return honest(sampler, logits, position, replace(block, draft_probabilities=block.draft_probabilities * 0))
+    def lenient(sampler, logits, position, tokens, q):
+        return honest(sampler, logits, position, tokens, q * 0)
 
     monkeypatch.setattr(verifier, "accept_or_redraw", lenient)
     assert fit(engine, exact, "rejection", DRAWS)[0] < 1e-4

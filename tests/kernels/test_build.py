@@ -93,7 +93,7 @@ def test_a_mac_never_compiles(monkeypatch, has_gpu):
     monkeypatch.setattr(choice, "on_gpu", lambda: has_gpu)
     monkeypatch.setattr(choice, "cpu_kernels", lambda *arguments: pytest.fail("It went to compile."))
     kernels, notice = choice.choose_kernels(None, False, print, lambda job: job())
-    assert (kernels.as_float32, kernels.takes_trees, notice) == (not has_gpu, True, None)
+    assert (kernels.as_float32, type(kernels).__name__, notice) == (not has_gpu, "MlxKernels", None)
 
 
 def test_an_unknown_choice_of_kernels_is_refused(monkeypatch):

@@ -191,7 +191,6 @@ def test_a_layer_and_what_it_leaves_in_the_caches(cpu, seed, heads, shapes, kind
                 cache_of(heads, own, own_dtype),
                 start,
                 rows,
-                (),
                 int(share * rows),
                 int(share * start * (kind == "block")),
             )
@@ -351,7 +350,6 @@ def test_what_they_cannot_take_raises(cpu):
         lambda: run(start=-1),
         lambda: run(first=3),
         lambda: run(wanted=4),
-        lambda: run(parents=(-1, 0, 0)),
         lambda: run(x=x[:2]),
         lambda: run(contents=(2, 1, 1, 5, 6)),
         lambda: run(contents=(1, 1, 1, 5, 8)),

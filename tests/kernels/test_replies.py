@@ -8,8 +8,7 @@ import pytest
 from minicpm_edge import ModelError
 from minicpm_edge.api.stream import collect
 from minicpm_edge.kernels.cpu.cores import thread_count
-from minicpm_edge.kernels.mlx_ops.attention import is_chain
-from tests.pairs import Everything, at_once, inside, random_pair, use_planner
+from tests.pairs import SwingingCosts, at_once, inside, random_pair, use_costs
 from tests.terminal import run
 
 # Past two spans of attention, and long enough for the cache on disk.
@@ -32,11 +31,11 @@ def test_one_seed_gives_the_same_bits_however_the_passes_fall(pair, sampling, se
         return engine.generate(PROMPT, schedule=schedule, **options)
 
     with pair.load(precision=None) as engine:
-        use_planner(engine, policy := Everything())
+        use_costs(engine, SwingingCosts())
         plain, fixed, auto, warm = *(write(engine, s) for s in ("off", "fixed", "auto")), write(engine, "auto", False)
         others = [(PROMPT[:n], {"max_tokens": n % 50, "temperature": 1}) for n in (7, 140, 290)]
         inside(engine, lambda batcher: batcher.forget())
-        in_company = [collect(stream) for stream in at_once(engine, [*others, (PROMPT, options)])][-1]
+        in_a_batch = [collect(stream) for stream in at_once(engine, [*others, (PROMPT, options)])][-1]
         by_threads = [set_threads(count) or write(engine, "fixed") for count in (1, 5, thread_count())]
     for _ in range(2):
         with pair.load(precision=None, prompt_cache=tmp_path) as engine:
@@ -50,10 +49,8 @@ def test_one_seed_gives_the_same_bits_however_the_passes_fall(pair, sampling, se
         )
     )
     assert len(plain.logprobs) == 40
-    for reply in (fixed, auto, warm, in_company, from_disk, *by_threads):
+    for reply in (fixed, auto, warm, in_a_batch, from_disk, *by_threads):
         assert (reply.tokens, reply.logprobs) == (plain.tokens, plain.logprobs)
-    assert any(played.plan.rows > 2 for played in policy.rounds)
-    assert all(is_chain(played.plan.guesses.parents) for played in policy.rounds)
 
 
 @pytest.mark.parametrize("module", ["model.layers.1.self_attn.k_proj", "model.layers.0.mlp.up_proj", "lm_head"])

@@ -7,21 +7,21 @@ import mlx.core as mx
 import pytest
 from mlx_lm.utils import load_model
 
-from bench.probing import draft_lattice
+from bench.sequences import decoding_from
 from bench.synthetic import draft_values, narrow_values, write_model
 from minicpm_edge import Engine
 from minicpm_edge.checkpoint.pair import fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.decoding.context import Context
+from minicpm_edge.decoding.drafting.lattice import start_lattices
 from minicpm_edge.decoding.passes import read_alone, run_alone, run_draft
-from minicpm_edge.decoding.planning.tuning import Tuning
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.mlx_ops.attention import piece_rows
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
 from minicpm_edge.measure.arms import Task
 from minicpm_edge.measure.probes import first_difference
 from minicpm_edge.options import Sampling
-from tests.pairs import SHARED, Everything, inside, needs_shared, random_pair, use_planner
+from tests.pairs import SHARED, SwingingCosts, inside, needs_shared, random_pair, use_costs
 
 FOUR = {"group_size": 64, "bits": 4}
 MIXED = FOUR | {"model.layers.1.self_attn.k_proj": {"group_size": 32, "bits": 6}, "model.layers.0.mlp.up_proj": False}
@@ -76,8 +76,9 @@ def test_the_rough_head_picks_candidates_and_the_true_head_scores_them(babbler):
     context = native_context(babbler.target, babbler.draft)
     read_alone(context, [20, 21, 22])
     assert context.draft.heads.rough_head.bits == 4
-    lattice = draft_lattice(context, 5, Sampler(MlxKernels(), Sampling(), 0, 320), Tuning()).read(0)
-    exact = context.draft.heads.lm_head(run_draft([context], [5], [None]))
+    hidden, sampler = run_draft([context], [5], [None]), Sampler(MlxKernels(), Sampling(), 0, 320)
+    lattice = start_lattices(context.draft, hidden, [decoding_from(context, 5, sampler)])
+    exact = context.draft.heads.lm_head(hidden)
     # With no token before, the Markov head adds nothing.
     scores = mx.take_along_axis(exact, mx.array(lattice.candidates), axis=1).astype(mx.float32)
     assert mx.allclose(scores - scores.max(1, keepdims=True), mx.array(lattice.scores[:, -1]), atol=0.03)
@@ -87,7 +88,7 @@ def test_the_rough_head_picks_candidates_and_the_true_head_scores_them(babbler):
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=1.0, top_p=0.9, repetition_penalty=1.05)])
 def test_speculation_parts_from_plain_decoding_only_at_a_near_tie(tmp_path, bits, sampling):
     with random_pair(tmp_path, quantization=FOUR | {"bits": bits}).load(precision="native") as engine:
-        use_planner(engine, Everything())
+        use_costs(engine, SwingingCosts())
         task = Task(list(range(20, 40)), 60, sampling, seed=3)
         plain, *drafted = (
             engine.generate(task.prompt, max_tokens=60, seed=3, schedule=schedule, **vars(sampling))
@@ -100,7 +101,7 @@ def test_speculation_parts_from_plain_decoding_only_at_a_near_tie(tmp_path, bits
                 engine, lambda r, reply=reply: first_difference(r.resident.target, task, plain.tokens, reply.tokens)
             )
             assert found is None or found["near_tie"]
-        use_planner(engine, None)
+        use_costs(engine)
         assert len(engine.generate("x", max_tokens=20, temperature=1, top_p=0.9, acceptance="rejection").tokens) == 20
 
 

@@ -7,14 +7,14 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from bench.probing import draft_chain, draft_lattice
+from bench.sequences import decoding_from
 from minicpm_edge import Engine
 from minicpm_edge.checkpoint.pair import fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.drafting.tree import grow_tree
+from minicpm_edge.decoding.drafting import lattice
+from minicpm_edge.decoding.drafting.chain import start_chains
 from minicpm_edge.decoding.passes import read_alone, run_alone, run_draft
-from minicpm_edge.decoding.planning.tuning import Tuning
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.choice import choose_kernels
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels, on_gpu
@@ -34,7 +34,9 @@ EXACT = pytest.mark.parametrize("precision", ["float32"] + ([] if on_gpu() or sy
 
 
 @EXACT
-def test_every_intermediate_value_of_the_tiny_pair(precision):
+def test_every_intermediate_value_of_the_tiny_pair(precision, monkeypatch):
+    monkeypatch.setattr(lattice, "draft_confidence", lambda odds, head: head)
+    monkeypatch.setattr(lattice, "_LEAST_SURVIVAL", 0)
     kernels, _ = choose_kernels(precision, False, print, lambda job: job())
     expected, context = mx.load(str(TINY / "expected.safetensors")), tiny_context(kernels)
 
@@ -56,35 +58,18 @@ def test_every_intermediate_value_of_the_tiny_pair(precision):
         hidden = run_draft([context], [anchor], [None])
         check(f"{name}.draft_hidden", hidden)
         check(f"{name}.base_logits", context.draft.heads.lm_head(hidden))
-        chain = draft_chain(context, anchor, sampler)
+        sequences = [decoding_from(context, anchor, sampler)]
+        (chain,) = start_chains(context.draft, hidden, sequences)
         check(f"{name}.draft_logits", chain.logits)
         check(f"{name}.confidence_logits", chain.confidence)
-        check(f"{name}.block", chain.tokens)
+        check(f"{name}.block", [anchor, *chain.read().tokens])
         # With every token a candidate, the lattice's best path is the reference's chain.
-        best = grow_tree(draft_lattice(context, anchor, sampler, Tuning()).read(0), branches=1)
+        best = lattice.read_lattice(lattice.start_lattices(context.draft, hidden, sequences), 0, None)
         check(f"{name}.block", [anchor, *best.tokens])
-        if kernels.takes_trees:
-            check(f"{name}.block", draft_lattice(context, anchor, sampler, Tuning()).best_chain(anchor, 7))
-        check(f"{name}.confidence_logits", best.evidence[:, 3])
-        run, kept = run_alone(context, chain.tokens.tolist()), [anchor]
+        check(f"{name}.confidence_logits", best.confidences)
+        run, kept = run_alone(context, [anchor, *best.tokens]), [anchor]
         check(f"{name}.target_logits", run.logits)
     assert number >= 3
-
-
-def test_each_row_of_a_tree_is_as_its_own_chain_and_a_kept_path_is_as_if_written_in_order():
-    prompt, tokens = list(range(5, 20)), list(range(30, 40))
-    parents = [-1, 0, 1, 1, 0, 4, 4, 6, 0, 8]
-    context = tiny_context()
-    read_alone(context, prompt)
-    run = run_alone(context, tokens, parents)
-    logits = run.logits
-    for path in ([0, 1, 2], [0, 1, 3], [0, 4, 5], [0, 8, 9], [0, 4, 6, 7]):
-        chain = tiny_context()
-        last = read_alone(chain, prompt + [tokens[row] for row in path])
-        assert mx.allclose(logits[path[-1]], last[0], atol=FLOAT32_TOLERANCE)
-    context.keep(run, [tokens[row] for row in path], path)
-    assert mx.allclose(run_draft([context], [3], [None]), run_draft([chain], [3], [None]), atol=FLOAT32_TOLERANCE)
-    assert mx.allclose(run_alone(context, [3]).logits, run_alone(chain, [3]).logits, atol=FLOAT32_TOLERANCE)
 
 
 def test_the_drafts_window_hides_only_older_rows():

@@ -10,8 +10,7 @@ from minicpm_edge.api.stream import collect
 from minicpm_edge.decoding import verifier
 from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.passes import read_alone
-from minicpm_edge.decoding.planning.planner import Planner
-from tests.pairs import LETTERS, Everything, SteadyCosts, at_once, inside, random_pair, use_planner
+from tests.pairs import LETTERS, SteadyCosts, SwingingCosts, after_each_round, at_once, inside, random_pair, use_costs
 
 TOKEN_BYTES = (3 + 1) * 2 * 2 * 32 * 4
 
@@ -46,17 +45,15 @@ def any_request(pick):
 
 
 @pytest.mark.parametrize(
-    ("seed", "planner"),
-    [(0, Everything), pytest.param(1, lambda: Planner(costs=SteadyCosts()), marks=pytest.mark.slow)],
+    ("seed", "costs"),
+    [(0, SwingingCosts), pytest.param(1, SteadyCosts, marks=pytest.mark.slow)],
 )
-def test_with_any_arrivals_and_cancels_each_writes_what_it_would_alone(babbler, alone, passes, seed, planner):
+def test_with_any_arrivals_and_cancels_each_writes_what_it_would_alone(babbler, alone, passes, seed, costs):
     pick, started = random.Random(seed), []
     with babbler.load(max_concurrent=5) as engine:
-        use_planner(engine, planner())
+        use_costs(engine, costs())
         for _ in range(30):
             prompt, options = any_request(pick)
-            if planner is Everything:
-                options["acceptance"] = None  # Its text depends on where the rounds end.
             started.append((engine.stream(prompt, **options), prompt, options))
             for _ in range(pick.choice([0, 0, 1, 6])):
                 inside(engine, lambda batcher: None)
@@ -70,7 +67,7 @@ def test_with_any_arrivals_and_cancels_each_writes_what_it_would_alone(babbler, 
     assert 15 < sum(reply.finish_reason != "cancelled" for reply in replies) < 30
 
 
-def test_company_costs_a_request_none_of_its_drafts_acceptance(engine, alone):
+def test_batching_costs_a_request_none_of_its_drafts_acceptance(engine, alone):
     asks = [
         (f"Ask {n}" * n, {"schedule": "fixed", "max_tokens": 60, "temperature": n % 2, "seed": n}) for n in range(1, 5)
     ]
@@ -79,7 +76,7 @@ def test_company_costs_a_request_none_of_its_drafts_acceptance(engine, alone):
     assert sum(together)
 
 
-def test_those_without_a_place_wait_in_order(babbler, passes):
+def test_those_without_a_slot_wait_in_order(babbler, passes):
     with babbler.load(max_concurrent=2) as engine:
         streams = at_once(engine, [([20 + n], {"max_tokens": 10 + n, "schedule": "off"}) for n in range(6)])
         waits = [collect(stream).stats.queued_seconds for stream in streams]
@@ -101,20 +98,15 @@ def test_a_common_prefix_is_read_once(engine, alone, passes):
     assert [reply.tokens for reply in replies] == [alone.generate(prompt, **options).tokens for prompt, _ in asks]
 
 
-def test_those_that_outgrow_the_memory_pause_newest_first_and_go_on(babbler, alone):
+def test_those_that_outgrow_the_memory_are_preempted_newest_first_and_go_on(babbler, alone, monkeypatch):
     asks = [
         ([20 + n] * 180, {"max_tokens": 90, "temperature": 1, "seed": n, "repetition_penalty": 1.2}) for n in range(3)
     ]
     with babbler.load(max_context=700, cache_bytes=0) as engine:
-        seen = []
-
-        def watch(batcher):
-            def note(played):
-                seen.append(([g.request.seed for g in batcher.admission.running], batcher.admission.bytes_in_use))
-
-            batcher.watch = note
-
-        inside(engine, watch)
+        seen, admission = [], inside(engine, lambda batcher: batcher.admission)
+        after_each_round(
+            monkeypatch, lambda: seen.append(([g.request.seed for g in admission.running], admission.bytes_in_use))
+        )
         replies = list(map(collect, at_once(engine, asks)))
     assert max(used for _, used in seen) <= 768 * TOKEN_BYTES
     running = [seeds for seeds, _ in seen]
@@ -150,7 +142,7 @@ def test_two_engines_take_turns(babbler, engine):
 
 def test_several_at_once_on_packed_16_bit_weights(tmp_path, passes, mlx_kernels):
     with random_pair(tmp_path, quantization={"group_size": 64, "bits": 4}).load(precision="native") as engine:
-        use_planner(engine, Everything())
+        use_costs(engine, SwingingCosts())
         asks = [(f"Ask {n}", {"max_tokens": 30, "temperature": n % 2, "top_p": 0.9}) for n in range(4)]
         events = list(map(list, at_once(engine, asks)))
         dtypes = inside(engine, lambda batcher: {b.dtype for c in batcher.resident.pool.idle for b in c.buffers})

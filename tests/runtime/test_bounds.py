@@ -10,7 +10,7 @@ from minicpm_edge.api.stream import collect
 from minicpm_edge.runtime import resident
 from minicpm_edge.runtime.threads import DISK_THREAD, MLX_THREAD
 from minicpm_edge.text.vocabulary import Vocabulary
-from tests.pairs import at_once, inside
+from tests.pairs import after_each_round, at_once, inside
 
 
 def test_a_slow_compile_holds_up_no_other_request(engine, monkeypatch):
@@ -37,7 +37,7 @@ def test_spare_buffers_level_off_where_mlx_would_keep_them_all(engine, monkeypat
     def most_spare(bound, first):
         monkeypatch.setattr(resident, "SPARE_BUFFER_BYTES", bound)
         seen = []
-        inside(engine, lambda batcher: setattr(batcher, "watch", lambda played: seen.append(mx.get_cache_memory())))
+        after_each_round(monkeypatch, lambda: seen.append(mx.get_cache_memory()))
         list(map(collect, at_once(engine, [([first + n] * (40 + 23 * n), {"max_tokens": 3}) for n in range(24)])))
         return max(seen)
 

@@ -10,6 +10,7 @@ from collections import namedtuple
 
 import pytest
 
+from minicpm_edge import Prefill
 from minicpm_edge.api.stream import collect
 from minicpm_edge.runtime.prompt_cache import blocks
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
@@ -135,9 +136,13 @@ def test_a_saved_chat_resumes_warm_and_deleting_it_spares_what_others_use(script
 
 
 def test_warming_reads_ahead_and_gives_way(engine):
-    engine.warm([20 + n % 50 for n in range(30_000)])
-    assert engine.generate("Quick", max_tokens=3).stats.rounds
-    engine.close()
+    prompt = [20 + n % 50 for n in range(30_000)]
+    warming = engine.warm(prompt)
+    events = iter(warming)
+    done = next(event.done for event in events if isinstance(event, Prefill) and event.done)
+    assert engine.generate([*prompt[:done], 5], max_tokens=3).stats.cached_tokens == done
+    assert warming.reply is None
+    events.close()
 
 
 def test_a_warmed_chat_reads_only_its_question(engine):

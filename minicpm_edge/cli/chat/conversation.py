@@ -119,7 +119,9 @@ class Conversation:
 
     def _answer(self, said: list[Message]) -> None:
         try:
-            self.last_reply = play(self.chat.stream(said, **self.options), open_view())
+            self.last_reply = play(
+                self.chat.stream(said, **self.options), open_view(), self.options.get("trace", False)
+            )
         except OSError:
             self.save()  # The terminal has gone, and what was written is still worth keeping.
             raise

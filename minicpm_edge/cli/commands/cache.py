@@ -8,13 +8,12 @@ from minicpm_edge.files import human_size
 
 
 @click.command()
-@click.argument("action", type=click.Choice(["clear"]), required=False)
 @click.option("--clear", is_flag=True, help="Delete all of it. It is made again as prompts are read.")
-def cache(action: str | None, clear: bool) -> None:
+def cache(clear: bool) -> None:
     """Show the size of the prompt cache, or clear it."""
     history = History()
     folders = history.caches(with_servers=True)
-    if action or clear:
+    if clear:
         before = sum(folder.size() for folder in folders)
         history.clear_caches()
         click.echo(f"Freed {human_size(before - sum(folder.size() for folder in folders))}.")

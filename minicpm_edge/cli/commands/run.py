@@ -34,8 +34,8 @@ def _lasting(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name in (*LOADING, *SAMPLING, "think")}
 
 
-def _show(engine: Engine, stream: Stream, as_json: bool) -> Reply:
-    reply = play(stream, _NoticesOnly() if as_json else open_view())
+def _show(engine: Engine, stream: Stream, as_json: bool, trace: bool) -> Reply:
+    reply = play(stream, _NoticesOnly() if as_json else open_view(), trace)
     if as_json:
         click.echo(json.dumps(asdict(reply)))
     if cut := why_cut(reply, engine.info.max_context):
@@ -43,6 +43,10 @@ def _show(engine: Engine, stream: Stream, as_json: bool) -> Reply:
     if is_terminal(sys.stderr) and not as_json:
         say(summary(reply, engine.info.max_context), dim=True)
     return reply
+
+
+def _exit_code(reply: Reply) -> int:
+    return 130 if reply.finish_reason == "cancelled" else 0
 
 
 def _keep_in_file(chat: Chat, path: Path, existed: bool, history: History | None) -> None:
@@ -120,9 +124,11 @@ def run(
     saved = remembered(source)
     settings = Settings(given, _lasting(saved), trusted=not kept_in)
     settings.loading["prompt_cache"] = history.cache_for(settings)
-    paths = expand(files)
+    paths, trace = expand(files), settings.asking.get("trace", False)
     attached = [attachment(path, name, settings.encoding) for path, name in zip(paths, names_for(paths), strict=True)]
     if each:
+        if trace:
+            raise click.UsageError("--trace follows one reply, and --each writes many. Leave one of them out.")
         if sys.stdin.isatty():
             raise click.UsageError("--each answers the lines of standard input. Pipe them in, or add < FILE.")
         with settings.load_engine() as engine:
@@ -134,16 +140,14 @@ def run(
         raise click.UsageError('There is no prompt. Give one, as in `minicpm-edge run "Hello"`, or pipe text in.')
     with settings.load_engine() as engine:
         if settings.asking.get("raw") and not (source or kept_in):
-            return 130 * (
-                _show(engine, engine.stream(message, **settings.asking), as_json).finish_reason == "cancelled"
-            )
+            return _exit_code(_show(engine, engine.stream(message, **settings.asking), as_json, trace))
         chat = engine.load_chat(source) if source else engine.chat(system=settings.system)
         if source and "system" in settings.flags:
             chat.messages = engine.chat(system=settings.system, messages=chat.messages).messages
         chat.metadata["settings"] = saved | _lasting(settings.to_remember())
-        reply = _show(engine, chat.stream(message, **settings.asking), as_json)
+        reply = _show(engine, chat.stream(message, **settings.asking), as_json, trace)
         if kept_in:
             _keep_in_file(chat, kept_in, bool(source), history if settings.history else None)
         elif settings.history:
             history.save(chat, "chats" if source and source.parent.name == "chats" else "runs", source)
-    return 130 * (reply.finish_reason == "cancelled")
+    return _exit_code(reply)

@@ -79,7 +79,7 @@ def _example(url: str, keyed: bool) -> str:
 @click.option(
     "--idle-unload", type=click.FloatRange(0, 1e9), metavar="SECONDS", help="Give the memory back when idle this long."
 )
-@flags(HISTORY, SYSTEM, ASKING, LOADING, without=("raw",))
+@flags(HISTORY, SYSTEM, ASKING, LOADING, without=("raw", "trace"))
 @_sglang_flags
 def serve(
     host: str,

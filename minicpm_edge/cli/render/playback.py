@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
 from minicpm_edge import Done, Event, Reply, Stream
+from minicpm_edge.cli.render.trace import TracedView
 from minicpm_edge.cli.render.views import View
 
 _FRAME_SECONDS = 1 / 30
@@ -41,7 +42,8 @@ def _no_echo() -> Iterator[None]:
             termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
-def play(stream: Stream, view: View) -> Reply:
+def play(stream: Stream, view: View, trace: bool = False) -> Reply:
+    view = TracedView(view) if trace else view
     # The MLX thread needs the interpreter several times a round, and by default waits 5 ms for it each time.
     sys.setswitchinterval(0.0002)
     arrived: queue.SimpleQueue[Event | BaseException | None] = queue.SimpleQueue()  # None is a Ctrl-C

@@ -1,56 +1,92 @@
-"""One draft pass, read once: every path through a few hundred candidates a row."""
+"""The draft's quick way: the Markov head sees only a few hundred candidates a row, and the host picks the path."""
 
-from collections.abc import Sequence
+import math
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from minicpm_edge.decoding.continuation import Continuation
-from minicpm_edge.decoding.drafting.tree import Lattice
-from minicpm_edge.decoding.planning.tuning import Tuning
+from minicpm_edge.decoding.proposal import CERTAIN, MAX_PROPOSAL, Proposal, bounded, sigmoid
+from minicpm_edge.decoding.sampling.guide import GrammarState
+from minicpm_edge.decoding.sequence import Sequence
 from minicpm_edge.models.draft import Draft
 
-
-class Lattices:
-    """Those of several requests, on their way from the device."""
-
-    def __init__(self, arrays: list[mx.array], block_size: int) -> None:
-        self._arrays, self._size = arrays, block_size
-        mx.async_eval(arrays)
-
-    def wait(self) -> None:
-        mx.eval(self._arrays)
-
-    def read(self, index: int) -> Lattice:
-        return Lattice(*(np.asarray(array)[index * self._size : (index + 1) * self._size] for array in self._arrays))
-
-    def best_chain(self, anchor: int, count: int) -> mx.array:
-        """[1 + count]: of a lone request, the anchor and the best token after each, found on the device."""
-        candidates, scores, _ = self._arrays
-        width = candidates.shape[1]
-        # For each candidate, the place of its best successor among all the rows' candidates.
-        following = (mx.argmax(scores[:, :width], axis=-1) + mx.arange(0, candidates.size, width)[:, None]).flatten()
-        shifted, places = following[width:], [following[:1]]
-        for _ in range(count - 1):
-            places.append(shifted[places[-1]])
-        return mx.concatenate([mx.array([anchor], mx.uint32), candidates.flatten()[mx.concatenate(places)]])
+_CANDIDATES = 256
+# The draft is less sure than the target, so its logits count for this much more against the noise that they share.
+_SHARPNESS = 1.6
+# The search for a token that a grammar allows gives up after this many that it forbids.
+_MAX_FORBIDDEN = 6
+# The device is idle while the host picks, so it stops where the path is this unlikely.
+_LEAST_SURVIVAL = 0.03
 
 
-def _noise(continuation: Continuation, shape: tuple[int, int], sharpness: float) -> mx.array:
-    sampler = continuation.sampler
+class Lattices(NamedTuple):
+    """The `n before` are the candidates of the row before, and then one for any other token, such as a forced one.
+
+    The CPU kernels give only one: the best token of the row before, which then stands for all.
+    """
+
+    candidates: mx.array  # [sequences * block, n] token ids
+    scores: mx.array  # [sequences * block, n before, n] logits up to 0, with the noise
+    head: mx.array  # [sequences * block, n before] the confidence head's logits
+    block_size: int
+
+
+def _noise(sequence: Sequence, shape: tuple[int, int]) -> mx.array:
+    sampler = sequence.sampler
     if sampler.settings.greedy:
         return mx.zeros(shape)
-    # Weaker noise ranks the tokens as sharper logits would.
-    scale: float = sampler.settings.temperature / sharpness
-    return sampler.noise.rows(continuation.context.length + 1, shape[0]) * scale
+    scale: float = sampler.settings.temperature / _SHARPNESS
+    return sampler.noise.rows(sequence.context.length + 1, shape[0]) * scale
 
 
-def start_lattices(draft: Draft, hidden: mx.array, continuations: Sequence[Continuation], tuning: Tuning) -> Lattices:
-    """`hidden` is the draft's output for these requests."""
+def start_lattices(draft: Draft, hidden: mx.array, sequences: list[Sequence]) -> Lattices:
+    """`hidden` is the draft's output for these sequences."""
     size, vocab_size = draft.config.block_size, draft.config.vocab_size
     noise = None
-    if not all(continuation.sampler.settings.greedy for continuation in continuations):
-        noise = mx.concatenate([_noise(c, (size, vocab_size), tuning.sharpness) for c in continuations])
-    anchors, width = [c.anchor or 0 for c in continuations], min(tuning.candidates, vocab_size)
+    if not all(sequence.sampler.settings.greedy for sequence in sequences):
+        noise = mx.concatenate([_noise(sequence, (size, vocab_size)) for sequence in sequences])
+    anchors, width = [sequence.anchor for sequence in sequences], min(_CANDIDATES, vocab_size)
     candidates, scores, previous = draft.kernels.lattice(draft.heads, hidden, noise, anchors, width)
-    return Lattices([candidates, scores, draft.confidence(hidden, previous)], size)
+    lattices = Lattices(candidates, scores, draft.confidence(hidden, previous), size)
+    mx.async_eval(lattices[:3])
+    return lattices
+
+
+def draft_confidence(odds: float, head: float) -> float:
+    """A blend of a token's log odds among the candidates, which know the noise, and the confidence head's."""
+    return -0.4 + 0.7 * bounded(odds) + 0.25 * bounded(head)
+
+
+def _best_allowed(candidates: np.ndarray, scores: np.ndarray, state: GrammarState | None) -> tuple[int, float] | None:
+    """The column of the best candidate that may come next, and its log odds against the rest."""
+    weights = np.exp(scores)
+    for _ in range(1 + _MAX_FORBIDDEN):
+        column = int(weights.argmax())
+        own, weights[column] = weights.item(column), 0
+        if not state or state.after(candidates.item(column)):
+            return column, math.log((own + 1e-9) / (float(weights.sum()) + 1e-6))
+    return None
+
+
+def read_lattice(lattices: Lattices, index: int, state: GrammarState | None) -> Proposal:
+    """The best token after each, from left to right. Under a grammar, forced tokens take their rows."""
+    mx.eval(lattices[:3])
+    rows = slice(index * lattices.block_size, (index + 1) * lattices.block_size)
+    candidates, scores, head = (np.asarray(array)[rows] for array in lattices[:3])
+    tokens, confidences, survival, column = list[int](), list[float](), 1.0, 0
+    while len(tokens) < MAX_PROPOSAL and survival > _LEAST_SURVIVAL:
+        row, before = len(tokens), min(column, scores.shape[1] - 1)
+        if state and state.forced:
+            token, confidence = state.forced[0], CERTAIN
+            column = next(iter(np.flatnonzero(candidates[row : row + 1] == token).tolist()), -1)
+        elif row < len(candidates) and (best := _best_allowed(candidates[row], scores[row, before], state)):
+            column, odds = best
+            token, confidence = candidates.item(row, column), draft_confidence(odds, head.item(row, before))
+        else:
+            break
+        tokens.append(token)
+        confidences.append(confidence)
+        survival *= sigmoid(confidence)
+        state = state and state.after(token)
+    return Proposal("draft", tokens, confidences)

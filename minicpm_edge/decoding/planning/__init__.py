@@ -1,1 +1,1 @@
-"""Which guesses to verify. No MLX, so all of it is tested and replayed without a model."""
+"""How much to verify. No MLX, so all of it is tested and replayed without a model."""

@@ -16,25 +16,23 @@ WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64)
 _DRAFTS = (1, 2, 4, 8)
 _SLOTS = len(WIDTHS) + len(_DRAFTS)
 
-# A first guess in plain steps for each width, and the doubt about each step up. Then the same for drafts.
+# The prior cost of each width in plain steps, and the standard deviation of each step up. Then the same for drafts.
 _PRIOR = np.array((1, 1.1, 1.2, 1.27, 1.33, 1.38, 1.42, 1.45, 2.0, 2.2, 3.2, 3.5, 5.0, 6.4))
-_STEP_DOUBT = (0, 0.25, 0.12, 0.12, 0.1, 0.08, 0.08, 0.08, 0.2, 0.12, 0.2, 0.12, 0.12, 0.1)
-_DRAFT_PRIOR, _DRAFT_DOUBT = (0.3, 0.5, 0.85, 1.55), (0.6, 0.2, 0.15, 0.15)
-# Where a few rows prove dear, many will be dearer, and nobody need wait for a wide pass to show it.
-_STEEPNESS_DOUBT = 0.5
-# What a shape adds, in plain steps: its first guess, and the doubt about it.
-_EXTRAS = {"a_segment": (0.04, 0.04), "a_trees_piece": (0.02, 0.03), "a_trees_piece_by_depth": (0.05, 0.1)}
+_STEP_DEVIATION = (0, 0.25, 0.12, 0.12, 0.1, 0.08, 0.08, 0.08, 0.2, 0.12, 0.2, 0.12, 0.12, 0.1)
+_DRAFT_PRIOR, _DRAFT_DEVIATION = (0.3, 0.5, 0.85, 1.55), (0.6, 0.2, 0.15, 0.15)
+# Of the slope of cost against rows. Where a few rows prove dear, a wide pass is priced dear without being tried.
+_SLOPE_DEVIATION = 0.5
+# What each further sequence adds to a pass, in plain steps.
+_SEQUENCE_PRIOR, _SEQUENCE_DEVIATION = 0.04, 0.04
 _NOISE, _LEVEL_DRIFT, _SHAPE_DRIFT = 0.1, 0.02, 0.003
-# A width looks this much cheaper until it has been timed, or a wrong guess would never be put right.
-_OPTIMISM = 0.08
+# A width looks this much cheaper until it has been timed, or an estimate that was too high would never be corrected.
+_EXPLORATION_BONUS = 0.08
 _VISIT_DECAY = 0.998
-_MAX_PRICES = 16
 
 
 class PassShape(NamedTuple):
     length: int  # of the contexts, on average
-    segments: int = 1
-    branching: float = 0  # the share of the segments that are trees
+    sequences: int = 1
 
 
 @cache
@@ -54,20 +52,19 @@ def _widths(rows: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _prior() -> tuple[np.ndarray, np.ndarray]:
-    """Each slot's log seconds with no context, then how fast each rises with the context, then the extras."""
-    size, widths = 2 * _SLOTS + len(_EXTRAS), len(WIDTHS)
+    """Each slot's log seconds with no context, then how fast each rises with the context, then a sequence's cost."""
+    size, widths = 2 * _SLOTS + 1, len(WIDTHS)
     covariance, rows = np.zeros((size, size)), np.log(WIDTHS)
-    for first, doubts in ((0, _STEP_DOUBT), (widths, _DRAFT_DOUBT)):
-        walked, slots = np.cumsum(np.square(doubts)), slice(first, first + len(doubts))
+    for first, deviations in ((0, _STEP_DEVIATION), (widths, _DRAFT_DEVIATION)):
+        walked, slots = np.cumsum(np.square(deviations)), slice(first, first + len(deviations))
         covariance[slots, slots] = np.minimum.outer(walked, walked)
-    covariance[:widths, :widths] += _STEEPNESS_DOUBT**2 * np.outer(rows, rows)
+    covariance[:widths, :widths] += _SLOPE_DEVIATION**2 * np.outer(rows, rows)
     covariance[:_SLOTS, :_SLOTS] += 100  # Their common level is unknown.
     passes, drafts = slice(_SLOTS, _SLOTS + widths), slice(_SLOTS + widths, 2 * _SLOTS)
     covariance[passes, passes] = 0.1**2 * np.eye(widths) + 0.3**2 + 0.15**2 * np.outer(rows, rows)
     covariance[drafts, drafts] = 0.3**2
-    extras, doubts = zip(*_EXTRAS.values(), strict=True)
-    covariance[2 * _SLOTS :, 2 * _SLOTS :] = np.diag(np.square(doubts))
-    mean = [np.log(_PRIOR), np.log(_DRAFT_PRIOR), 0.3 + 0.15 * rows, [0.1] * len(_DRAFTS), extras]
+    covariance[-1, -1] = _SEQUENCE_DEVIATION**2
+    mean = [np.log(_PRIOR), np.log(_DRAFT_PRIOR), 0.3 + 0.15 * rows, [0.1] * len(_DRAFTS), [_SEQUENCE_PRIOR]]
     return np.concatenate(mean), covariance
 
 
@@ -78,12 +75,10 @@ def _depth(length: int) -> float:
 class Costs:
     def __init__(self) -> None:
         self._state, self._covariance = _prior()
-        self._drift = np.diag([_SHAPE_DRIFT**2] * 2 * _SLOTS + [0] * len(_EXTRAS))
+        self._drift = np.diag([_SHAPE_DRIFT**2] * 2 * _SLOTS + [0])
         self._drift[:_SLOTS, :_SLOTS] += _LEVEL_DRIFT**2
         self._visits = np.zeros(_SLOTS)
-        self.exploring = True  # whether prices are hopeful
         self._warm: set[tuple[str, int]] = set()
-        self._prices: dict[tuple[int, PassShape, bool], list[tuple[int, float]]] = {}
 
     @property
     def step_seconds(self) -> float | None:
@@ -95,24 +90,19 @@ class Costs:
         steps: np.ndarray = logs - logs[0]
         return steps
 
-    def passes(self, rows: np.ndarray, shape: PassShape, hopeful: bool = False) -> np.ndarray:
-        """The cost of a pass of each of these widths, in lone plain steps. Hope favours those seldom timed."""
-        weights, beyond, dilution = _widths(tuple(rows.tolist()))
+    def passes(self, rows: tuple[int, ...], shape: PassShape, explore: bool = False) -> list[float]:
+        """The cost of a pass of each of these widths, in lone plain steps."""
+        weights, beyond, dilution = _widths(rows)
         logs = weights @ self._in_steps(shape.length) + beyond
-        if shape.segments > 1 or shape.branching:
-            logs += dilution * (np.maximum(self._state[2 * _SLOTS :], 0) @ self._extras(rows, shape))
-        costs: np.ndarray = np.exp(logs)
-        return costs * (1 - _OPTIMISM / (1 + weights @ self._visits)) if hopeful else costs
+        costs = np.exp(logs + dilution * (max(self._state[-1], 0) * (shape.sequences - 1)))
+        if explore:
+            costs *= 1 - _EXPLORATION_BONUS / (1 + weights @ self._visits)
+        return list(costs.tolist())
 
     def prices(self, least: int, shape: PassShape) -> list[tuple[int, float]]:
-        """Each width from `least` up, with its cost. They are kept until the next timing."""
-        if (key := (least, shape, self.exploring)) not in self._prices:
-            widths = [least, *(width for width in WIDTHS if width > least)]
-            costs = self.passes(np.array(widths), shape, self.exploring).tolist()
-            if len(self._prices) == _MAX_PRICES:
-                self._prices.clear()
-            self._prices[key] = list(zip(widths, costs, strict=True))
-        return self._prices[key]
+        """Each width from `least` up, with its cost."""
+        widths = (least, *(width for width in WIDTHS if width > least))
+        return list(zip(widths, self.passes(widths, shape, explore=True), strict=True))
 
     def draft(self, length: int, drafts: int) -> float:
         if not drafts:
@@ -121,13 +111,11 @@ class Costs:
         return math.exp(weights @ self._in_steps(length) + beyond)
 
     def round(self, rows: int, shape: PassShape, drafts: int = 0) -> float:
-        return self.draft(shape.length, drafts) + float(self.passes(np.array([rows]), shape)[0])
+        return self.draft(shape.length, drafts) + self.passes((rows,), shape)[0]
 
-    @staticmethod
-    def _extras(rows: np.ndarray, shape: PassShape) -> np.ndarray:
-        """[extras, widths]. A tree attends four rows at a time, and its path may have to be moved."""
-        pieces = shape.branching * np.maximum(rows / 4 - shape.segments / 2, 0)
-        return np.array([np.full(len(rows), shape.segments - 1), pieces, pieces * _depth(shape.length)])
+    def seconds(self, rows: int, sequences: int) -> float:
+        """Of a pass with no context, or of a plain step where there are no rows."""
+        return (self.step_seconds or 0) * self.round(max(1, rows), PassShape(0, max(1, sequences)))
 
     @property
     def plain_step_is_stale(self) -> bool:
@@ -142,23 +130,20 @@ class Costs:
         self._visits *= _VISIT_DECAY
         self._covariance += self._drift
         weights, beyond, dilution = _widths((rows,))
-        extras = dilution[0] * self._extras(np.array([rows]), shape)[:, 0]
-        self._observe(("pass", rows), weights[0], shape.length, extras, seconds / math.exp(beyond[0]))
+        others = dilution[0] * (shape.sequences - 1)
+        self._observe(("pass", rows), weights[0], shape.length, others, seconds / math.exp(beyond[0]))
 
     def observe_draft(self, length: int, drafts: int, seconds: float) -> None:
         weights, beyond = _blend(drafts, _DRAFTS, len(WIDTHS))
-        self._observe(("draft", drafts), weights, length, np.zeros(len(_EXTRAS)), seconds / math.exp(beyond))
+        self._observe(("draft", drafts), weights, length, 0, seconds / math.exp(beyond))
 
-    def _observe(
-        self, kind: tuple[str, int], slots: np.ndarray, length: int, extras: np.ndarray, seconds: float
-    ) -> None:
+    def _observe(self, kind: tuple[str, int], slots: np.ndarray, length: int, others: float, seconds: float) -> None:
         if kind not in self._warm:
             # The first run of a shape also compiles its kernels.
             self._warm.add(kind)
             return
         self._visits += slots
-        self._prices.clear()
-        design = np.concatenate([slots, slots * _depth(length), extras])
+        design = np.concatenate([slots, slots * _depth(length), [others]])
         shared = self._covariance @ design
         variance = design @ shared + _NOISE**2
         surprise = math.log(max(seconds, 1e-9)) - design @ self._state

@@ -1,230 +1,149 @@
-"""Which guesses of which requests are worth a row of the target's pass. Confidences and costs in, plans out."""
+"""Which draft tokens of which sequences are worth a row of the target's pass. Values in, decisions out."""
 
 import copy
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Hashable
+from itertools import accumulate, zip_longest
+from operator import mul
 
-import numpy as np
-
-from minicpm_edge.decoding.planning.company import Company
 from minicpm_edge.decoding.planning.costs import Costs, PassShape
-from minicpm_edge.decoding.planning.graft import graft
-from minicpm_edge.decoding.planning.guesses import ANY_WORTH, MAX_TREE, Guesses, GuessSource
-from minicpm_edge.decoding.planning.outlook import HOPED_SURVIVAL, Experience, Outlook, Plan, Round
 from minicpm_edge.decoding.planning.selection import (
-    COPY_MARGIN,
-    Alternatives,
-    best_chain,
-    least_worth,
+    alternatives,
+    best_rate,
+    most_profitable,
+    shape_of,
     survival_of,
     unbiased_length,
 )
-from minicpm_edge.decoding.planning.tuning import Tuning
+from minicpm_edge.decoding.planning.sources import lone_rate, source_alone, sources_in_a_batch
+from minicpm_edge.decoding.planning.values import PRIOR_SURVIVAL, Decision, Offer, Outcome, Plan, Speculation, Timing
+from minicpm_edge.events import Source
 
-_MAX_EXPERIENCES = 16
-# How fast a reply's outlook follows its drafts, and how fast hope returns while it goes without.
-_FOLLOWING, _HOPE = 0.2, 0.01
-# Reading a draft costs the host's time, a wait, and the first layer's graph before the device starts again.
-_WAIT_SECONDS = 0.0004
-# A tree grows by the draft's own odds, which may understate a guess's chance by this factor.
-_UNCALIBRATED = 0.7
-# In tokens: one sure round does not yet speak for the next.
-_FIRST_DOUBT = 0.5
+_MAX_SETTINGS = 16
+# How fast a sequence's expected survival follows its drafts, and how fast it recovers while it has none.
+_FOLLOWING, _RECOVERY = 0.2, 0.01
 
 
-class PassTiming(NamedTuple):
-    """Seconds; None where the time belongs partly to other work."""
+def _drafts(offers: list[Offer]) -> int:
+    return sum(offer.proposal.source == "draft" and bool(offer.proposal.tokens) for offer in offers)
 
-    drafting: float | None  # from the last verdict until the draft could be read
-    planning: float
-    verifying: float | None
+
+def _why_plain(offer: Offer, sequences: int) -> str:
+    if not offer.scheduled:
+        return "a plain step"
+    if offer.proposal.source != "none":
+        return "nothing to propose in time"
+    if sequences > 1:
+        return f"plain batching of {sequences} is faster"
+    if offer.can_draft and offer.speculation.backoff.pause:
+        return f"the draft backs off for {offer.speculation.backoff.pause}"
+    return "nothing to propose"
 
 
 class Planner:
-    def __init__(self, tuning: Tuning | None = None, costs: Costs | None = None) -> None:
-        self.tuning, self.costs = tuning or Tuning(), costs or Costs()
-        self._experiences: dict[Hashable, Experience] = {}
-        self._rate = 1.0  # the tokens that a plain step's worth of time is expected to yield: the price of time
-        self._reading_seconds = 0.0
-        self._company = Company(self.costs)
+    """What it learns lasts as long as it does: the machine's costs, and how well each kind of request speculates."""
 
-    @property
-    def step_seconds(self) -> float | None:
-        return self.costs.step_seconds
+    def __init__(self, costs: Costs | None = None) -> None:
+        self.costs = costs or Costs()
+        self._latest: dict[Hashable, Speculation] = {}  # by settings, the least recent first
 
-    def seconds_for(self, plans: Sequence[Plan]) -> float:
-        rows = max(1, sum(plan.rows for plan in plans))
-        return (self.step_seconds or 0) * self.costs.round(rows, PassShape(0, max(1, len(plans))))
+    def begin(self, settings: Hashable) -> Speculation:
+        """A new sequence starts from what was learned of the last one with equal settings."""
+        speculation = self._latest[settings] = copy.deepcopy(self._latest.pop(settings, Speculation()))
+        if len(self._latest) > _MAX_SETTINGS:
+            del self._latest[next(iter(self._latest))]
+        speculation.backoff.begin_reply()
+        speculation.survival = [
+            (own + prior) / 2 for own, prior in zip(speculation.survival, PRIOR_SURVIVAL, strict=True)
+        ]
+        return speculation
 
-    def begin(
-        self, settings: Hashable, drafted: GuessSource, scheduled: bool, tokens_left: int, block_size: int = 7
-    ) -> Outlook:
-        """Replies with equal `settings` share what is learned about their guesses."""
-        key = (settings, drafted)
-        known = self._experiences.pop(key) if key in self._experiences else Experience()
-        self._experiences[key] = known
-        if len(self._experiences) > _MAX_EXPERIENCES:
-            del self._experiences[next(iter(self._experiences))]
-        pacing = copy.copy(known.pacing)
-        pacing.begin_reply()
-        own = known.calibrations["copy"].fork()
-        return Outlook(
-            drafted, scheduled, known, pacing, own, (known.survival + HOPED_SURVIVAL) / 2, tokens_left, block_size
+    def choose_sources(self, offers: list[Offer]) -> list[Source]:
+        """Each offer holds the proposal that is there for free."""
+        chosen: list[Source] = ["none"] * len(offers)
+        if any(offer.scheduled for offer in offers):
+            chosen = sources_in_a_batch(offers, self.costs) if offers[1:] else [source_alone(offers[0], self.costs)]
+        return [
+            "draft" if offer.can_draft and not offer.scheduled else source
+            for offer, source in zip(offers, chosen, strict=True)
+        ]
+
+    def plan(self, offers: list[Offer]) -> Plan:
+        verified: dict[int, tuple[int, str]] = {}
+        for index, offer in enumerate(offers):
+            if not offer.proposal.tokens:
+                verified[index] = 0, _why_plain(offer, len(offers))
+            elif not offer.scheduled:
+                verified[index] = len(offer.proposal.tokens), "the schedule is fixed"
+            elif offer.proposal.probabilities is not None:
+                verified[index] = self._under_rejection(offer, offers), "up to the first that would not pay"
+        if competing := [index for index in range(len(offers)) if index not in verified]:
+            rows = len(offers) + sum(count for count, _ in verified.values())
+            verified |= self._share_rows(offers, competing, rows)
+        decisions = [
+            Decision(*verified[index], offer.speculation.calibration.chances(offer.proposal))
+            for index, offer in enumerate(offers)
+        ]
+        return Plan(decisions, all(self._stays_plain(offer, len(offers)) for offer in offers))
+
+    def _under_rejection(self, offer: Offer, offers: list[Offer]) -> int:
+        shape = shape_of(offers)
+        rate = len(offers) / self.costs.round(len(offers), shape) if offers[1:] else lone_rate(offer)
+        return unbiased_length(survival_of(offer), self.costs, shape, rate)
+
+    def _share_rows(self, offers: list[Offer], competing: list[int], rows: int) -> dict[int, tuple[int, str]]:
+        """The likeliest tokens of all get the further rows, for as long as those pay for their time."""
+        shape = shape_of(offers)
+        ranked = sorted((-chance, index) for index in competing for chance in survival_of(offers[index]))
+        options = alternatives(self.costs.prices(rows, shape), len(offers), [-chance for chance, _ in ranked])
+        # In a batch one round is much like the next, so time is worth what this round can make of it.
+        rate = (
+            best_rate(options, self.costs.draft(shape.length, _drafts(offers))) if offers[1:] else lone_rate(offers[0])
         )
+        best = most_profitable(options, rate)
+        counts = Counter(index for _, index in ranked[: best.verified])
+        reason = f"expects {best.tokens:.1f} tokens for {best.cost:.1f} steps"
+        return {index: (counts[index], reason) for index in competing}
 
-    def choose(self, outlooks: Sequence[Outlook]) -> None:
-        """Set where each reply's next guesses should come from."""
-        for outlook in outlooks:
-            outlook.wanted, outlook.unread_guesses = "plain" if outlook.scheduled else outlook.drafted, 0
-        self.costs.exploring = len(outlooks) == 1 or self._company.can_afford_trials
-        if len(outlooks) == 1 and outlooks[0].scheduled:
-            self._choose_alone(outlooks[0])
-        elif any(outlook.scheduled for outlook in outlooks):
-            self._rate = self._company.choose(outlooks)
+    @staticmethod
+    def _stays_plain(offer: Offer, sequences: int) -> bool:
+        about_to_draft = sequences == 1 and offer.can_draft and offer.speculation.backoff.pause <= 1
+        return offer.proposal.source == "none" and offer.tokens_left > 1 and not about_to_draft
 
-    def _choose_alone(self, outlook: Outlook) -> None:
-        pacing = outlook.pacing
-        if self.costs.plain_step_is_stale and self.tuning.pause and not pacing.pause:
-            pacing.rest()
-        self._rate = 1.0 if outlook.drafted == "plain" else pacing.rate
-        if not pacing.pause and outlook.tokens_left > 1:
-            outlook.wanted = outlook.drafted
-        if outlook.copy.tokens:
-            options = Alternatives(self.costs, 1, survival_of(outlook, outlook.copy), PassShape(outlook.length))
-            count, surplus = options.best(self._rate)
-            if count and surplus > (0 if outlook.wanted == "plain" else COPY_MARGIN):
-                outlook.wanted = "copy"
-        if outlook.wanted == "tree" and outlook.loss_unread is not None and self.step_seconds:
-            reading = self._rate * (self._reading_seconds + _WAIT_SECONDS) / self.step_seconds
-            best = int(outlook.loss_unread.argmin())
-            if outlook.loss_unread[best] < reading and best + 1 < outlook.tokens_left:
-                outlook.unread_guesses = best + 1
-
-    def price_ahead(self, outlooks: Sequence[Outlook]) -> None:
-        """While the draft runs: work out the costs that `plan` will need, and how far a lone tree is worth growing."""
-        for outlook in outlooks:
-            outlook.least_worth = ANY_WORTH
-        if len(outlooks) == 1 and outlooks[0].wanted == "tree":
-            prices = [self.costs.prices(1, PassShape(outlooks[0].length, 1, branching)) for branching in (0, 1)]
-            outlooks[0].least_worth = least_worth(prices, self._rate * _UNCALIBRATED)
-
-    def plan(self, proposals: Sequence[tuple[Outlook, Guesses]]) -> list[Plan]:
-        """Verify the guesses that yield the most tokens beyond what their time would yield elsewhere."""
-        shape = PassShape(sum(o.length for o, _ in proposals) // max(1, len(proposals)), len(proposals))
-        plans: dict[Outlook, Plan] = {}
-        pooled: dict[Outlook, tuple[Guesses, list[float]]] = {}
-        for outlook, guesses in proposals:
-            if not (outlook.scheduled and guesses.tokens):
-                plans[outlook] = Plan(outlook, guesses, range(len(guesses.parents)))
-            elif guesses.source == "chain":
-                length = unbiased_length(survival_of(outlook, guesses), self.costs, shape, self._rate)
-                plans[outlook] = Plan(outlook, guesses, range(length))
-            else:
-                guesses = self._with_copy(outlook, guesses, outlook.copy)
-                pooled[outlook] = guesses, survival_of(outlook, guesses)
-        if pooled:
-            rows = len(pooled) + sum(plan.rows for plan in plans.values())
-            drafts = sum(guesses.source in ("tree", "chain") for _, guesses in proposals)
-            chosen, _ = self._select(list(pooled.values()), rows, shape, drafts)
-            for (outlook, (guesses, _)), own in zip(pooled.items(), chosen, strict=True):
-                plans[outlook] = Plan(outlook, guesses, guesses.depth_first(own))
-        return [plans[outlook] for outlook, _ in proposals]
-
-    def _with_copy(self, outlook: Outlook, guesses: Guesses, copied: Guesses) -> Guesses:
-        if guesses.source == "tree" and copied.tokens and self.tuning.grafts and outlook.may_branch:
-            return graft(guesses, copied, outlook.copy_calibration.log_odds(copied.evidence))
-        return guesses
-
-    def _select(
-        self, pooled: list[tuple[Guesses, list[float]]], rows: int, shape: PassShape, drafts: int
-    ) -> tuple[list[list[int]], float]:
-        """Each request's share of the likeliest guesses of all, and their surplus."""
-        ranked = sorted(
-            (-own, owner, guess) for owner, (_, survival) in enumerate(pooled) for guess, own in enumerate(survival)
-        )
-        trees = sum(guesses.source == "tree" for guesses, _ in pooled)
-        options = Alternatives(
-            self.costs, rows, [-own for own, _, _ in ranked], PassShape(*shape[:2], trees / shape.segments)
-        )
-        # Over many requests one round is much like the next, so its own best speed is the price of time.
-        rate = self._rate if shape.segments == 1 else options.best_rate(self.costs.draft(shape.length, drafts))
-        count, surplus = options.best(rate)
-        if trees == shape.segments == 1:
-            tree, survival = pooled[0]
-            path = best_chain(tree, [guess for _, _, guess in ranked])
-            length, of_chain = Alternatives(self.costs, rows, [survival[guess] for guess in path], shape).best(rate)
-            if of_chain >= surplus:
-                return [path[:length]], of_chain
-        shares: list[list[int]] = [[] for _ in pooled]
-        for _, owner, guess in ranked[:count]:
-            shares[owner].append(guess)
-        return shares, surplus
-
-    def stays_plain(self, plans: Sequence[Plan]) -> bool:
-        """Whether the round after this one will be plain too, so that it may start before this one is read."""
-        outlooks = [plan.outlook for plan in plans]
-        if len(plans) == 1 and outlooks[0].drafted != "plain" and outlooks[0].pacing.pause <= 1:
-            return False
-        plain = all(plan.guesses.source == "plain" for plan in plans)
-        return plain and all(outlook.wanted == "plain" and outlook.tokens_left > 1 for outlook in outlooks)
-
-    def observe(self, rounds: Sequence[Round], timing: PassTiming) -> None:
-        if not any(played.plan.outlook.scheduled for played in rounds):
+    def observe(self, outcomes: list[Outcome], timing: Timing) -> None:
+        offers = [outcome.offer for outcome in outcomes]
+        if not any(offer.scheduled for offer in offers):
             return
-        plans = [played.plan for played in rounds]
-        branching = sum(plan.branches for plan in plans) / len(plans)
-        shape = PassShape(sum(played.length for played in rounds) // len(rounds), len(rounds), branching)
-        rows, drafts = sum(plan.rows for plan in plans), sum(p.guesses.source in ("tree", "chain") for p in plans)
-        # A draft that was not read runs on into the pass, and the two cannot be timed apart.
-        if all(plan.guesses.tokens or not plan.chosen for plan in plans):
-            if drafts and timing.drafting is not None:
-                self.costs.observe_draft(shape.length, drafts, timing.drafting + timing.planning)
-                self._reading_seconds += _FOLLOWING * (timing.planning / drafts - self._reading_seconds)
-            if timing.verifying is not None and (drafts or timing.drafting is not None):
-                before = 0 if drafts else (timing.drafting or 0) + timing.planning
-                self.costs.observe_pass(rows, shape, timing.verifying + before)
-        if len(rounds) > 1:
-            tokens = sum(len(played.tokens) for played in rounds)
-            self._company.observe(tokens, self.costs.round(rows, shape, drafts), shape)
-        for played in rounds:
-            if played.plan.outlook.scheduled:
-                self._learn(played, shape)
+        shape, rows = shape_of(offers), sum(1 + outcome.decision.verified for outcome in outcomes)
+        drafts = _drafts(offers)
+        if drafts and timing.proposing is not None:
+            self.costs.observe_draft(shape.length, drafts, timing.proposing)
+        if drafts and timing.verifying is not None:
+            self.costs.observe_pass(rows, shape, timing.verifying)
+        elif timing.proposing is not None and timing.verifying is not None:
+            self.costs.observe_pass(rows, shape, timing.proposing + timing.verifying)
+        for outcome in outcomes:
+            if outcome.offer.scheduled:
+                self._learn(outcome, shape)
 
-    def _learn(self, played: Round, shape: PassShape) -> None:
-        outlook, guesses, known = played.plan.outlook, played.guesses, played.plan.outlook.experience
-        if guesses is not played.plan.guesses:
-            guesses = self._with_copy(outlook, guesses, played.copy)
-        # A copy that was passed over is still judged by what the target wrote.
-        if played.copy.tokens and self.tuning.calibrate:
-            outcomes = played.copy.outcomes(played.tokens)
-            for calibration in (known.calibrations["copy"], outlook.copy_calibration):
-                calibration.learn(played.copy, outcomes)
-        if guesses.source not in ("tree", "chain") or not guesses.tokens:
-            outlook.pacing.undrafted(len(played.tokens))
-            outlook.survival = outlook.survival + _HOPE * np.maximum(HOPED_SURVIVAL - outlook.survival, 0)
+    def _learn(self, outcome: Outcome, shape: PassShape) -> None:
+        offer, decision, tokens = outcome
+        speculation, proposal = offer.speculation, offer.proposal
+        # A lookup that was passed over is still judged by what the target wrote.
+        speculation.calibration.learn(offer.free, tokens)
+        if not _drafts([offer]):
+            speculation.backoff.undrafted(len(tokens))
+            recovered = map(max, speculation.survival, PRIOR_SURVIVAL)
+            speculation.survival = _towards(speculation.survival, list(recovered), _RECOVERY)
             return
-        if self.tuning.calibrate:
-            known.calibrations[guesses.source].learn(guesses, guesses.outcomes(played.tokens))
-        survival = known.calibrations[guesses.source].survival(guesses)
-        likeliest = np.array((sorted(survival, reverse=True) + [0.0] * MAX_TREE)[:MAX_TREE])
-        outlook.survival = outlook.survival + _FOLLOWING * (likeliest - outlook.survival)
-        known.survival += _FOLLOWING / 4 * (likeliest - known.survival)
-        if shape.segments == 1:
-            promising = guesses.tokens[0] == played.tokens[0]
-            outlook.pacing.drafted(len(played.tokens), self.costs.round(played.plan.rows, shape, 1), promising)
-            if not self.tuning.pause:
-                outlook.pacing.pause = 0
-            known.pacing = outlook.pacing
-            if guesses.source == "tree" and self.tuning.unread and outlook.may_branch and not outlook.must_read:
-                self._weigh_not_reading(outlook, guesses, survival, PassShape(shape.length))
+        speculation.calibration.learn(proposal, tokens)
+        speculation.survival = _towards(speculation.survival, list(accumulate(decision.chances, mul)), _FOLLOWING)
+        if shape.sequences == 1:
+            cost = self.costs.round(1 + decision.verified, shape, drafts=1)
+            speculation.backoff.drafted(len(tokens), cost, promising=proposal.tokens[0] == tokens[0])
+            if self.costs.plain_step_is_stale:
+                speculation.backoff.rest()
 
-    def _weigh_not_reading(self, outlook: Outlook, tree: Guesses, survival: list[float], shape: PassShape) -> None:
-        """Compare the best plan for this tree with each length of the chain that needs no reading."""
-        _, surplus = self._select([(tree, survival)], 1, shape, 1)
-        chain = np.zeros(outlook.block_size)
-        path = tree.first_choices()[: len(chain)]
-        chain[: len(path)] = [survival[guess] for guess in path]
-        rows = np.arange(2, len(chain) + 2)
-        loss = surplus - (1 + np.cumsum(chain) - self._rate * self.costs.passes(rows, shape))
-        last = loss + _FIRST_DOUBT if outlook.loss_unread is None else outlook.loss_unread
-        outlook.loss_unread = last + _FOLLOWING * (loss - last)
+
+def _towards(old: list[float], new: list[float], share: float) -> list[float]:
+    return [own + share * (other - own) for own, other in zip_longest(old, new[: len(old)], fillvalue=0.0)]

@@ -1,6 +1,7 @@
 """Which tokens may come next: under a grammar, and while a cut token is being healed."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, Protocol
 
 import numpy as np
@@ -49,7 +50,7 @@ class _Cursor:
 
 
 class GrammarState:
-    """The grammar after some path of tokens. What it works out is kept, for the tree and the masks to share."""
+    """The grammar after some path of tokens. What it works out is kept, for the proposal and the masks to share."""
 
     def __init__(self, cursor: _Cursor, parent: "GrammarState | None" = None, token: int = 0) -> None:
         self._cursor, self.parent, self.token = cursor, parent, token
@@ -135,29 +136,33 @@ class Guide:
     def healing(self) -> bool:
         return bool(self._unspelled)
 
+    def check(self, tokens: Sequence[int]) -> None:
+        """Raises if the grammar cannot vouch for these tokens, which the target has chosen."""
+        if not self.state:
+            return
+        for state, token in zip(self._states(tokens[:-1]), tokens, strict=True):
+            # A matcher that has failed allows only the end of the turn, which would pass for a clean stop.
+            if not (state and state.allows(token)) or self._matcher.is_error():
+                cause = " ".join(self._matcher.get_error().split())[:200] or "no token fits"
+                raise InputError(f"Its grammar could not be followed ({cause}). Simplify the schema or grammar.")
+
     def follow(self, token: int) -> None:
-        """Raises if the grammar could not vouch for this token, which the target has chosen."""
         if self._unspelled:
             self._unspelled = self._unspelled[len(self._spellings.tokens[token]) :]
             self._usual = self._usual[1:] if self._usual[:1] == [token] else []
         if self.state:
-            # A matcher that has failed allows only the end of the turn, which would pass for a clean stop.
-            if not self.state.allows(token) or self._matcher.is_error():
-                cause = " ".join(self._matcher.get_error().split())[:200] or "no token fits"
-                raise InputError(f"Its grammar could not be followed ({cause}). Simplify the schema or grammar.")
             self.state = self.state.leave(token)
 
-    def masks(self, parents: Sequence[int], guessed: Sequence[int]) -> np.ndarray | None:
-        """[rows, bytes]: each row's mask, from the state after its own path. No path leads past a forbidden guess."""
+    def masks(self, drafted: Sequence[int]) -> np.ndarray | None:
+        """[1 + drafted, bytes]. The rows after a forbidden token are never reached, so any mask will do for them."""
         if self._unspelled:
             return self._healing_mask()[None]
         if not self.state:
             return None
-        states: list[GrammarState | None] = [self.state]
-        for parent, token in zip(parents[1:], guessed, strict=True):
-            before = states[parent]
-            states.append(before and before.after(token))
-        return np.stack([(state or self.state).mask for state in states])
+        return np.stack([(state or self.state).mask for state in self._states(drafted)])
+
+    def _states(self, tokens: Sequence[int]) -> list[GrammarState | None]:
+        return list(accumulate(tokens, lambda state, token: state and state.after(token), initial=self.state))
 
     def _healing_mask(self) -> np.ndarray:
         spellings, allowed = self._spellings, np.zeros(-(-self._spellings.size // 32) * 32, bool)

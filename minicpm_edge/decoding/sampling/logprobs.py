@@ -10,9 +10,9 @@ from minicpm_edge.kernels.mlx_ops.largest import largest
 Odds = tuple[float, list[tuple[int, float]]]
 
 
-def read_logprobs(logits: mx.array, rows: Sequence[int], tokens: Sequence[int], alternatives: int) -> list[Odds]:
+def read_logprobs(logits: mx.array, tokens: Sequence[int], alternatives: int) -> list[Odds]:
     """For each token: its log probability, and the likeliest tokens with theirs."""
-    chosen = logits[mx.array(list(rows))].astype(mx.float32)
+    chosen = logits[: len(tokens)].astype(mx.float32)
     logprobs = chosen - mx.logsumexp(chosen, axis=-1, keepdims=True)
     own = mx.take_along_axis(logprobs, mx.array(list(tokens))[:, None], axis=1)[:, 0]
     arrays = [own, *largest(logprobs, max(1, min(alternatives, logits.shape[1])))]

@@ -3,26 +3,23 @@
 from collections.abc import Mapping, Sequence
 
 import mlx.core as mx
+import numpy as np
 
-from minicpm_edge.kernels.mlx_ops.attention import ancestry
 from minicpm_edge.options import Sampling
 
 
-def penalized(
-    logits: mx.array, settings: Sampling, uses: Mapping[int, int], tokens: mx.array | None, parents: Sequence[int]
-) -> mx.array:
-    """Each row also counts the guesses on its own path, as if they were committed. `tokens` are the rows' own."""
+def penalized(logits: mx.array, settings: Sampling, uses: Mapping[int, int], drafted: Sequence[int]) -> mx.array:
+    """Each row also counts the draft tokens before it, as if they were committed."""
     penalty = settings.repetition_penalty
     if not uses or (penalty == 1 and not settings.presence_penalty and not settings.frequency_penalty):
         return logits
-    ids, counts = mx.array(list(uses), mx.uint32), mx.array(list(uses.values()), mx.float32)[None]
-    if tokens is not None and len(parents) > 1:
-        # An id may be listed twice, and then gets the same value twice.
-        guessed = tokens[1:]
-        counts = mx.concatenate([counts, counts @ (ids[:, None] == guessed).astype(mx.float32)], axis=1)
-        ids = mx.concatenate([ids, guessed.astype(mx.uint32)])
-        on_path = mx.array([path[1:] for path in ancestry(parents)], mx.float32)
-        counts = counts + on_path @ (guessed[:, None] == ids).astype(mx.float32)
+    used = dict.fromkeys(drafted, 0) | dict(uses)
+    each_row = np.tile(np.array(list(used.values()), np.float32), (1 + len(drafted), 1))
+    # The draft tokens come first among the columns.
+    columns = dict(zip(used, range(len(drafted)), strict=False))
+    for row, token in enumerate(drafted, start=1):
+        each_row[row:, columns[token]] += 1
+    ids, counts = mx.array(list(used), mx.uint32), mx.array(each_row)
     logits, places = logits.astype(mx.float32), mx.broadcast_to(ids, counts.shape)
     before = mx.take_along_axis(logits, places, axis=1)
     lowered = mx.where(before > 0, before / penalty, before * penalty)

@@ -1,16 +1,18 @@
 """Rejection sampling: accept a drafted token with chance min(1, p/q), or else draw from what is left."""
 
+from collections.abc import Sequence
+
 import mlx.core as mx
 
 from minicpm_edge.decoding.sampling.noise import random_key
-from minicpm_edge.decoding.sampling.sampler import GuessRows, Sampler
+from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.interface import Choice
 from minicpm_edge.kernels.mlx_ops.sampling import above_min_p, scores_of
 
 
-def filtered_probabilities(sampler: Sampler, logits: mx.array, block: GuessRows | None) -> mx.array:
+def filtered_probabilities(sampler: Sampler, logits: mx.array, drafted: Sequence[int] = ()) -> mx.array:
     """[rows, vocab]. This rule needs the whole nucleus, so it sorts."""
-    scores = scores_of(sampler.penalized(logits, block), sampler.settings)
+    scores = scores_of(sampler.processed(logits, drafted), sampler.settings)
     kept = above_min_p(scores, sampler.settings.min_p)
     if sampler.settings.top_p < 1:
         descending = -mx.sort(-scores, axis=-1)
@@ -20,11 +22,13 @@ def filtered_probabilities(sampler: Sampler, logits: mx.array, block: GuessRows 
     return mx.softmax(kept, axis=-1)
 
 
-def accept_or_redraw(sampler: Sampler, logits: mx.array, position: int, block: GuessRows) -> Choice:
-    """Each row's token: the drafted one where it is accepted, so that a verdict reads as under coupling."""
-    assert block.draft_probabilities is not None
-    p, q = filtered_probabilities(sampler, logits, block), block.draft_probabilities
-    drafted = block.tokens[1:, None]
+def accept_or_redraw(sampler: Sampler, logits: mx.array, position: int, tokens: Sequence[int], q: mx.array) -> Choice:
+    """p is the target's distribution and q the draft's.
+
+    Each row's token is the drafted one where it is accepted, so that a verdict reads as under coupling.
+    """
+    p, q = filtered_probabilities(sampler, logits, tokens), q[: len(tokens)]
+    drafted = mx.array(list(tokens), mx.uint32)[:, None]
     chance = mx.random.uniform(shape=drafted.shape, key=random_key(sampler.seed, "accept", position))
     accepted = chance * mx.take_along_axis(q, drafted, axis=1) < mx.take_along_axis(p[:-1], drafted, axis=1)
     # The trace of p stands in where rounding leaves nothing over.

@@ -36,11 +36,8 @@ class _Layer(NamedTuple):
 
 class _Pass:
     def __init__(self, native: ModuleType, heads: Heads, segments: Sequence[Segment], causal: bool) -> None:
-        if any(parent != row - 1 for segment in segments for row, parent in enumerate(segment.parents)):
-            raise ValueError("The CPU kernels take chains, and no trees.")
         self._native = native.begin_pass(*heads, [(s.first, s.start, s.rows, s.wanted) for s in segments], causal)
         self._caches = [segment.cache.buffers for segment in segments]
-        self.written: list[list[mx.array]] = [[] for _ in segments]
 
     def layer(self, index: int, layer: _Layer, x: mx.array, thinned: bool = False) -> mx.array:
         outputs: list[mx.array] = self._native.layer(layer.native, x, self._buffers(index), thinned)
@@ -63,7 +60,7 @@ class _Pass:
 
 
 class CpuKernels:
-    as_float32 = takes_trees = False
+    as_float32 = False
     # Rescoring its candidates from the tiles of the true head costs as much as it saves.
     uses_rough_head = False
 

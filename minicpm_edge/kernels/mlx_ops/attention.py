@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from minicpm_edge.kernels.interface import Segment
 
-# The vector kernel takes this many rows with any mask and any number of keys.
+# The vector kernel takes this many rows with any number of keys.
 VECTOR_ROWS = 4
 # The split kernel takes this many with no array mask, given enough keys.
 SPLIT_ROWS, SPLIT_KEYS = 8, 128
@@ -28,7 +28,7 @@ def join_rows(pieces: list[mx.array]) -> mx.array:
 
 
 def piece_rows(rows: int, keys: int) -> int:
-    """The most rows that one call should have, where no array mask is needed."""
+    """The most rows that one call should have."""
     if rows <= SPLIT_ROWS:
         return rows if keys >= SPLIT_KEYS else VECTOR_ROWS
     return SPLIT_ROWS if rows <= 2 * SPLIT_ROWS and keys >= LONG_CONTEXT else rows
@@ -40,25 +40,11 @@ def attend_to_all(queries: mx.array, keys: mx.array, values: mx.array) -> mx.arr
     return join_rows([attend(piece, keys, values, None) for piece in split_rows(queries, [*range(size, rows, size)])])
 
 
-def ancestry(parents: Sequence[int]) -> list[list[bool]]:
-    """[rows, rows]: whether the second row is on the first one's path, itself included."""
-    on_path: list[list[bool]] = []
-    for row, parent in enumerate(parents):
-        on_path.append(on_path[parent].copy() if row else [False] * len(parents))
-        on_path[row][row] = True
-    return on_path
-
-
-def is_chain(parents: Sequence[int]) -> bool:
-    return all(parent == row - 1 for row, parent in enumerate(parents))
-
-
-class ChainLayout:
-    """Rows that follow one another."""
+class CausalAttention:
+    """Of one segment's rows, each to the cache and the rows before it."""
 
     def __init__(self, segment: Segment) -> None:
         self._cache, rows = segment.cache, segment.rows
-        self.positions = range(segment.start, segment.start + rows)
         size = piece_rows(rows, segment.start + rows)
         self._cuts = list(range(size, rows, size))
         self._pieces = [
@@ -75,25 +61,8 @@ class ChainLayout:
         return join_rows([attend(piece, *self._cache.read(layer, 0, end), mask) for piece, (end, mask) in pieces])
 
 
-class TreeLayout:
-    """Rows that each see the cache and their own ancestors. A parent comes before its children."""
-
-    def __init__(self, segment: Segment) -> None:
-        self._cache, self._end = segment.cache, segment.start + segment.rows
-        on_path = ancestry(segment.parents)
-        self.positions = [segment.start - 1 + path.count(True) for path in on_path]
-        self._cuts = list(range(VECTOR_ROWS, segment.rows, VECTOR_ROWS))
-        mask = mx.concatenate([mx.ones((segment.rows, segment.start), mx.bool_), mx.array(on_path)], axis=1)
-        self._masks = mx.split(mask, self._cuts)
-
-    def attend(self, layer: int, queries: mx.array) -> mx.array:
-        keys, values = self._cache.read(layer, 0, self._end)
-        pieces = zip(split_rows(queries, self._cuts), self._masks, strict=True)
-        return join_rows([attend(piece, keys, values, mask) for piece, mask in pieces])
-
-
 def positions_of(segments: Sequence[Segment]) -> mx.array:
-    """For RoPE, where no segment is a tree: the first position of a lone one, or else one for each row."""
+    """For RoPE: the first position of a lone one, or else one for each row."""
     if len(segments) == 1:
         return mx.array(segments[0].start)
     return mx.array([segment.start + row for segment in segments for row in range(segment.rows)])

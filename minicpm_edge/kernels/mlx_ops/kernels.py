@@ -29,8 +29,6 @@ class _SideBySide(NamedTuple):
 
 
 class MlxKernels:
-    takes_trees = True
-
     def __init__(self, as_float32: bool = False, steady: bool = False) -> None:
         """`steady` kernels follow no timings, so that 16-bit rounding repeats from run to run."""
         self.name = "MLX in float32" if as_float32 else "MLX"

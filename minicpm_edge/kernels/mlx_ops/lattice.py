@@ -34,5 +34,5 @@ def lattice(
     previous = heads.markov_w1.rows(mx.concatenate(before)).astype(mx.float32)
     previous = mx.pad(previous, [(0, 0), (0, 1), (0, 0)])  # [rows, candidates + 1, rank]
     scores = mx.addmm(base[:, None], previous, heads.markov_w2.rows(candidates).astype(mx.float32).swapaxes(1, 2))
-    # No softmax: a tree reads about ten of these rows, and there are nearly 2,000.
+    # No softmax: the host reads seven of these rows, and there are nearly 2,000.
     return candidates, scores - scores.max(-1, keepdims=True), previous

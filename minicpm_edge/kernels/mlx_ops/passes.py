@@ -7,11 +7,9 @@ import mlx.core as mx
 
 from minicpm_edge.kernels.interface import Heads, Segment, wanted_rows
 from minicpm_edge.kernels.mlx_ops.attention import (
-    ChainLayout,
-    TreeLayout,
+    CausalAttention,
     attend,
     attend_to_all,
-    is_chain,
     join_rows,
     positions_of,
     split_rows,
@@ -30,15 +28,10 @@ def _cuts(segments: Sequence[Segment]) -> list[int]:
 class CausalPass:
     def __init__(self, segments: Sequence[Segment], wide: WideProducts) -> None:
         self._segments, self._wide, self._cuts = segments, wide, _cuts(segments)
-        self._layouts = [ChainLayout(s) if is_chain(s.parents) else TreeLayout(s) for s in segments]
-        if any(isinstance(layout, TreeLayout) for layout in self._layouts):
-            self._positions = mx.array([position for layout in self._layouts for position in layout.positions])
-        else:
-            self._positions = positions_of(segments)
+        self._attentions, self._positions = [CausalAttention(s) for s in segments], positions_of(segments)
         self._unpacks = False
         # A pass in flight keeps the GPU busy anyway, and still holds the caches, which an early write would copy.
         self._start_after = () if segments[0].runs_ahead else _START_AFTER_LAYERS
-        self.written: list[list[mx.array]] = [[] for _ in segments]
 
     def layer(self, index: int, layer: Layer, x: mx.array, thinned: bool = False) -> mx.array:
         if index == 0:
@@ -47,14 +40,10 @@ class CausalPass:
             layer = layer.unpacked()
         parts = [split_rows(whole, self._cuts) for whole in layer.before_attention(x, self._positions)]
         attended = []
-        for segment, layout, new, queries, keys, values in zip(
-            self._segments, self._layouts, self.written, *parts, strict=True
-        ):
+        for segment, attention, queries, keys, values in zip(self._segments, self._attentions, *parts, strict=True):
             segment.cache.write(index, segment.start, keys, values)
-            if isinstance(layout, TreeLayout):
-                new += [keys, values]
             if not thinned or segment.wanted == segment.rows:
-                attended.append(layout.attend(index, queries))
+                attended.append(attention.attend(index, queries))
             elif segment.wanted:
                 seen = segment.cache.read(index, 0, segment.start + segment.rows)
                 attended.append(attend(queries[:, :, -segment.wanted :], seen[0], seen[1], "causal"))
@@ -69,7 +58,6 @@ class CausalPass:
 class BlockPass:
     def __init__(self, segments: Sequence[Segment]) -> None:
         self._segments, self._cuts, self._positions = segments, _cuts(segments), positions_of(segments)
-        self.written: list[list[mx.array]] = []
 
     def layer(self, index: int, layer: Layer, x: mx.array, thinned: bool = False) -> mx.array:
         parts = [split_rows(whole, self._cuts) for whole in layer.before_attention(x, self._positions)]

@@ -40,7 +40,7 @@ def _yield(result: Result) -> Table:
         "prompts",
         "tokens a round",
         "rows verified",
-        "copy rounds",
+        "lookup rounds",
         "plain rounds",
         "tokens a round, fixed",
     ]
@@ -71,7 +71,7 @@ def _calibration(result: Result) -> Table:
             ]:
                 said, right = zip(*within, strict=True)
                 rows.append([sampling, f"{mean(said):.2f}", f"{mean(right):.2f}", str(len(within))])
-    return Table("The confidence head, before calibration", ["sampling", "it said", "it was right", "guesses"], rows)
+    return Table("The draft's confidence", ["sampling", "expected", "right", "tokens"], rows)
 
 
 def _pass_costs(result: Result) -> Table:

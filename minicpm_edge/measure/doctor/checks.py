@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from minicpm_edge.kernels.choice import FALLBACK
 from minicpm_edge.kernels.interface import Segment
-from minicpm_edge.kernels.mlx_ops.attention import ChainLayout
+from minicpm_edge.kernels.mlx_ops.attention import CausalAttention
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
 from minicpm_edge.measure.arms import EngineArm, Task
 from minicpm_edge.measure.baseline import load_baseline, logits_by_layer
@@ -46,7 +46,7 @@ def _against_mlx_lm(session: Session, tokens: list[int], batcher: Batcher) -> Fi
 def _attention_error(cache: KVCache, queries: mx.array, length: int) -> float:
     """Of the fused kernel on the last rows of a context, from plain float32, as a share of the result's size."""
     rows, size = queries.shape[2:]
-    fused = ChainLayout(Segment(cache, length - rows, rows)).attend(0, queries)
+    fused = CausalAttention(Segment(cache, length - rows, rows)).attend(0, queries)
     group = queries.shape[1] // cache.buffers[0].shape[1]
     keys, values = (mx.repeat(part.astype(mx.float32), group, axis=1) for part in cache.read(0, 0, length))
     seen = mx.arange(length) <= mx.arange(length - rows, length)[:, None]

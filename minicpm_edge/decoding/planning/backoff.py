@@ -1,6 +1,9 @@
-"""Whether drafting pays at present, and how long to rest it when it does not. Time is in plain steps."""
+"""Pauses the draft of a lone sequence while it costs more than it yields. Time is in plain steps.
 
-# Drafting may lose this much before its first pause, and can save up no more than the cap.
+A drafted round earns credit by its tokens and spends it by its cost, so credit is the lead over plain decoding.
+"""
+
+# The credit at the start, after a long pause, and at most.
 _FIRST_CREDIT, _PROBE_CREDIT, _CREDIT_CAP = 3.0, 0.1, 8.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 3, 64
 # A draft that has lost this much over its whole life is not merely in a bad stretch, and may rest for longer.
@@ -10,7 +13,7 @@ _PROBE_SHARE = 0.01
 _MEMORY = 10
 
 
-class Pacing:
+class Backoff:
     def __init__(self) -> None:
         self.pause = 0  # tokens left to write without the draft
         self._credit = _FIRST_CREDIT
@@ -19,7 +22,7 @@ class Pacing:
 
     @property
     def rate(self) -> float:
-        """The tokens that a step's worth of time yields without copies: the price of time."""
+        """The tokens that a step's worth of time has been yielding."""
         return 1.0 if self.pause else max(1.0, self._tokens / self._cost)
 
     def begin_reply(self) -> None:
@@ -35,7 +38,7 @@ class Pacing:
         self.pause = max(0, self.pause - tokens)
 
     def drafted(self, tokens: int, cost: float, promising: bool) -> None:
-        """A promising round's best guess was right, verified or not. It pauses only a hopeless draft."""
+        """`promising`: its first token was right, verified or not. That excuses all but a hopeless draft."""
         self._rounds += 1
         self._saved += tokens - cost
         weight = 1 / min(self._rounds + 1, _MEMORY)

@@ -7,9 +7,6 @@ import time
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
-
-from bench.idle_clock import IdleClock
 
 
 class Peer:
@@ -86,12 +83,6 @@ class Peer:
             "decode_seconds": moments[-1] - first if moments else 0.0,
         }
 
-    def idle(self, task: dict[str, Any]) -> Any:
-        clock, marks = IdleClock(), list[list[float]]()
-        with clock.installed():
-            self.generate(task, clock.by_round(marks))
-        return np.diff(marks, axis=0).tolist()
-
 
 def main() -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
@@ -100,7 +91,7 @@ def main() -> None:
         peer.tune_for_gpu()
     for line in sys.stdin:
         task = json.loads(line)
-        print(json.dumps(peer.idle(task) if task.get("idle") else peer.time(task)), file=answers, flush=True)
+        print(json.dumps(peer.time(task)), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,25 +1,26 @@
-"""Guesses from text that is already there: what followed the last time that these tokens appeared."""
+"""Prompt lookup: propose what followed the last time that the newest tokens appeared."""
 
+import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
+from minicpm_edge.decoding.proposal import MAX_PROPOSAL, NOTHING, Proposal
 
-from minicpm_edge.decoding.planning.calibration import blank_evidence, column
-from minicpm_edge.decoding.planning.guesses import NOTHING, Guesses, chain_parents
-
-MAX_COPY = 31
 _LONGEST_MATCH = 64
 # The long key finds the right place among many that end alike; the short one finds any.
 _KEY_LENGTHS, _SHORT_KEYS = (8, 3), (2, 1)
-# After an edit to a copied run of at least this length, the copy is looked for this near, and for this long.
+# When the text leaves a match of at least this length, as at an edit, it may rejoin it this near, and this soon.
 _WORTH_REJOINING, _NEAR, _PATIENCE = 6, 12, 12
 _RECENT_TOKENS = 16384
 _BETWEEN = chr(sys.maxunicode)
-_CONSTANT, _LOG_RUN, _REJOINS = (column("copy", name) for name in ("constant", "log_run", "rejoins_after_edit"))
 
 
-def _spelled(tokens: Iterable[int]) -> str:
+def _confidence(matched: int, rejoins: bool) -> float:
+    """The longer the match, the likelier that it goes on."""
+    return (2.9 if rejoins else 1.4) + 1.3 * math.log(min(matched, _LONGEST_MATCH) / 8)
+
+
+def _as_string(tokens: Iterable[int]) -> str:
     """A character for each token, so that the string search of the standard library is the index."""
     return "".join(map(chr, tokens))
 
@@ -28,22 +29,19 @@ class RecentReplies:
     """An agent repeats itself from one request to the next."""
 
     def __init__(self) -> None:
-        self.spelled = ""
+        self.text = ""
 
     def add(self, tokens: Sequence[int]) -> None:
-        self.spelled = (self.spelled + _spelled(tokens) + _BETWEEN)[-_RECENT_TOKENS:]
+        self.text = (self.text + _as_string(tokens) + _BETWEEN)[-_RECENT_TOKENS:]
 
 
-class CopyIndex:
+class PromptLookup:
     def __init__(self, tokens: Iterable[int], recent: RecentReplies | None = None) -> None:
-        self._text = (recent.spelled if recent else "") + _spelled(tokens)
+        self._text = (recent.text if recent else "") + _as_string(tokens)
         self._followed: tuple[int, int] | None = None  # the last long match: where its source ended, and where it did
 
     def extend(self, new: Iterable[int]) -> None:
-        self._text += _spelled(new)
-
-    def shorten(self, count: int) -> None:
-        self._text, self._followed = self._text[: len(self._text) - count], None
+        self._text += _as_string(new)
 
     def latest(self, count: int) -> Iterator[int]:
         return map(ord, self._text[: -count - 1 : -1].partition(_BETWEEN)[0])
@@ -70,8 +68,8 @@ class CopyIndex:
                 return found + length
         return None
 
-    def guess(self, any_match: bool = False) -> Guesses:
-        text, lengths = self._text, _KEY_LENGTHS + _SHORT_KEYS * any_match
+    def propose(self, any_match: bool = False) -> Proposal:
+        text, lengths = self._text, _KEY_LENGTHS + _SHORT_KEYS if any_match else _KEY_LENGTHS
         places = (found + n for n in lengths if (found := text.rfind(text[-n:], 0, len(text) - 1)) >= 0)
         source, rejoined = next(places, None), self._rejoined()
         if rejoined and (source is None or self._matched(source) < max(self._matched(rejoined) + 1, _WORTH_REJOINING)):
@@ -82,9 +80,7 @@ class CopyIndex:
         rejoins = source == rejoined and self._followed is not None and self._followed[1] < len(text)
         if matched >= _WORTH_REJOINING:
             self._followed = source, len(text)
-        # A copy that reaches the present goes round again, as the text that it predicts would.
-        ahead = (text[source : source + MAX_COPY] * MAX_COPY)[:MAX_COPY].partition(_BETWEEN)[0]
-        evidence = blank_evidence("copy", len(ahead))
-        evidence[:, _CONSTANT], evidence[:, _REJOINS] = 1, rejoins
-        evidence[:, _LOG_RUN] = np.log(np.minimum(matched + np.arange(len(ahead)), _LONGEST_MATCH) / 8)
-        return Guesses("copy", list(map(ord, ahead)), chain_parents(len(ahead)), evidence) if ahead else NOTHING
+        # A match that reaches the present goes round again, as the text that it predicts would.
+        ahead = (text[source : source + MAX_PROPOSAL] * MAX_PROPOSAL)[:MAX_PROPOSAL].partition(_BETWEEN)[0]
+        confidences = [_confidence(matched + index, rejoins) for index in range(len(ahead))]
+        return Proposal("lookup", list(map(ord, ahead)), confidences) if ahead else NOTHING

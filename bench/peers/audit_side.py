@@ -1,11 +1,11 @@
-"""Runs in mlx-dspark's environment, and prints the counts of one of its rounds for `bench.audit`."""
+"""Runs in mlx-dspark's environment, and prints the counts of one of its rounds for the audit."""
 
 import json
 import sys
 from dataclasses import asdict
 
 from bench.graph import Loop, Script
-from bench.peer_side import Peer
+from bench.peers.side import Peer
 
 
 def main() -> None:

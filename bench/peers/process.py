@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from bench.release import ROOT
 from minicpm_edge import Error
 from minicpm_edge.cli.console import say
-from minicpm_edge.measure.arms import Arm, Task, Timing
+from minicpm_edge.measure.arms import Arm, Timing
 from minicpm_edge.measure.machine import describe_machine
 
 PEER_VERSION = "0.20.3"
+ROOT = Path(__file__).parents[2]
 
 
 def peer_python(version: str) -> Path:
@@ -40,13 +40,13 @@ def peer_python(version: str) -> Path:
 
 
 class PeerProcess:
-    """Speaks JSON lines with `bench.peer_side`."""
+    """Speaks JSON lines with `bench.peers.side`."""
 
     def __init__(self, version: str, target: Path, draft: Path, precision: str) -> None:
         command = [
             str(peer_python(version)),
             "-m",
-            "bench.peer_side",
+            "bench.peers.side",
             str(target.resolve()),
             str(draft.resolve()),
             precision,
@@ -64,11 +64,6 @@ class PeerProcess:
         """`cap` is the number of tokens that it drafts, or "auto" for its own controller."""
         return lambda task: Timing(
             **self._ask({**vars(task), "sampling": vars(task.sampling), "cap": cap, "copies": True})
-        )
-
-    def idle(self, task: Task) -> list[list[float]]:
-        return list(
-            self._ask({**vars(task), "sampling": vars(task.sampling), "cap": "7", "copies": False, "idle": True})
         )
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""python -m bench.peers: us, mlx-dspark and mlx-lm on the same pair, prompts and precision, in alternating order."""
+"""Us, mlx-dspark and mlx-lm on the same pair, prompts and precision, in alternating order."""
 
 import tempfile
 from contextlib import closing
@@ -22,11 +22,10 @@ from bench.common import (
     sampling_flag,
     warm_up,
 )
-from bench.peer_process import PEER_VERSION, PeerProcess
+from bench.peers.process import PEER_VERSION, PeerProcess
 from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.cli.commands.convert import Display
-from minicpm_edge.cli.console import run_command
 from minicpm_edge.conversion.draft import convert_draft
 from minicpm_edge.conversion.job import Job
 from minicpm_edge.conversion.origins import find
@@ -78,7 +77,7 @@ def _table(name: str, timings: Timings) -> Table:
 @click.option("--cap", "caps", type=click.Choice(_CAPS), multiple=True, default=_CAPS, help="Peer settings to try.")
 @click.option("--peer-version", default=PEER_VERSION, show_default=True)
 @out_flag
-def main(
+def peers(
     model: str,
     draft: str,
     precision: str | None,
@@ -116,7 +115,3 @@ def main(
                 tables.append(_table(name, timings))
                 samples[name] = {"pilot": brief(pilot), "run": brief(timings)}
     publish("peers", tables, out, samples)
-
-
-if __name__ == "__main__":
-    run_command(main, "python -m bench.peers")

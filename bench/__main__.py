@@ -1,0 +1,23 @@
+"""python -m bench"""
+
+import click
+
+from bench.audit import audit
+from bench.conversion import conversion
+from bench.cpu.race import race
+from bench.demo import demo
+from bench.peers.compare import peers
+from bench.scripts import scripts
+from bench.serving import serving
+from bench.simulation.record import record
+from bench.simulation.replay import replay
+from minicpm_edge.cli.console import run_command
+
+
+@click.group(commands=[audit, conversion, demo, peers, race, record, replay, scripts, serving])
+def main() -> None:
+    """The measurements behind docs/results.md. Run them with nothing else running."""
+
+
+if __name__ == "__main__":
+    run_command(main, "python -m bench")

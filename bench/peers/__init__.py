@@ -1,0 +1,1 @@
+"""mlx-dspark, in an environment and a process of its own."""

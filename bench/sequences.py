@@ -1,0 +1,25 @@
+"""A sequence outside any request, for asking things of the models and the scheduler directly."""
+
+from minicpm_edge.decoding.context import Context
+from minicpm_edge.decoding.planning.values import Outcome, Speculation
+from minicpm_edge.decoding.sampling.sampler import Sampler
+from minicpm_edge.decoding.sequence import Sequence, Verdict
+
+
+class EndlessWriter:
+    @property
+    def tokens_left(self) -> int:
+        return 10_000
+
+    def write(self, verdict: Verdict) -> int:
+        return len(verdict.tokens)
+
+    def steer(self, sampler: Sampler) -> None:
+        pass
+
+    def record(self, outcome: Outcome, seconds: float) -> None:
+        pass
+
+
+def decoding_from(context: Context, anchor: int, sampler: Sampler, scheduled: bool = True) -> Sequence:
+    return Sequence(context, [anchor], sampler, EndlessWriter(), Speculation(), scheduled, has_written=True)
