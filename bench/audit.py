@@ -16,6 +16,7 @@ from bench.sequences import decoding_from
 from bench.simulation.policies import FixedLength
 from bench.synthetic import draft_values, target_values, write_hollow_model
 from minicpm_edge import Error
+from minicpm_edge.benchmark.tables import Table
 from minicpm_edge.checkpoint.pair import Pair, fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.cli.console import progress_bar
@@ -23,7 +24,6 @@ from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.passes import read_alone
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
-from minicpm_edge.measure.benchmark.tables import Table
 from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.scheduler import Scheduler
 

@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 import click
 
 from minicpm_edge.api.engine import open_session
+from minicpm_edge.benchmark.arms import Arm, Task, Timing, in_turn
+from minicpm_edge.benchmark.machine import describe_machine
+from minicpm_edge.benchmark.prompt_files import read_prompts
+from minicpm_edge.benchmark.statistics import estimate
+from minicpm_edge.benchmark.tables import Table
+from minicpm_edge.benchmark.workloads import WARM_UP, Prompt, built_in
 from minicpm_edge.cli.console import LoadDisplay, progress_bar
-from minicpm_edge.measure.arms import Arm, Task, Timing, in_turn
-from minicpm_edge.measure.benchmark.statistics import estimate
-from minicpm_edge.measure.benchmark.tables import Table
-from minicpm_edge.measure.machine import describe_machine
-from minicpm_edge.measure.prompt_files import read_prompts
-from minicpm_edge.measure.workloads import WARM_UP, Prompt, built_in
+from minicpm_edge.files.saving import write_atomically
 from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.session import Session
-from minicpm_edge.saving import write_atomically
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Timings = dict[str, list[Timing]]

@@ -13,8 +13,8 @@ import click
 from bench.common import out_flag, publish
 from bench.synthetic import draft_values, target_values, write_model
 from minicpm_edge import Error
-from minicpm_edge.files import human_size
-from minicpm_edge.measure.benchmark.tables import Table
+from minicpm_edge.benchmark.tables import Table
+from minicpm_edge.files.sizes import human_size
 
 
 def _convert(kind: str, config: dict[str, object], scratch: Path) -> list[str]:

@@ -4,11 +4,11 @@ import click
 
 from bench.common import alternate, load_session, overall_rate, prompt_ids
 from minicpm_edge import Engine
+from minicpm_edge.benchmark.arms import DRAFT_OFF, DRAFT_ON, EngineArm, Task
+from minicpm_edge.benchmark.together import EngineBatchArm
+from minicpm_edge.benchmark.workloads import Prompt, built_in
 from minicpm_edge.cli.render.playback import play
 from minicpm_edge.cli.render.views import open_view
-from minicpm_edge.measure.arms import DRAFT_OFF, DRAFT_ON, EngineArm, Task
-from minicpm_edge.measure.together import EngineBatchArm
-from minicpm_edge.measure.workloads import Prompt, built_in
 
 _QUESTION = "Write a Python function that checks whether a number is prime."
 _TOKENS = 96

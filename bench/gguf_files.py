@@ -110,7 +110,7 @@ def write_draft_gguf(folder: Path, target: Path, path: Path, encode: Encode) -> 
     _add_tokenizer(writer, target)
     writer.add_mask_token_id(config.mask_token_id)
     writer.add_uint32("dflash.block_size", config.block_size)
-    writer.add_array("dflash.target_layers", [layer + 1 for layer in config.target_layer_ids])  # It taps inputs.
+    writer.add_array("dflash.target_layers", [layer + 1 for layer in config.target_layer_ids])  # It aux_states inputs.
     writer.add_bool("dflash.sample_from_anchor", True)
     writer.add_bool("dflash.has_confidence_head", True)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config.num_hidden_layers)

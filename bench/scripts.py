@@ -13,9 +13,9 @@ from time import perf_counter
 import click
 
 from bench.common import load_session, out_flag, publish
-from minicpm_edge.measure.arms import in_turn
-from minicpm_edge.measure.benchmark.tables import Table
-from minicpm_edge.measure.workloads import filler
+from minicpm_edge.benchmark.arms import in_turn
+from minicpm_edge.benchmark.tables import Table
+from minicpm_edge.benchmark.workloads import filler
 
 _RUN = [sys.executable, "-m", "minicpm_edge", "run"]
 _DOCUMENT, _LINES = 2000, 32

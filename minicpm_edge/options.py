@@ -21,9 +21,8 @@ Name = str | os.PathLike[str]
 _MAX_STOPS = 1024
 # The vendor's advice for this model, whose low-bit builds loop while thinking.
 THINKING_PENALTY = 1.05
-# Each of these holds the whole answer, so one replaces another.
-HOLDING = ("schema", "regex", "choices", "grammar")
-SYSTEM_ROLES = ("system", "developer")
+# Each of these constrains the whole answer, so one replaces another.
+CONSTRAINTS = ("schema", "regex", "choices", "grammar")
 
 
 class Rule(NamedTuple):
@@ -31,7 +30,7 @@ class Rule(NamedTuple):
     holds: Callable[[Any], bool]
     plain: Callable[[Any], Any] = lambda value: value
     # As a flag: a type, a tuple of choices, `list` for a repeated string, `dict` for JSON, or None for no flag.
-    spelling: Any = None
+    flag_type: Any = None
 
     def check(self, name: str, value: Any) -> Any:
         if not self.holds(value):
@@ -52,7 +51,7 @@ def _one_of(*choices: object) -> Rule:
     return Rule(
         "one of " + ", ".join(map(str, choices)),
         lambda value: isinstance(value, str | int) and value in choices,
-        spelling=choices,
+        flag_type=choices,
     )
 
 
@@ -99,12 +98,12 @@ def _is_encoding(value: Any) -> bool:
     return True
 
 
-_SWITCH = Rule("true or false", lambda value: isinstance(value, bool), spelling=bool)
-_TEXT = Rule("a string of valid text", _is_text, spelling=str)
-_ENCODING = Rule("an encoding's name, such as utf-8, cp1252 or gbk", _is_encoding, spelling=str)
-_PATH = Rule("a string or a path", lambda value: isinstance(value, str | os.PathLike), spelling=str)
+_SWITCH = Rule("true or false", lambda value: isinstance(value, bool), flag_type=bool)
+_TEXT = Rule("a string of valid text", _is_text, flag_type=str)
+_ENCODING = Rule("an encoding's name, such as utf-8, cp1252 or gbk", _is_encoding, flag_type=str)
+_PATH = Rule("a string or a path", lambda value: isinstance(value, str | os.PathLike), flag_type=str)
 _SWITCH_OR_PATH = Rule(
-    "true, false or a folder", lambda value: isinstance(value, bool | str | os.PathLike), spelling=bool
+    "true, false or a folder", lambda value: isinstance(value, bool | str | os.PathLike), flag_type=bool
 )
 _STOPS = Rule(
     f"a string or a list of up to {_MAX_STOPS:,} strings, none of them empty or longer than that",
@@ -125,7 +124,9 @@ _BIAS = Rule(
     dict,
 )
 _SCHEMA = Rule(
-    "a JSON schema as a dict, or a type", lambda value: not isinstance(value, str | bytes | list | float), spelling=dict
+    "a JSON schema as a dict, or a type",
+    lambda value: not isinstance(value, str | bytes | list | float),
+    flag_type=dict,
 )
 _CHOICES = Rule(
     "a list of strings, none of them empty",
@@ -223,7 +224,7 @@ def _declared(options: type) -> dict[str, Option]:
     return {name: hint.__metadata__[0] for name, hint in get_type_hints(options, include_extras=True).items()}
 
 
-SAMPLING, ASKING, SOURCE, LOADING = map(_declared, (SamplingOptions, Options, SourceOptions, LoadOptions))
+SAMPLING, REQUEST, SOURCE, LOADING = map(_declared, (SamplingOptions, Options, SourceOptions, LoadOptions))
 SYSTEM = {"system": Option(_TEXT, "The system prompt: a file, or the text itself.")}
 # These belong to the commands, and the API has no use for them.
 ENCODING = {"encoding": Option(_ENCODING, "Of text files and piped text. Default: detected; UTF-8 line by line.")}
@@ -237,7 +238,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(known)}."
 
 
-def check_options(given: Mapping[str, Any], declared: Mapping[str, Option] = ASKING) -> dict[str, Any]:
+def check_options(given: Mapping[str, Any], declared: Mapping[str, Option] = REQUEST) -> dict[str, Any]:
     """The options that are set, as plain values."""
     for name, value in given.items():
         check_option_size(value, name)
@@ -246,14 +247,14 @@ def check_options(given: Mapping[str, Any], declared: Mapping[str, Option] = ASK
     return {name: declared[name].rule.check(name, value) for name, value in given.items() if value is not None}
 
 
-class Settled(SimpleNamespace):
+class ResolvedOptions(SimpleNamespace):
     """Every declared option as an attribute: its checked value, or else its default."""
 
     def __init__(self, declared: Mapping[str, Option], values: Mapping[str, Any]) -> None:
         super().__init__(**{name: values.get(name, option.default) for name, option in declared.items()})
 
 
-class Sampling(Settled):
+class Sampling(ResolvedOptions):
     def __init__(self, **values: Any) -> None:
         super().__init__(SAMPLING, values)
 

@@ -6,7 +6,7 @@ import pytest
 
 from minicpm_edge import InputError
 from minicpm_edge.cli.attachments import attachment
-from minicpm_edge.files import MAX_TEXT_BYTES, decode, read_lines, read_text
+from minicpm_edge.files.text import MAX_TEXT_BYTES, decode, read_lines, read_text
 
 LOG = "\x1b[31mERROR\x1b[0m\x0f disk full\n" * 5
 AS_WRITTEN = [

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from minicpm_edge.benchmark.arms import Arm, EngineArm, Task, in_turn
+from minicpm_edge.benchmark.llama_cpp import LlamaCppArm
+from minicpm_edge.benchmark.statistics import estimate
+from minicpm_edge.benchmark.together import EngineBatchArm
 from minicpm_edge.cli.console import progress_bar
 from minicpm_edge.kernels.cpu.cores import thread_count
-from minicpm_edge.measure.arms import Arm, EngineArm, Task, in_turn
-from minicpm_edge.measure.benchmark.statistics import estimate
-from minicpm_edge.measure.llama_cpp import LlamaCppArm
-from minicpm_edge.measure.together import EngineBatchArm
 from minicpm_edge.options import Schedule
 from minicpm_edge.runtime.session import Session
 

@@ -12,11 +12,11 @@ from bench.common import SAMPLINGS, load_prompts, load_session, out_flag, prompt
 from bench.cpu import models
 from bench.cpu.heats import Heat, Track, prefill, rounds, tokens
 from bench.cpu.limits import measure_limits
-from minicpm_edge.measure import llama_cpp
-from minicpm_edge.measure.arms import DRAFT_ON, Task
-from minicpm_edge.measure.benchmark.footprint import measure_footprint
-from minicpm_edge.measure.benchmark.tables import Table
-from minicpm_edge.measure.workloads import WARM_UP, filler
+from minicpm_edge.benchmark import llama_cpp
+from minicpm_edge.benchmark.arms import DRAFT_ON, Task
+from minicpm_edge.benchmark.footprint import measure_footprint
+from minicpm_edge.benchmark.tables import Table
+from minicpm_edge.benchmark.workloads import WARM_UP, filler
 from minicpm_edge.runtime.session import Session
 
 _PLAIN = {"plain": ["-fa", "on"], "no flash attention": ["-fa", "off"]}

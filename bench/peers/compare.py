@@ -23,15 +23,15 @@ from bench.common import (
     warm_up,
 )
 from bench.peers.process import PEER_VERSION, PeerProcess
+from minicpm_edge.benchmark.arms import DRAFT_OFF, DRAFT_ON, MLX_LM, Arm, EngineArm, Task
+from minicpm_edge.benchmark.baseline import MlxLmArm
+from minicpm_edge.benchmark.tables import Table
 from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.cli.commands.convert import Display
 from minicpm_edge.conversion.draft import convert_draft
 from minicpm_edge.conversion.job import Job
 from minicpm_edge.conversion.origins import find
-from minicpm_edge.measure.arms import DRAFT_OFF, DRAFT_ON, MLX_LM, Arm, EngineArm, Task
-from minicpm_edge.measure.baseline import MlxLmArm
-from minicpm_edge.measure.benchmark.tables import Table
 from minicpm_edge.models.config import DraftConfig
 
 _CAPS = ("1", "2", "3", "5", "7", "auto")
@@ -42,7 +42,7 @@ def unpacked(draft: Checkpoint[DraftConfig], scratch: Path) -> Path:
     """The peer reads only 16-bit drafts, and the demo's is stored packed."""
     if not draft.packing:
         return draft.folder
-    job = Job(source=str(draft.folder), out=scratch / "draft", bits=16, onlooker=Display(), hub=HubSettings())
+    job = Job(source=str(draft.folder), out=scratch / "draft", bits=16, display=Display(), hub=HubSettings())
     convert_draft(job, *find(job), [])
     return job.out
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from minicpm_edge import Error
+from minicpm_edge.benchmark.arms import Arm, Timing
+from minicpm_edge.benchmark.machine import describe_machine
 from minicpm_edge.cli.console import say
-from minicpm_edge.measure.arms import Arm, Timing
-from minicpm_edge.measure.machine import describe_machine
 
 PEER_VERSION = "0.20.3"
 ROOT = Path(__file__).parents[2]

@@ -14,10 +14,10 @@ from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.drafting.draft import start_draft
 from minicpm_edge.decoding.passes import read_alone
 from minicpm_edge.decoding.sampling.sampler import Sampler
+from minicpm_edge.files.saving import write_atomically
 from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.batcher import Batcher
 from minicpm_edge.runtime.session import Session
-from minicpm_edge.saving import write_atomically
 
 FORMAT, VERSION = "minicpm-edge-recording", 2
 
@@ -27,9 +27,9 @@ def _record_reply(session: Session, prompt: list[int], sampling: Sampling, seed:
     tokens = Engine(session).generate(prompt, max_tokens=most, seed=seed, **vars(sampling)).tokens
 
     def draft_everywhere(batcher: Batcher) -> list[Any]:
-        target, proposals = batcher.resident.target, []
+        target, proposals = batcher.models.target, []
         context, sampler = (
-            Context(target, batcher.resident.draft),
+            Context(target, batcher.models.draft),
             Sampler(target.kernels, sampling, seed, target.config.vocab_size),
         )
         read_alone(context, prompt + tokens)

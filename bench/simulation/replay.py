@@ -15,9 +15,9 @@ from bench.simulation.record import FORMAT, VERSION
 from bench.simulation.replies import Recording, strong_replies
 from bench.simulation.runner import play
 from minicpm_edge import InputError
+from minicpm_edge.benchmark.tables import Table
 from minicpm_edge.decoding.planning.planner import Planner
-from minicpm_edge.files import read_json
-from minicpm_edge.measure.benchmark.tables import Table
+from minicpm_edge.files.text import read_json
 
 _CONTEXTS, _LENGTHS = (512, 16384), (1, 2, 3, 5, 7)
 _PARTS = ("prompt lookup", "calibration", "backoff")

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from minicpm_edge.benchmark.speculation_tables import MODEL_CARD
 from minicpm_edge.decoding.drafting.lattice import draft_confidence
 from minicpm_edge.decoding.proposal import Proposal
-from minicpm_edge.measure.benchmark.speculation_tables import MODEL_CARD
 
 _BLOCK, _SPREAD = 7, 2.2
 

@@ -6,15 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
 
-from minicpm_edge.api.asked import Asked
+from minicpm_edge.api.request_options import RequestOptions
 from minicpm_edge.api.stream import Stream, acollect, collect
 from minicpm_edge.api.turn import ChatState, Turn
 from minicpm_edge.errors import Error, InputError
 from minicpm_edge.events import Reply
-from minicpm_edge.options import HOLDING, SYSTEM_ROLES, Options, check_text, is_whole, whole
+from minicpm_edge.files.saving import located
+from minicpm_edge.options import CONSTRAINTS, Options, check_text, is_whole, whole
 from minicpm_edge.runtime.channel import Channel
-from minicpm_edge.saving import located
-from minicpm_edge.text.history import NOT_RUN, arrange, unanswered
+from minicpm_edge.system_prompt import replace_system
+from minicpm_edge.text.call_order import NOT_RUN, arrange, unanswered
 from minicpm_edge.text.messages import Entry, Message, entries_of
 from minicpm_edge.text.saved import ChatFile, SavedChat
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 # What a question is asked with, as against how its answer is sampled.
-_OF_THE_TASK = {"tools", "tool_choice", "tool_steps", *HOLDING}
+_OF_THE_TASK = {"tools", "tool_choice", "tool_steps", *CONSTRAINTS}
 Said = str | Mapping[str, Any] | Sequence[Any]
 
 
@@ -44,8 +45,7 @@ class Chat:
         self._session = session
         history = _copied([] if messages is None else messages)
         if system is not None:
-            replaces = bool(history) and history[0].get("role") in SYSTEM_ROLES
-            history[:replaces] = _copied([{"role": "system", "content": system}] if system else [])
+            history = _copied(replace_system(history, system))
         self._state = ChatState(history)
         self._lock = threading.RLock()
         self._warming: Channel | None = None
@@ -63,7 +63,7 @@ class Chat:
             chat.metadata = extras["metadata"]
         if is_whole(extras.get("left_out")) and extras.get("max_context") == session.info.max_context:
             chat._state.owner.window.left_out = max(0, extras["left_out"])
-        session.prompter.transcripts.adopt(chat._arranged(), extras.get("spellings"))
+        session.prompter.tokenization_cache.adopt(chat._arranged(), extras.get("spellings"))
         chat._note_file(located(path), file)
         return chat
 
@@ -107,9 +107,9 @@ class Chat:
         """Read the chat so far, and the start of the next message, while nothing else needs the model."""
         with self._lock:
             entries = self._state.checked.entries(self._idle_messages() + _as_messages(message))
-            question = self._session.prompter.check_history(entries, Asked(options).options, self._state.owner)
+            request = self._session.prompter.check_history(entries, RequestOptions(options).options, self._state.owner)
             self._stop_warming()
-            self._warming = self._session.submit(question.only_read(), Channel())
+            self._warming = self._session.submit(request.only_read(), Channel())
             return Stream(self._warming, outlives_us=True)
 
     def undo(self) -> list[Message]:
@@ -125,7 +125,7 @@ class Chat:
         messages, info, left_out = list(self.messages), self._session.info, self._state.owner.window.left_out
         extras = {
             "metadata": self.metadata,
-            "spellings": self._session.prompter.transcripts.unusual_spellings(self._arranged()),
+            "spellings": self._session.prompter.tokenization_cache.unusual_spellings(self._arranged()),
             "left_out": left_out,
             "max_context": left_out and info.max_context,
         }
@@ -204,7 +204,7 @@ class Chat:
         given: dict[str, Any] = {**options} if tool_steps is None else {**options, "tool_steps": tool_steps}
         question, before = self._last_task
         if question == self._state.messages[at]:
-            replaced = {*HOLDING} if given.keys() & HOLDING else set()
+            replaced = {*CONSTRAINTS} if given.keys() & CONSTRAINTS else set()
             replaced |= {"tool_choice", "tool_steps"} if "tools" in given else set()
             given = {name: value for name, value in before.items() if name in _OF_THE_TASK - replaced} | given
         self._last_task = self._state.messages[at], dict(given)
@@ -212,7 +212,7 @@ class Chat:
         return self._start(self._state.messages[: at + 1], steps, cast(Options, given))
 
     def _start(self, messages: list[Message], tool_steps: int | None, options: Options) -> Stream:
-        asked, steps = Asked(options), 0 if tool_steps is None else whole(0).check("tool_steps", tool_steps)
+        asked, steps = RequestOptions(options), 0 if tool_steps is None else whole(0).check("tool_steps", tool_steps)
         if steps and not asked.functions:
             raise InputError("tool_steps needs Python functions to run. Pass them in tools, or leave it out.")
         self._stop_warming()

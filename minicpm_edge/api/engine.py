@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack
 
-from minicpm_edge.api.asked import Asked
 from minicpm_edge.api.chat import Chat
+from minicpm_edge.api.request_options import RequestOptions
 from minicpm_edge.api.stream import Stream, acollect, collect
 from minicpm_edge.errors import InputError, ModelError
 from minicpm_edge.events import Memory, ModelInfo, Progress, Reply
 from minicpm_edge.limits import check_option_size
-from minicpm_edge.options import LOADING, Options, Settled, check_options, check_text
+from minicpm_edge.options import LOADING, Options, ResolvedOptions, check_options, check_text
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.runtime.threads import check_not_forked
 
@@ -29,7 +29,7 @@ def open_session(options: Mapping[str, Any], progress: Callable[[Progress], obje
         raise ModelError(f"MLX or another dependency cannot be loaded ({cause}). Run `minicpm-edge doctor`.") from cause
     if progress is not None and not callable(progress):
         raise InputError(f"progress must be a function, not {progress!r}.")
-    return load(Settled(LOADING, check_options(options, LOADING)), progress or (lambda step: None))
+    return load(ResolvedOptions(LOADING, check_options(options, LOADING)), progress or (lambda step: None))
 
 
 class Engine:
@@ -76,23 +76,23 @@ class Engine:
         return await acollect(self.stream(prompt, **options))
 
     def _ask(self, prompt: Prompt, options: Options, use: Callable[[Stream], T]) -> T:
-        asked, channel = Asked(options), Channel()
-        question = self._session.prompter.check(prompt, asked.options)
-        asked.prefix = question.prefix
+        asked, channel = RequestOptions(options), Channel()
+        request = self._session.prompter.check(prompt, asked.options)
+        asked.prefix = request.prefix
         try:
-            return use(Stream(self._session.submit(question, channel), asked.with_parsed))
+            return use(Stream(self._session.submit(request, channel), asked.with_parsed))
         except BaseException:  # An interrupt may land where no stream exists yet to cancel it.
             channel.cancel()
             raise
 
     def warm(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Read a prompt while nothing else needs the model, and write nothing. It goes on if the stream is dropped."""
-        question = self._session.prompter.check(prompt, Asked(options).options)
-        return Stream(self._session.submit(question.only_read(), Channel()), outlives_us=True)
+        request = self._session.prompter.check(prompt, RequestOptions(options).options)
+        return Stream(self._session.submit(request.only_read(), Channel()), outlives_us=True)
 
     def count_tokens(self, prompt: Prompt, **options: Unpack[Options]) -> int:
         """The length of the prompt as the model would read it, with its template, `think`, `tools` and `prefix`."""
-        return self._session.prompter.count(prompt, Asked(options).options)
+        return self._session.prompter.count(prompt, RequestOptions(options).options)
 
     def tokenize(self, text: str) -> list[int]:
         """With no template. Text that spells a control token stays text."""

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from minicpm_edge.api.asked import Asked
+from minicpm_edge.api.request_options import RequestOptions
 from minicpm_edge.events import Reply, ToolCall
 from minicpm_edge.options import suggest
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.runtime.owner import Owner
-from minicpm_edge.text.history import CheckedHistory
+from minicpm_edge.text.call_order import CheckedHistory
 from minicpm_edge.text.messages import Message, from_reply
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class ChatState:
 
 
 class Turn:
-    def __init__(self, session: "Session", state: ChatState, asked: Asked, tool_steps: int) -> None:
+    def __init__(self, session: "Session", state: ChatState, asked: RequestOptions, tool_steps: int) -> None:
         self._session, self._state, self._asked, self._steps_left = session, state, asked, tool_steps
         self._channel: Channel | None = None
         self._before: list[Message] = []
@@ -36,12 +36,12 @@ class Turn:
 
     def ask(self, messages: list[Message]) -> Channel:
         entries = self._state.checked.entries(messages)
-        question = self._session.prompter.check_history(entries, self._asked.options, self._state.owner)
+        request = self._session.prompter.check_history(entries, self._asked.options, self._state.owner)
         self._session.check_open()
-        self._asked.prefix, self._declared = question.prefix, set(question.tools)
+        self._asked.prefix, self._declared = request.prefix, set(request.tools)
         self._before, self._done = messages[: -1 if entries[-1].continued else None], []
         self._channel = self._state.channel = Channel(self._record)
-        return self._session.submit(question, self._channel)
+        return self._session.submit(request, self._channel)
 
     def _record(self, reply: Reply) -> None:
         """Calls that this turn is to run join the history one by one, each with its result."""

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from minicpm_edge.checkpoint.formats.gguf_files import quantizations
+from minicpm_edge.checkpoint.gguf_files import quantizations
 from minicpm_edge.errors import ForeignFormatError, InputError, ModelError
-from minicpm_edge.files import FETCH_AGAIN, read_model_json
+from minicpm_edge.files.model_files import FETCH_AGAIN, read_model_json
 from minicpm_edge.models.config import DraftConfig, TargetConfig
 from minicpm_edge.options import SAMPLING, Sampling, check_options
 
@@ -193,8 +193,8 @@ def draft_config(file: ConfigFile) -> DraftConfig:
     file.require_neutral({"model_type": ("qwen3",), "architectures": (["Qwen3DSparkModel"],)})
     stack = _stack(file)
     file.require_neutral({**_NEUTRAL_IN_A_DRAFT, "draft_vocab_size": (stack["vocab_size"],)})
-    target_layers, tapped = file.whole("num_target_layers"), file.ids("target_layer_ids")
-    if not tapped or max(tapped) >= target_layers:
+    target_layers, aux_layers = file.whole("num_target_layers"), file.ids("target_layer_ids")
+    if not aux_layers or max(aux_layers) >= target_layers:
         raise file.invalid("target_layer_ids", file.get("target_layer_ids"), f"layers below {target_layers}")
     return DraftConfig(
         **stack,
@@ -202,7 +202,7 @@ def draft_config(file: ConfigFile) -> DraftConfig:
         mask_token_id=file.whole("mask_token_id", least=0, most=stack["vocab_size"] - 1),
         markov_rank=file.whole("markov_rank"),
         num_target_layers=target_layers,
-        target_layer_ids=tuple(tapped),
+        target_layer_ids=tuple(aux_layers),
     )
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from minicpm_edge.checkpoint.configs import ConfigFile
-from minicpm_edge.checkpoint.formats.safetensors import Header, local_shards, read_headers
+from minicpm_edge.checkpoint.safetensors import Header, local_shards, read_headers
 from minicpm_edge.checkpoint.shapes import Shapes, draft_shapes, is_matrix, target_shapes
 from minicpm_edge.errors import ForeignFormatError, ModelError
-from minicpm_edge.files import FETCH_AGAIN
+from minicpm_edge.files.model_files import FETCH_AGAIN
 from minicpm_edge.models.config import DraftConfig, TargetConfig
 
 Config = TypeVar("Config", TargetConfig, DraftConfig)

@@ -3,7 +3,7 @@
 import os
 
 from minicpm_edge.errors import InputError, ModelError
-from minicpm_edge.files import human_size
+from minicpm_edge.files.sizes import human_size
 
 DEFAULT_CONTEXT, _LEAST_CONTEXT = 32768, 4096
 # The system and the user's other apps keep the rest, or the machine swaps.

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from minicpm_edge.checkpoint.adapters import Adapter, read_adapter
 from minicpm_edge.checkpoint.catalog import DEMO_DRAFT, TARGETS, draft_for
 from minicpm_edge.checkpoint.configs import ConfigFile, check_fit, draft_config, read_config, target_config
-from minicpm_edge.checkpoint.formats.adapters import Adapter, read_adapter
 from minicpm_edge.checkpoint.inspection import Checkpoint, file_identity, inspect
 from minicpm_edge.checkpoint.sources import (
     ADAPTER_FILES,

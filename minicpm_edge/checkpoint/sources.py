@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from minicpm_edge.checkpoint import adapters, gguf_files
 from minicpm_edge.checkpoint.catalog import TARGETS
-from minicpm_edge.checkpoint.formats import adapters, gguf_files
-from minicpm_edge.checkpoint.formats.safetensors import INDEX, shard_names
+from minicpm_edge.checkpoint.safetensors import INDEX, shard_names
 from minicpm_edge.errors import DownloadError, ForeignFormatError, InputError, ModelError
 from minicpm_edge.events import Progress
-from minicpm_edge.files import human_size
+from minicpm_edge.files.sizes import human_size
 from minicpm_edge.options import suggest
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Wanted:
+class FileList:
     """The files of a repo that are needed."""
 
     required: tuple[str, ...]
@@ -33,14 +33,14 @@ class Wanted:
     weights: Callable[[Path, list[str], str], list[str]] = shard_names  # from its folder, its listing and its name
 
 
-TARGET_FILES = Wanted(
+TARGET_FILES = FileList(
     ("config.json", "tokenizer.json"),
     ("tokenizer_config.json", "generation_config.json", "chat_template.jinja"),
     ("special_tokens_map.json", "added_tokens.json", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
 )
 TEXT_FILES = ("tokenizer.json", *TARGET_FILES.optional, *TARGET_FILES.rare)
-DRAFT_FILES = Wanted(("config.json",))
-ADAPTER_FILES = Wanted((adapters.CONFIG,), weights=lambda folder, listing, name: adapters.weights_file(listing, name))
+DRAFT_FILES = FileList(("config.json",))
+ADAPTER_FILES = FileList((adapters.CONFIG,), weights=lambda folder, listing, name: adapters.weights_file(listing, name))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +68,7 @@ class ModelSource:
 
 
 class Download(ModelSource):
-    def __init__(self, repo: str, revision: str, cached: "CachedRepo", wanted: Wanted, hub: HubSettings) -> None:
+    def __init__(self, repo: str, revision: str, cached: "CachedRepo", wanted: FileList, hub: HubSettings) -> None:
         from minicpm_edge.checkpoint.hub.client import Hub
 
         self._hub, self._cached = Hub(repo, cached.root, hub.tell), cached
@@ -129,7 +129,9 @@ def _within_cache(path: Path) -> Path:
     return (named or snapshots)[-1].parent if snapshots else path
 
 
-def locate(name: str | os.PathLike[str], wanted: Wanted, hub: HubSettings, revision: str | None = None) -> ModelSource:
+def locate(
+    name: str | os.PathLike[str], wanted: FileList, hub: HubSettings, revision: str | None = None
+) -> ModelSource:
     """A string is one of our names first, then a folder that exists, then a hub id."""
     if isinstance(name, str) and name in TARGETS:
         return _on_hub(TARGETS[name], revision or "main", wanted, hub)
@@ -151,7 +153,7 @@ def locate(name: str | os.PathLike[str], wanted: Wanted, hub: HubSettings, revis
     raise ModelError(f"The folder {name} does not exist. Check the path.")
 
 
-def _on_hub(repo: str, revision: str, wanted: Wanted, hub: HubSettings) -> ModelSource:
+def _on_hub(repo: str, revision: str, wanted: FileList, hub: HubSettings) -> ModelSource:
     from huggingface_hub import constants
 
     from minicpm_edge.checkpoint.hub.cache import CachedRepo

@@ -4,7 +4,7 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from minicpm_edge.checkpoint.formats.adapters import Adapter
+from minicpm_edge.checkpoint.adapters import Adapter
 from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.kernels.matrix import Matrix
 from minicpm_edge.models.tensors import part_of

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from minicpm_edge.files import NAME_THE_ENCODING, decode, read_bytes
+from minicpm_edge.files.text import NAME_THE_ENCODING, decode, read_bytes
 from minicpm_edge.text.values import valid_text
 
 _ATTACHMENT = re.compile(r"([^\n]+:\n(`{3,})\n.*?\n\2)(?:\n\n|\Z)", re.DOTALL)

@@ -14,8 +14,9 @@ from minicpm_edge.cli.attachments import compose
 from minicpm_edge.cli.console import printable, progress_bar, say
 from minicpm_edge.cli.render.playback import why_cut
 from minicpm_edge.cli.settings import Settings
-from minicpm_edge.files import parse_json
-from minicpm_edge.options import ASKING, HOLDING, LOADING, SYSTEM_ROLES, suggest
+from minicpm_edge.files.text import parse_json
+from minicpm_edge.options import CONSTRAINTS, LOADING, REQUEST, suggest
+from minicpm_edge.system_prompt import default_system
 
 # Lines that are asked ahead, for each that can run, so that one long answer does not leave the other places empty.
 _AHEAD = 8
@@ -45,11 +46,11 @@ def _one_to_a_line(lines: Iterator[str | InputError]) -> Iterator[str | InputErr
 
 def _refuse_request_fields(record: dict[str, Any]) -> None:
     """A line may hold any data. One-word keys, such as `context`, are likelier to be that than a server's field."""
-    if compound := [name for name in record if "_" in name and name not in ASKING]:
+    if compound := [name for name in record if "_" in name and name not in REQUEST]:
         from minicpm_edge.server.fields import FIELDS
 
         if name := next(filter(FIELDS.__contains__, compound), None):
-            raise InputError(f"{name} is a field of a server's request, and not an option. {suggest(name, ASKING)}")
+            raise InputError(f"{name} is a field of a server's request, and not an option. {suggest(name, REQUEST)}")
 
 
 class Each:
@@ -68,9 +69,9 @@ class Each:
                 )
             record = {"prompt": line}
         _refuse_request_fields(record)
-        own = {name: value for name, value in record.items() if name in ASKING}
-        replaced = HOLDING if own.keys() & HOLDING else ()
-        options = {name: value for name, value in self._settings.asking.items() if name not in replaced} | own
+        own = {name: value for name, value in record.items() if name in REQUEST}
+        replaced = CONSTRAINTS if own.keys() & CONSTRAINTS else ()
+        options = {name: value for name, value in self._settings.request.items() if name not in replaced} | own
         messages = record.get("messages")
         if messages is None:
             if not isinstance(record.get("prompt"), str) or not record["prompt"].strip():
@@ -83,11 +84,7 @@ class Each:
             raise InputError('The line\'s "messages" is not a list of messages. Give each a role and content.')
         elif self._files or self._instruction:
             messages = [*messages, {"role": "user", "content": compose(*self._files, self._instruction)}]
-        system = record.get("system", self._settings.system)
-        has_own = messages[0].get("role") in SYSTEM_ROLES
-        return self._engine.stream(
-            [{"role": "system", "content": system}] * bool(system and not has_own) + messages, **options
-        )
+        return self._engine.stream(default_system(messages, record.get("system", self._settings.system)), **options)
 
     def _feed(self, lines: Iterator[str | InputError], jobs: "queue.Queue[_Job | BaseException | None]") -> None:
         try:
@@ -106,8 +103,8 @@ class Each:
 
     def run(self, lines: Iterator[str | InputError], as_json: bool) -> int:
         """The exit code."""
-        if not self._settings.asking.get("raw"):
-            self._engine.count_tokens("", **self._settings.asking)  # An option that is wrong is so for every line.
+        if not self._settings.request.get("raw"):
+            self._engine.count_tokens("", **self._settings.request)  # An option that is wrong is so for every line.
         places = self._settings.loading.get("max_concurrent", LOADING["max_concurrent"].default)
         jobs: queue.Queue[_Job | BaseException | None] = queue.Queue(_AHEAD * places)
         # On a thread of its own, so that answers are written while the input is silent.
@@ -132,7 +129,7 @@ class Each:
             fields, text, remarks = (
                 {"error": str(outcome)},
                 f"error: {outcome}",
-                [str(outcome)] * (not sys.stdout.isatty()),
+                ([str(outcome)] if not sys.stdout.isatty() else []),
             )
         else:
             fields, text = asdict(outcome), outcome.text

@@ -10,30 +10,30 @@ from click.shell_completion import CompletionItem
 
 from minicpm_edge import InputError
 from minicpm_edge.checkpoint.catalog import TARGETS
-from minicpm_edge.files import parse_json, read_text
-from minicpm_edge.options import ASKING, ENCODING, HISTORY, LOADING, SYSTEM, Option
+from minicpm_edge.files.text import parse_json, read_text
+from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SYSTEM, Option
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-DECLARED = LOADING | ASKING | SYSTEM | ENCODING | HISTORY
+DECLARED = LOADING | REQUEST | SYSTEM | ENCODING | HISTORY
 _NAMES = {"model": tuple(TARGETS), "draft": ("auto", "none")}
 _PATHS = ("model", "draft", "adapter", "cache_dir", "schema", "grammar", "system")
 _FILE_NAME = re.compile(r"\S+\.(md|txt)", re.IGNORECASE)
 
 
 def with_flags(declared: Mapping[str, Option]) -> dict[str, Option]:
-    return {name: option for name, option in declared.items() if option.rule.spelling}
+    return {name: option for name, option in declared.items() if option.rule.flag_type}
 
 
 def _click_type(option: Option) -> Any:
-    spelling = option.rule.spelling
-    if isinstance(spelling, tuple):
-        return click.Choice(spelling)
-    return click.types.convert_type(str if spelling in (list, dict) else spelling)
+    flag_type = option.rule.flag_type
+    if isinstance(flag_type, tuple):
+        return click.Choice(flag_type)
+    return click.types.convert_type(str if flag_type in (list, dict) else flag_type)
 
 
 def _meant(name: str, shown: str, value: Any) -> Any:
     rule = DECLARED[name].rule
-    if rule.spelling is dict:
+    if rule.flag_type is dict:
         inline = value.lstrip().startswith(("{", "["))
         value = parse_json(
             value if inline else read_text(value), shown if inline else value, "Give JSON, or a file that holds it."
@@ -54,7 +54,7 @@ def from_text(name: str, *words: str) -> Any:
         values = [_click_type(option).convert(word, None, None) for word in words]
     except click.BadParameter as error:
         raise InputError(f"{name} cannot be set: {error.message}") from None
-    return _meant(name, name, values if option.rule.spelling is list else values[0])
+    return _meant(name, name, values if option.rule.flag_type is list else values[0])
 
 
 def complete_path(context: click.Context, flag: click.Parameter, typed: str) -> list[CompletionItem]:
@@ -71,12 +71,12 @@ def _flag(name: str, option: Option) -> Callable[[Command], Command]:
         except InputError as error:
             raise click.UsageError(str(error), context) from None
 
-    if option.rule.spelling is bool:
+    if option.rule.flag_type is bool:
         return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=option.help)
     return click.option(
         flag,
         type=_click_type(option),
-        multiple=option.rule.spelling is list,
+        multiple=option.rule.flag_type is list,
         callback=check,
         help=option.help,
         shell_complete=complete_path if name in _PATHS else None,

@@ -18,9 +18,9 @@ from minicpm_edge.cli.attachments import decompose
 from minicpm_edge.cli.console import say
 from minicpm_edge.cli.settings import APP, Settings
 from minicpm_edge.errors import FileChangedError
+from minicpm_edge.files.saving import locked, remove_unfinished, replacing, write_atomically
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder, default_folder
-from minicpm_edge.saving import locked, remove_unfinished, replacing, write_atomically
-from minicpm_edge.text.history import for_template
+from minicpm_edge.text.call_order import for_template
 from minicpm_edge.text.saved import read_chat
 
 Kind = Literal["chats", "runs"]

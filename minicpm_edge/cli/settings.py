@@ -14,9 +14,9 @@ from minicpm_edge.api.engine import open_session
 from minicpm_edge.checkpoint.catalog import TARGETS
 from minicpm_edge.cli.console import LoadDisplay
 from minicpm_edge.cli.flags import DECLARED, from_text, with_flags
-from minicpm_edge.files import read_text
+from minicpm_edge.files.text import read_text
 from minicpm_edge.limits import measure
-from minicpm_edge.options import ASKING, HOLDING, LOADING, suggest
+from minicpm_edge.options import CONSTRAINTS, LOADING, REQUEST, suggest
 
 if TYPE_CHECKING:
     from minicpm_edge.checkpoint.sources import HubSettings
@@ -27,7 +27,7 @@ _KNOWN = with_flags(DECLARED)
 _OF_THE_MODEL = ("revision", "draft", "adapter")
 # A saved chat remembers what it ran on, and not where this machine keeps things.
 _REMEMBERED = ("model", *_OF_THE_MODEL, "precision", "draft_bits", "max_context")
-_SPELLED = {"schema", "grammar", "system", *(name for name in LOADING if _KNOWN[name].rule.spelling is not bool)}
+_SPELLED = {"schema", "grammar", "system", *(name for name in LOADING if _KNOWN[name].rule.flag_type is not bool)}
 _MAX_SETTINGS_BYTES = 1_000_000
 
 
@@ -66,8 +66,8 @@ def _read_defaults() -> dict[str, Any]:
 def _overridden(values: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     if "model" in later and _located(later["model"]) != _located(values.get("model")):
         values = {name: v for name, v in values.items() if name not in _OF_THE_MODEL or (name, v) == ("draft", "none")}
-    if later.keys() & HOLDING:
-        values = {name: v for name, v in values.items() if name not in HOLDING}
+    if later.keys() & CONSTRAINTS:
+        values = {name: v for name, v in values.items() if name not in CONSTRAINTS}
     return values | later
 
 
@@ -90,10 +90,10 @@ class Settings:
         """A chat that is not `trusted` may be someone else's, and can name only a model that is already here."""
         self.flags = {name: value for name, value in given.items() if value is not None}
         defaults = _read_defaults()
-        kept = {name: value for name, value in (remembered or {}).items() if name in (*_REMEMBERED, *ASKING)}
+        kept = {name: value for name, value in (remembered or {}).items() if name in (*_REMEMBERED, *REQUEST)}
         values = _overridden(_overridden(defaults, _checked(kept, "the saved chat")), self.flags)
         self.loading = {name: value for name, value in values.items() if name in LOADING}
-        self.asking = {name: value for name, value in values.items() if name in ASKING}
+        self.request = {name: value for name, value in values.items() if name in REQUEST}
         self.system: str | None = values.get("system")
         self.encoding: str | None = values.get("encoding")
         self.history: bool = values.get("history", True)
@@ -111,7 +111,7 @@ class Settings:
             name: value if name == "revision" else _located(value)
             for name, value in loading.items()
             if name in _REMEMBERED
-        } | self.asking
+        } | self.request
 
     def load_engine(self) -> Engine:
         options = self.loading | {"offline": True} if self._may_not_fetch else self.loading

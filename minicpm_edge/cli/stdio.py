@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from minicpm_edge import InputError
-from minicpm_edge.files import NAME_THE_ENCODING, decode, read_all, read_lines
+from minicpm_edge.files.text import NAME_THE_ENCODING, decode, read_all, read_lines
 
 _NAME = "Standard input"
 _PATIENCE_SECONDS = 1.5

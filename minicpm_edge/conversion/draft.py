@@ -15,7 +15,7 @@ from minicpm_edge.conversion.staging import LICENCES, check_destination, staged,
 from minicpm_edge.conversion.writing import PackingPlan, planned_bytes, quantization_of, write_weights
 from minicpm_edge.errors import InputError
 from minicpm_edge.kernels.matrix import GROUP_SIZES
-from minicpm_edge.options import LOADING, Settled
+from minicpm_edge.options import LOADING, ResolvedOptions
 from minicpm_edge.runtime.loading import load_pair
 
 _REPORT_TOKENS = 64
@@ -36,9 +36,9 @@ def _plan(origin: Origin, bits: int) -> PackingPlan:
 
 def _tokens_per_round(pair: Pair, prompts: Sequence[Any], job: Job, label: str) -> float:
     """With the draft as stored, greedy, and all its tokens verified."""
-    with Engine(load_pair(pair, Settled(LOADING, {"draft_bits": 16}), lambda step: None)) as engine:
+    with Engine(load_pair(pair, ResolvedOptions(LOADING, {"draft_bits": 16}), lambda step: None)) as engine:
         options: dict[str, Any] = {"temperature": 0, "schedule": "fixed", "max_tokens": _REPORT_TOKENS}
-        stats = [engine.generate(prompt, **options).stats for prompt in job.onlooker.track(prompts, label)]
+        stats = [engine.generate(prompt, **options).stats for prompt in job.display.track(prompts, label)]
     return round(sum(s.tokens_per_round * s.rounds for s in stats) / max(1, sum(s.rounds for s in stats)), 3)
 
 
@@ -49,7 +49,7 @@ def convert_draft(job: Job, source: ModelSource, origin: Origin, prompts: Sequen
         raise InputError(
             f"{source.name} is a draft. It takes --bits 4, 8 or 16, and no --group-size, --head-bits or --adapter."
         )
-    pair = fetch_pair(job.target, source.folder, None, job.hub, job.onlooker) if job.target else None
+    pair = fetch_pair(job.target, source.folder, None, job.hub, job.display) if job.target else None
     check_destination(job.out, job.force, [pair.target.folder] if pair else [])
     plan = _plan(origin, bits)
     if any(origin.packing_of(module) not in (None, packing) for module, packing in plan.items()):

@@ -7,7 +7,7 @@ import numpy as np
 
 from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.checkpoint.weights import Weights
-from minicpm_edge.conversion.job import Onlooker
+from minicpm_edge.conversion.job import ProgressDisplay
 from minicpm_edge.kernels.mlx_ops.attention import attend
 from minicpm_edge.kernels.mlx_ops.layer import Layer
 from minicpm_edge.models.config import TargetConfig
@@ -19,14 +19,14 @@ _MAX_TOKENS = 384
 _HEAD_ROWS = 8192
 
 
-def _final_hidden(stored: Checkpoint[TargetConfig], texts: list[list[int]], onlooker: Onlooker) -> mx.array:
+def _final_hidden(stored: Checkpoint[TargetConfig], texts: list[list[int]], display: ProgressDisplay) -> mx.array:
     """[tokens of all texts, hidden], in float32, so that only the weights differ between two models."""
     config, first = stored.config, mx.array(0)
     table = Weights(stored, dtype=mx.float32).matrix if stored.packing else Weights(stored).matrix
     embedding = table("model.embed_tokens")
     states = [embedding.rows(mx.array(ids)).astype(mx.float32) for ids in texts]
     del table, embedding
-    for index in onlooker.track(range(config.num_hidden_layers), "Comparing"):
+    for index in display.track(range(config.num_hidden_layers), "Comparing"):
         # Opened anew for each layer, since a tensor once read lives as long as its opener.
         layer = Layer.of(heads_of(config), read_layer(Weights(stored, as_float32=True), f"model.layers.{index}"))
         states = [layer.after_attention(x, attend(*layer.before_attention(x, first), "causal")) for x in states]
@@ -48,13 +48,16 @@ def _log_probabilities(stored: Checkpoint[TargetConfig], hidden: mx.array) -> mx
 
 
 def compare(
-    source: Checkpoint[TargetConfig], converted: Checkpoint[TargetConfig], tokenizer: Tokenizer, onlooker: Onlooker
+    source: Checkpoint[TargetConfig],
+    converted: Checkpoint[TargetConfig],
+    tokenizer: Tokenizer,
+    display: ProgressDisplay,
 ) -> dict[str, dict[str, float]]:
     """For each built-in text, the mean KL(source || converted) in nats, and how often the best tokens agree."""
     passages = [(Path(__file__).parent / "texts" / file).read_text(encoding="utf-8") for file in _TEXTS.values()]
     texts = [(tokenizer.opening() + tokenizer.encode(passage))[:_MAX_TOKENS] for passage in passages]
     cuts = np.cumsum([len(ids) for ids in texts])[:-1].tolist()
-    before, after = (mx.split(_final_hidden(stored, texts, onlooker), cuts) for stored in (source, converted))
+    before, after = (mx.split(_final_hidden(stored, texts, display), cuts) for stored in (source, converted))
     figures = {}
     for name, exact, rounded in zip(_TEXTS, before, after, strict=True):
         p, q = (np.asarray(_log_probabilities(source, exact)), np.asarray(_log_probabilities(converted, rounded)))

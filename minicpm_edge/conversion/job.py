@@ -11,7 +11,7 @@ from minicpm_edge.events import Progress
 T = TypeVar("T")
 
 
-class Onlooker(Protocol):
+class ProgressDisplay(Protocol):
     def __call__(self, step: Progress) -> object:
         """A notice, or a step of a download."""
 
@@ -22,7 +22,7 @@ class Onlooker(Protocol):
 class Job:
     source: str
     out: Path
-    onlooker: Onlooker
+    display: ProgressDisplay
     hub: HubSettings
     bits: int | None = None  # None keeps another format's own codes, and is otherwise 4
     group_size: int | None = None
@@ -34,4 +34,4 @@ class Job:
     report: bool = True
 
     def tell(self, text: str) -> None:
-        self.onlooker(Progress("notice", text))
+        self.display(Progress("notice", text))

@@ -9,15 +9,15 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 
+from minicpm_edge.checkpoint import gguf_files
 from minicpm_edge.checkpoint.configs import ConfigFile, draft_config, read_config, target_config
-from minicpm_edge.checkpoint.formats import gguf_files
-from minicpm_edge.checkpoint.formats.awq_gptq import PackedModel
-from minicpm_edge.checkpoint.formats.safetensors import local_shards, read_headers, shard_names
 from minicpm_edge.checkpoint.inspection import Checkpoint, Packing, inspect
+from minicpm_edge.checkpoint.safetensors import local_shards, read_headers, shard_names
 from minicpm_edge.checkpoint.shapes import Shapes
-from minicpm_edge.checkpoint.sources import DRAFT_FILES, TARGET_FILES, TEXT_FILES, ModelSource, Wanted, locate
+from minicpm_edge.checkpoint.sources import DRAFT_FILES, TARGET_FILES, TEXT_FILES, FileList, ModelSource, locate
 from minicpm_edge.checkpoint.weights import Weights
 from minicpm_edge.conversion.job import Job
+from minicpm_edge.conversion.readers.awq_gptq import PackedModel
 from minicpm_edge.conversion.staging import LICENCES
 from minicpm_edge.errors import ForeignFormatError, ModelError
 from minicpm_edge.kernels.matrix import Matrix
@@ -74,12 +74,12 @@ class OwnFormat:
 def fetched(source: ModelSource, job: Job) -> ModelSource:
     if source.notice:
         job.tell(source.notice)
-    source.fetch(job.onlooker)
+    source.fetch(job.display)
     return source
 
 
 def _gguf(job: Job, name: str, quantization: str | None) -> tuple[ModelSource, Origin]:
-    from minicpm_edge.checkpoint.formats.gguf_model import GgufModel
+    from minicpm_edge.conversion.readers.gguf_model import GgufModel
 
     if name.startswith(gguf_files.OLLAMA):
         blob, parameters = gguf_files.ollama_model(name)
@@ -91,7 +91,7 @@ def _gguf(job: Job, name: str, quantization: str | None) -> tuple[ModelSource, O
         return ModelSource(path.name, path.parent), GgufModel(path)
     pick = partial(gguf_files.pick, quantization)
     source = fetched(
-        locate(name, Wanted((), (), LICENCES, lambda _, listing, where: pick(listing, where)), job.hub, job.revision),
+        locate(name, FileList((), (), LICENCES, lambda _, listing, where: pick(listing, where)), job.hub, job.revision),
         job,
     )
     listing = [str(file.relative_to(source.folder)) for pattern in ("*", "*/*") for file in source.folder.glob(pattern)]
@@ -107,7 +107,7 @@ def find(job: Job) -> tuple[ModelSource, Origin]:
     if quantization:
         return _gguf(job, name, quantization)
     try:
-        wanted = Wanted(DRAFT_FILES.required, (), (*TEXT_FILES, *LICENCES, "quantize_config.json"), shard_names)
+        wanted = FileList(DRAFT_FILES.required, (), (*TEXT_FILES, *LICENCES, "quantize_config.json"), shard_names)
         source = locate(name, wanted, job.hub, job.revision)
         file = read_config(source.folder)
         plain = ConfigFile(
@@ -116,7 +116,7 @@ def find(job: Job) -> tuple[ModelSource, Origin]:
         config: Any = draft_config(plain) if file.is_draft else target_config(plain)
         if not file.is_draft and source.revision:
             source = locate(
-                name, Wanted(TARGET_FILES.required, TARGET_FILES.optional, wanted.rare), job.hub, job.revision
+                name, FileList(TARGET_FILES.required, TARGET_FILES.optional, wanted.rare), job.hub, job.revision
             )
         names = read_headers(local_shards(fetched(source, job).folder))
     except ForeignFormatError as error:

@@ -4,10 +4,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from minicpm_edge.checkpoint.adapters import read_adapter
 from minicpm_edge.checkpoint.configs import ConfigFile, config_for_mlx_lm, generation_defaults
-from minicpm_edge.checkpoint.formats.adapters import read_adapter
-from minicpm_edge.checkpoint.formats.safetensors import INDEX
 from minicpm_edge.checkpoint.inspection import Packing, inspect
+from minicpm_edge.checkpoint.safetensors import INDEX
 from minicpm_edge.checkpoint.shapes import is_matrix
 from minicpm_edge.checkpoint.sources import ADAPTER_FILES, TEXT_FILES, ModelSource, locate
 from minicpm_edge.conversion.fidelity import compare
@@ -16,7 +16,7 @@ from minicpm_edge.conversion.origins import Origin, OwnFormat, fetched
 from minicpm_edge.conversion.staging import LICENCES, check_destination, staged, without_quantization
 from minicpm_edge.conversion.writing import PackingPlan, planned_bytes, quantization_of, write_weights
 from minicpm_edge.errors import InputError, ModelError
-from minicpm_edge.files import read_model_text
+from minicpm_edge.files.model_files import read_model_text
 from minicpm_edge.text.folder import TextFiles
 from minicpm_edge.text.template import Template
 from minicpm_edge.text.tokenizer import Tokenizer
@@ -91,7 +91,7 @@ def convert_target(job: Job, source: ModelSource, origin: Origin) -> dict[str, A
             staging.copy(source.folder, LICENCES)
         figures: dict[str, Any] = {"bytes_before": sum(file.stat().st_size for file in origin.files)}
         if copied:
-            staging.copy(source.folder, job.onlooker.track([*(file.name for file in origin.files), INDEX], "Copying"))
+            staging.copy(source.folder, job.display.track([*(file.name for file in origin.files), INDEX], "Copying"))
         elif again := write_weights(origin, plan, staging.folder, job, adapter):
             figures["quantized_again"] = {module: origin.type_of(module) for module in again}
         dtype = str(origin.dtype).removeprefix("mlx.core.")
@@ -101,7 +101,7 @@ def convert_target(job: Job, source: ModelSource, origin: Origin) -> dict[str, A
         )
         figures["bytes_after"] = converted.nbytes
         if job.report and checkpoint and not adapter:
-            figures["texts"] = compare(checkpoint, converted, tokenizer, job.onlooker)
+            figures["texts"] = compare(checkpoint, converted, tokenizer, job.display)
         settings = {
             "bits": bits,
             "group_size": usual.group_size if usual else 64,

@@ -8,9 +8,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from minicpm_edge.checkpoint.formats.adapters import Adapter
-from minicpm_edge.checkpoint.formats.safetensors import INDEX
+from minicpm_edge.checkpoint.adapters import Adapter
 from minicpm_edge.checkpoint.inspection import Packing
+from minicpm_edge.checkpoint.safetensors import INDEX
 from minicpm_edge.checkpoint.shapes import Shapes
 from minicpm_edge.checkpoint.weights import lora_arrays
 from minicpm_edge.conversion.job import Job
@@ -79,7 +79,7 @@ def write_weights(
 ) -> list[str]:
     """Gives the modules whose own codes could not be kept."""
     shards, again, loras = _Shards(folder), [], lora_arrays(adapter) if adapter else {}
-    for name in job.onlooker.track(origin.shapes, "Converting"):
+    for name in job.display.track(origin.shapes, "Converting"):
         module = name.removesuffix(".weight")
         if module not in plan:
             shards.add({name: origin.array(name).astype(origin.dtype)})
@@ -100,7 +100,7 @@ def write_weights(
             pieces.append(piece.astype(origin.dtype))
             mx.eval(pieces[-1].arrays)
             row += rows
-        again += [module] * bool(packing and not kept and origin.type_of(module))
+        again += [module] if packing and not kept and origin.type_of(module) else []
         shards.add(dict(zip((name, f"{module}.scales", f"{module}.biases"), fuse(pieces)[0].arrays, strict=False)))
     shards.close()
     return again

@@ -11,15 +11,15 @@ from minicpm_edge.models.cache import KVCache, refill
 from minicpm_edge.models.draft import Draft
 from minicpm_edge.models.target import Target
 
-# Taps wait to be projected together, so that a paused draft costs next to nothing.
-_MAX_WAITING_TAPS = 64
+# Auxiliary hidden states wait to be projected together, so that a paused draft costs next to nothing.
+_MAX_UNPROJECTED = 64
 
 
 class SegmentOutput(NamedTuple):
     """One context's share of a pass of the target."""
 
     logits: mx.array | None  # [wanted rows, vocab]
-    taps: mx.array | None  # [rows, taps * hidden]
+    aux_states: mx.array | None  # [rows, layers * hidden]: the auxiliary hidden states that the draft reads
 
 
 class Context:
@@ -28,8 +28,8 @@ class Context:
         self.tokens: list[int] = []  # those that the target has processed
         self.drafting = draft is not None  # whether new tokens also extend the draft's context
         self.caches = [KVCache(model.config, target.cache_dtype) for model in (target, draft) if model]
-        self._absorbed = 0
-        self._taps: list[mx.array] = []  # of the tokens past those
+        self._projected = 0
+        self._aux_states: list[mx.array] = []  # of the tokens past those
 
     @property
     def length(self) -> int:
@@ -38,7 +38,7 @@ class Context:
     @property
     def draft_length(self) -> int:
         """How many of the tokens the draft knows."""
-        return self.length if self._taps else self._absorbed
+        return self.length if self._aux_states else self._projected
 
     @property
     def nbytes(self) -> int:
@@ -60,16 +60,16 @@ class Context:
             refill(short, short, max(cache.capacity for cache in short), rows)
 
     def rewind(self, length: int) -> None:
-        absorb_taps([self])
+        project_aux_states([self])
         del self.tokens[length:]
-        self._absorbed = min(self._absorbed, length)
+        self._projected = min(self._projected, length)
 
     def fork(self, length: int, rows: int) -> "Context":
         """A copy of the first `length` tokens, with room for `rows`."""
-        absorb_taps([self])
+        project_aux_states([self])
         copy = Context(self.target, self.draft)
-        copy.tokens, copy._absorbed = self.tokens[:length], min(self._absorbed, length)
-        count = 2 if copy._absorbed else 1
+        copy.tokens, copy._projected = self.tokens[:length], min(self._projected, length)
+        count = 2 if copy._projected else 1
         refill(copy.caches[:count], self.caches[:count], length, rows)
         mx.eval(copy.buffers)  # Until then the copy holds the source's buffers, and a write would duplicate them.
         return copy
@@ -77,13 +77,13 @@ class Context:
     def keep(self, output: SegmentOutput, tokens: Sequence[int]) -> None:
         """Add the tokens that the first rows of a pass held."""
         self.tokens.extend(tokens)
-        if output.taps is not None and tokens:
-            self._taps.append(output.taps[: len(tokens)])
-            if self.length - self._absorbed >= _MAX_WAITING_TAPS:
-                absorb_taps([self])
+        if output.aux_states is not None and tokens:
+            self._aux_states.append(output.aux_states[: len(tokens)])
+            if self.length - self._projected >= _MAX_UNPROJECTED:
+                project_aux_states([self])
 
     def export(self, start: int, end: int, with_draft: bool) -> list[np.ndarray]:
-        absorb_taps([self])
+        project_aux_states([self])
         return [cache.export(start, end) for cache in self._in_use(with_draft)]
 
     def append(self, tokens: Sequence[int], exported: Sequence[np.ndarray]) -> None:
@@ -91,25 +91,29 @@ class Context:
         for cache, rows in zip(self._in_use(self.drafting), exported, strict=False):
             cache.write_exported(self.length, rows)
         self.tokens.extend(tokens)
-        self._absorbed = self.length if self.drafting else self._absorbed
+        self._projected = self.length if self.drafting else self._projected
 
     def settle(self) -> None:
         """Start all pending work, so that the context holds on to nothing of its last pass."""
-        absorb_taps([self])
+        project_aux_states([self])
         mx.async_eval(self.buffers)
 
-    def hand_over_taps(self) -> tuple[list[mx.array], Segment]:
-        segment = Segment(self.caches[1], self._absorbed, self.length - self._absorbed)
-        taps, self._taps, self._absorbed = self._taps, [], self.length
-        return taps, segment
+    def hand_over_aux_states(self) -> tuple[list[mx.array], Segment]:
+        segment = Segment(self.caches[1], self._projected, self.length - self._projected)
+        aux_states, self._aux_states, self._projected = self._aux_states, [], self.length
+        return aux_states, segment
 
 
-def absorb_taps(contexts: Sequence[Context]) -> None:
+def project_aux_states(contexts: Sequence[Context]) -> None:
     """Bring the drafts' contexts up to date, all in one product."""
     handed = [
-        context.hand_over_taps() for context in contexts if context.draft and context.draft_length == context.length
+        context.hand_over_aux_states()
+        for context in contexts
+        if context.draft and context.draft_length == context.length
     ]
-    if waiting := [(taps, segment) for taps, segment in handed if taps]:
+    if waiting := [(aux_states, segment) for aux_states, segment in handed if aux_states]:
         assert contexts[0].draft
         segments = [segment for _, segment in waiting]
-        contexts[0].draft.absorb(mx.concatenate([piece for taps, _ in waiting for piece in taps]), segments)
+        contexts[0].draft.project(
+            mx.concatenate([piece for aux_states, _ in waiting for piece in aux_states]), segments
+        )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from minicpm_edge.decoding.context import Context, SegmentOutput, absorb_taps
+from minicpm_edge.decoding.context import Context, SegmentOutput, project_aux_states
 from minicpm_edge.kernels.interface import Segment
 
 
@@ -32,13 +32,13 @@ def run_target(feeds: Sequence[Feed]) -> list[SegmentOutput]:
     for context, tokens, wanted, skip in feeds:
         context.reserve(context.length + skip + tokens.size)
         segments.append(Segment(context.caches[0], context.length + skip, tokens.size, wanted, runs_ahead=bool(skip)))
-    tapped = draft.config.target_layer_ids if draft and any(feed.context.drafting for feed in feeds) else ()
-    output = target(mx.concatenate([feed.tokens for feed in feeds]), segments, tapped)
+    aux_layers = draft.config.target_layer_ids if draft and any(feed.context.drafting for feed in feeds) else ()
+    output = target(mx.concatenate([feed.tokens for feed in feeds]), segments, aux_layers)
     logits = _shares(None if output.hidden is None else target.logits(output.hidden), [s.wanted for s in segments])
-    taps = _shares(output.taps, [segment.rows for segment in segments])
+    aux_states = _shares(output.aux_states, [segment.rows for segment in segments])
     return [
-        SegmentOutput(own_logits, own_taps if feed.context.drafting else None)
-        for feed, own_logits, own_taps in zip(feeds, logits, taps, strict=True)
+        SegmentOutput(own_logits, own_aux_states if feed.context.drafting else None)
+        for feed, own_logits, own_aux_states in zip(feeds, logits, aux_states, strict=True)
     ]
 
 
@@ -47,7 +47,7 @@ def run_draft(contexts: Sequence[Context], anchors: Sequence[int], windows: Sequ
     draft = contexts[0].draft
     assert draft
     size = draft.config.block_size
-    absorb_taps(contexts)
+    project_aux_states(contexts)
     for context in contexts:
         context.reserve(context.length + size)
     segments = [

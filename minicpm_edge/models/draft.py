@@ -55,9 +55,9 @@ class Draft:
             "confidence_head.proj": (self.confidence_weights, self.confidence_bias),
         }
 
-    def absorb(self, taps: mx.array, segments: Sequence[Segment]) -> None:
-        """Turn the taps of these segments' rows into context."""
-        context = self.kernels.rms_norm(self.fc(taps), self.hidden_norm, self.config.rms_norm_eps)
+    def project(self, aux_states: mx.array, segments: Sequence[Segment]) -> None:
+        """Turn the target's auxiliary hidden states for these segments' rows into context."""
+        context = self.kernels.rms_norm(self.fc(aux_states), self.hidden_norm, self.config.rms_norm_eps)
         self.kernels.write_context(self._attention, segments, self.context_proj(context), self.context_k_norm)
 
     def __call__(self, anchors: Sequence[int], segments: Sequence[Segment]) -> mx.array:

@@ -1,4 +1,4 @@
-"""The target: a Llama whose residual stream can be tapped for the draft."""
+"""The target: a Llama that can also give the hidden states after some layers, for the draft."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from minicpm_edge.models.tensors import Tensors
 
 class TargetOutput(NamedTuple):
     hidden: mx.array | None  # [wanted rows, hidden], before the last norm
-    taps: mx.array | None  # [rows, taps * hidden]
+    aux_states: mx.array | None  # [rows, auxiliary layers * hidden]
 
 
 class Target:
@@ -32,20 +32,20 @@ class Target:
         head = {} if self.config.tie_word_embeddings else {"lm_head": self.lm_head}
         return {"model.embed_tokens": self.embed_tokens, **layers, "model.norm": self.norm, **head}
 
-    def __call__(self, tokens: mx.array, segments: Sequence[Segment], tapped: Sequence[int] = ()) -> TargetOutput:
+    def __call__(self, tokens: mx.array, segments: Sequence[Segment], aux_layers: Sequence[int] = ()) -> TargetOutput:
         """All rows share each product, so the weights are read once. Each segment attends to its own cache."""
         run, wanted = self.kernels.causal_pass(self._heads, segments), wanted_rows(segments)
         x = self.embed_tokens.rows(tokens)
         leaving: dict[int, mx.array] = {}
         for index, layer in enumerate(self.layers):
             # Of a prompt's rows, nothing reads more from the last layer than its keys and values.
-            thinned = index == len(self.layers) - 1 and len(wanted) < tokens.size and index not in tapped
+            thinned = index == len(self.layers) - 1 and len(wanted) < tokens.size and index not in aux_layers
             x = run.layer(index, layer, x, thinned)
-            if index in tapped:
+            if index in aux_layers:
                 leaving[index] = x
-        taps = mx.concatenate([leaving[index] for index in tapped], axis=-1) if tapped else None
+        aux_states = mx.concatenate([leaving[index] for index in aux_layers], axis=-1) if aux_layers else None
         hidden = None if not wanted else x if x.shape[0] == len(wanted) else x[mx.array(wanted)]
-        return TargetOutput(hidden, taps)
+        return TargetOutput(hidden, aux_states)
 
     def logits(self, hidden: mx.array) -> mx.array:
         return self.lm_head(self.kernels.rms_norm(hidden, self.norm, self.config.rms_norm_eps))

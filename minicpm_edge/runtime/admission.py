@@ -6,8 +6,8 @@ from functools import partial
 from minicpm_edge.decoding.context import Context
 from minicpm_edge.prefixes import common_prefix
 from minicpm_edge.runtime.generation import Generation
+from minicpm_edge.runtime.loaded_models import LoadedModels
 from minicpm_edge.runtime.pool import Pool, reusable
-from minicpm_edge.runtime.resident import Resident
 
 # A round may write this many rows past the last token that it keeps.
 SPARE_ROWS = 64
@@ -34,13 +34,13 @@ class Admission:
     def bytes_in_use(self) -> int:
         return sum(_context(generation).nbytes for generation in self.running)
 
-    def admit(self, resident: Resident, start: Callable[[Generation, Callable[[], Context]], None]) -> None:
+    def admit(self, models: LoadedModels, start: Callable[[Generation, Callable[[], Context]], None]) -> None:
         """Preempt the newest that no longer fit, and `start` the oldest that now do."""
-        pool = resident.pool
+        pool = models.pool
         placed = self._placed(pool)
         for generation in self.running:
             if generation not in placed:
-                self.release(generation, resident)
+                self.release(generation, models)
         spare = max(0, self._memory - sum(placed.values())) // len(placed)
         for generation in placed:
             if not generation.sequence and not self._should_follow(generation, pool):
@@ -51,7 +51,7 @@ class Admission:
         """Those that have a slot, and the bytes that each needs for its next round."""
         placed: dict[Generation, int] = {}
         # A warming runs only while nothing else would.
-        queue = [g for g in self.generations if g.request.question.writes] or self.generations[:1]
+        queue = [g for g in self.generations if g.prepared.request.writes] or self.generations[:1]
         for generation in queue[: self._slots]:
             held = _context(generation).nbytes if generation.sequence else 0
             needed = max(held, pool.bytes_for(generation.length + SPARE_ROWS))
@@ -63,7 +63,7 @@ class Admission:
 
     def _take(self, generation: Generation, pool: Pool, free: int) -> Context:
         busy = [_context(other) for other in self.running]
-        return pool.take(generation.tokens, generation.request.question.owner, generation.drafting, busy, free)
+        return pool.take(generation.tokens, generation.prepared.request.owner, generation.drafting, busy, free)
 
     def _should_follow(self, generation: Generation, pool: Pool) -> bool:
         """Whether a running request is about to prefill much of this one's prompt."""
@@ -75,15 +75,15 @@ class Admission:
         if not prefilling:
             return False
         tokens = generation.tokens
-        coming = max(min(common_prefix(other.request.prompt, tokens), len(tokens) - 1) for other in prefilling)
+        coming = max(min(common_prefix(other.prepared.prompt, tokens), len(tokens) - 1) for other in prefilling)
         here = max(reusable(c, tokens, generation.drafting) for c in [*pool.idle, *map(_context, self.running)])
         generation.following = coming - here >= (1 if generation.following else _WORTH_WAITING)
         return generation.following
 
-    def release(self, generation: Generation, resident: Resident) -> None:
+    def release(self, generation: Generation, models: LoadedModels) -> None:
         """Its context stays warm for as long as there is room."""
         if context := generation.leave():
-            owner = generation.request.question.owner
-            resident.pool.give_back(context, owner)
-            if resident.store:
-                resident.store.save(context, owner)
+            owner = generation.prepared.request.owner
+            models.pool.give_back(context, owner)
+            if models.store:
+                models.store.save(context, owner)

@@ -11,34 +11,34 @@ from minicpm_edge.errors import Error, ModelError
 from minicpm_edge.events import Memory
 from minicpm_edge.runtime.admission import Admission
 from minicpm_edge.runtime.generation import Generation
+from minicpm_edge.runtime.loaded_models import LoadedModels, clear_memory, trim_spare_buffers
 from minicpm_edge.runtime.owner import Owner
-from minicpm_edge.runtime.resident import Resident, clear_memory, trim_spare_buffers
 from minicpm_edge.runtime.scheduler import Scheduler
 from minicpm_edge.runtime.threads import MLX_THREAD, without_locals
 
 
 class Batcher:
-    def __init__(self, name: str, load: Callable[[], Resident], admission: Admission, scheduler: Scheduler) -> None:
+    def __init__(self, name: str, load: Callable[[], LoadedModels], admission: Admission, scheduler: Scheduler) -> None:
         self._name, self._load, self.admission, self.scheduler = name, load, admission, scheduler
         self._recent = RecentReplies()
         self._whitespace = WhitespacePredictor()
-        self.loaded: Resident | None = None
+        self.loaded: LoadedModels | None = None
         self._stepping = self._unloading = False
         self._next_job = 0
 
     @property
-    def resident(self) -> Resident:
+    def models(self) -> LoadedModels:
         if not self.loaded:
             self.loaded = self._load()
         return self.loaded
 
-    def read_more(self) -> tuple[int, int]:
+    def load_more(self) -> tuple[int, int]:
         """Read the next part of the weights, and give the bytes done and in all."""
         try:
-            self.resident.read_more()
+            self.models.load_more()
         except (RuntimeError, MemoryError, ValueError) as cause:
             raise ModelError(f"MLX could not load {self._name}: {cause}. Run `minicpm-edge doctor`.") from None
-        return self.resident.weight_bytes, self.resident.total_bytes
+        return self.models.weight_bytes, self.models.total_bytes
 
     def add(self, generation: Generation) -> None:
         self.admission.generations.append(generation)
@@ -67,7 +67,7 @@ class Batcher:
 
     def forget(self) -> None:
         """For benchmarks: the next request finds nothing warm, and no earlier reply to look up."""
-        self.resident.pool.clear()
+        self.models.pool.clear()
         self._recent = RecentReplies()
 
     def _post_step(self) -> None:
@@ -83,7 +83,7 @@ class Batcher:
         try:
             self._end_those_over()
             if self.admission.generations:
-                self._pass() if self.loaded and not self.loaded.unread else self.read_more()
+                self._pass() if self.loaded and not self.loaded.unloaded else self.load_more()
         except BaseException as cause:
             self._recover(cause)
         self._stepping = bool(self.admission.generations)
@@ -100,14 +100,14 @@ class Batcher:
         self._end_those_over()
 
     def _admit(self) -> list[Sequence]:
-        self.admission.admit(self.resident, self._start)
+        self.admission.admit(self.models, self._start)
         return [g.sequence for g in self.admission.running if g.sequence and not g.restore_more()]
 
     def _start(self, generation: Generation, take_context: Callable[[], Context]) -> None:
         self.scheduler.stopwatch.interrupt()
         try:
             generation.start(take_context(), self.scheduler.planner, self._recent, self._whitespace)
-            if store := self.resident.store:
+            if store := self.models.store:
                 generation.restore_from(store, self.scheduler.chunker.row_seconds)
         except Exception as cause:
             self._fail(generation, cause)
@@ -128,7 +128,7 @@ class Batcher:
         """Nothing half-written is reused. Where several shared the failed pass, each tries again by itself."""
         running = self.admission.running
         self.scheduler.rest()
-        if self.loaded and self.loaded.unread:
+        if self.loaded and self.loaded.unloaded:
             self.loaded = None
         for generation in running:
             generation.leave()

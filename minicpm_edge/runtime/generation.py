@@ -14,36 +14,36 @@ from minicpm_edge.decoding.sequence import Sequence, Verdict
 from minicpm_edge.events import Prefill, Reply, Round, Stats, TokenLogprob
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.runtime.prompt_cache.store import Store
-from minicpm_edge.runtime.request import Request
+from minicpm_edge.runtime.request import PreparedRequest
 from minicpm_edge.text.tokenizer import Tokenizer
 from minicpm_edge.text.vocabulary import spelled_bytes
 from minicpm_edge.text.writer import ReplyWriter
 
 
 class Generation:
-    def __init__(self, request: Request, channel: Channel, tokenizer: Tokenizer, has_draft: bool) -> None:
-        self.request, self.channel = request, channel
-        self.writer = ReplyWriter(tokenizer, request.rules, channel.put)
+    def __init__(self, prepared: PreparedRequest, channel: Channel, tokenizer: Tokenizer, has_draft: bool) -> None:
+        self.prepared, self.channel = prepared, channel
+        self.writer = ReplyWriter(tokenizer, prepared.rules, channel.put)
         self._tokenizer = tokenizer
-        self._logprobs: list[TokenLogprob] | None = None if request.question.options.logprobs is None else []
+        self._logprobs: list[TokenLogprob] | None = None if prepared.request.options.logprobs is None else []
         self._prefill_done: int | None = None
         self._stood = 0  # of the last verdict's tokens
         self._restoring: Iterator[None] | None = None
         self.sequence: Sequence | None = None  # while it is running
         self.suspect = False  # it was in a pass that failed, and now runs alone
         self.following = False  # it waits for another to read the start of its prompt
-        self.drafting = has_draft and request.question.options.schedule != "off"
+        self.drafting = has_draft and prepared.request.options.schedule != "off"
         self._admitted_at: float | None = None
         self._first_token_at: float | None = None
         self._cached = self._rounds = self._round_tokens = self._drafted = self._accepted = 0
 
     @property
     def tokens(self) -> list[int]:
-        return self.request.prompt + self.writer.tokens
+        return self.prepared.prompt + self.writer.tokens
 
     @property
     def length(self) -> int:
-        return len(self.request.prompt) + len(self.writer.tokens)
+        return len(self.prepared.prompt) + len(self.writer.tokens)
 
     @property
     def tokens_left(self) -> int:
@@ -55,12 +55,12 @@ class Generation:
 
     def start(self, context: Context, planner: Planner, recent: RecentReplies, whitespace: WhitespacePredictor) -> None:
         """Begin, or go on after being preempted, with a context that holds the first of its tokens."""
-        request, written = self.request, self.writer.tokens
-        options, sampling = request.question.options, request.question.sampling
+        prepared, written = self.prepared, self.writer.tokens
+        options, sampling = prepared.request.options, prepared.request.sampling
         kernels, vocab_size = context.target.kernels, context.target.config.vocab_size
-        sampler = Sampler(kernels, sampling, request.seed, vocab_size, written, options.acceptance == "rejection")
+        sampler = Sampler(kernels, sampling, prepared.seed, vocab_size, written, options.acceptance == "rejection")
         scheduled = options.schedule == "auto"
-        settings = (repr(sampling), sampler.rejection, bool(request.question.grammar))
+        settings = (repr(sampling), sampler.rejection, bool(prepared.request.grammar))
         looks_up = scheduled and not sampler.rejection
         context.reserve(self.length)
         self.sequence = Sequence(
@@ -70,14 +70,14 @@ class Generation:
             writer=self,
             speculation=planner.begin(settings) if scheduled else Speculation(),
             scheduled=scheduled,
-            end_ids=request.rules.end_ids,
+            end_ids=prepared.rules.end_ids,
             lookup=PromptLookup(self.tokens, recent) if looks_up else None,
             whitespace=whitespace if looks_up else None,
             has_written=bool(written),
         )
         if self._admitted_at is None:
             self._admitted_at, self._cached = perf_counter(), context.length
-            for notice in request.notices:
+            for notice in prepared.notices:
                 self.writer.notice(notice)
             self._report_prefill(context.length)
         self.steer(sampler)
@@ -105,11 +105,11 @@ class Generation:
     def _report_prefill(self, done: int) -> None:
         if done != self._prefill_done:
             self._prefill_done = done
-            self.channel.put(Prefill(done, len(self.request.prompt)))
+            self.channel.put(Prefill(done, len(self.prepared.prompt)))
 
     @property
     def _prefilled(self) -> bool:
-        return self._prefill_done == len(self.request.prompt)
+        return self._prefill_done == len(self.prepared.prompt)
 
     def leave(self) -> Context | None:
         """Stop running, and let go of the context."""
@@ -117,19 +117,19 @@ class Generation:
         return sequence.context if sequence else None
 
     def write(self, verdict: Verdict) -> int:
-        self._report_prefill(len(self.request.prompt))
+        self._report_prefill(len(self.prepared.prompt))
         self._first_token_at = self._first_token_at or perf_counter()
         self._stood = self.writer.commit(verdict.tokens)
         if self._logprobs is not None and verdict.output.logits is not None and self._stood:
             tokens = verdict.tokens[: self._stood]
-            found = read_logprobs(verdict.output.logits, tokens, self.request.question.options.logprobs)
+            found = read_logprobs(verdict.output.logits, tokens, self.prepared.request.options.logprobs)
             for token, (logprob, top) in zip(tokens, found, strict=True):
                 self._logprobs.append(self._odds(token, logprob, [self._odds(*other, []) for other in top]))
         return self._stood
 
     def steer(self, sampler: Sampler) -> None:
         sampler.forced = self.writer.forced_tokens()
-        sampler.guide = self.request.guide if self.writer.answering else None
+        sampler.guide = self.prepared.guide if self.writer.answering else None
 
     def record(self, outcome: Outcome, seconds: float) -> None:
         proposal, decision = outcome.offer.proposal, outcome.decision
@@ -138,7 +138,7 @@ class Generation:
         self._round_tokens += self._stood
         self._drafted += decision.verified
         self._accepted += accepted
-        if self.request.question.options.trace:
+        if self.prepared.request.options.trace:
             traced = Round(
                 source=proposal.source if proposal.tokens else "none",
                 proposed=[self._tokenizer.decode([token]) for token in proposal.tokens],
@@ -157,20 +157,20 @@ class Generation:
         return TokenLogprob(token, text, logprob, top, list(data))
 
     def reply(self) -> Reply:
-        if not self._prefilled and not self.request.question.writes:
+        if not self._prefilled and not self.prepared.request.writes:
             self.writer.finish_reason = None
         as_written = self.writer.spells_its_text
         reply = self.writer.finish(self._stats(), self._logprobs)
         if as_written:
-            self.request.note_spelling(reply)
+            self.prepared.note_spelling(reply)
         return reply
 
     def _stats(self) -> Stats:
-        now, first, written, request = perf_counter(), self._first_token_at, len(self.writer.tokens), self.request
+        now, first, written, prepared = perf_counter(), self._first_token_at, len(self.writer.tokens), self.prepared
         admitted = self._admitted_at or now
         decode_seconds = now - first if first and written > 1 else 0.0
         return Stats(
-            prompt_tokens=len(request.prompt),
+            prompt_tokens=len(prepared.prompt),
             cached_tokens=self._cached,
             completion_tokens=written,
             reasoning_tokens=self.writer.reasoning_tokens,
@@ -178,10 +178,10 @@ class Generation:
             tokens_per_round=self._round_tokens / self._rounds if self._rounds else 0.0,
             drafted_tokens=self._drafted,
             accepted_tokens=self._accepted,
-            queued_seconds=max(0.0, admitted - request.question.asked_at - request.prepare_seconds),
-            first_token_seconds=request.prepare_seconds + first - admitted if first else 0.0,
+            queued_seconds=max(0.0, admitted - prepared.request.asked_at - prepared.prepare_seconds),
+            first_token_seconds=prepared.prepare_seconds + first - admitted if first else 0.0,
             prefill_seconds=(first or now) - admitted,
             decode_seconds=decode_seconds,
             tokens_per_second=(written - 1) / decode_seconds if decode_seconds else 0.0,
-            seed=request.seed,
+            seed=prepared.seed,
         )

@@ -10,18 +10,18 @@ from minicpm_edge.decoding.planning.chunked_prefill import Chunker
 from minicpm_edge.events import ModelInfo, Progress
 from minicpm_edge.kernels.choice import choose_kernels
 from minicpm_edge.models.cache import capacity_for, token_bytes
-from minicpm_edge.options import Settled
+from minicpm_edge.options import ResolvedOptions
 from minicpm_edge.runtime.admission import SPARE_ROWS, Admission
 from minicpm_edge.runtime.batcher import Batcher
+from minicpm_edge.runtime.loaded_models import LoadedModels, usable_memory
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder, default_folder
 from minicpm_edge.runtime.prompter import Prompter
-from minicpm_edge.runtime.resident import Resident, usable_memory
 from minicpm_edge.runtime.scheduler import Scheduler
 from minicpm_edge.runtime.session import Session
 from minicpm_edge.runtime.threads import MLX_THREAD, Process
 
 
-def _notices(options: Settled, pair: Pair, prompter: Prompter) -> list[str]:
+def _notices(options: ResolvedOptions, pair: Pair, prompter: Prompter) -> list[str]:
     name, notices = pair.target_source.name, []
     if pair.demo:
         notices.append("This is the demo: SmolLM2-135M, a small stand-in. Its answers and speed are not MiniCPM5's.")
@@ -34,14 +34,14 @@ def _notices(options: Settled, pair: Pair, prompter: Prompter) -> list[str]:
     return notices
 
 
-def load(options: Settled, report: Report) -> Session:
+def load(options: ResolvedOptions, report: Report) -> Session:
     hub = HubSettings(cache_dir=options.cache_dir, offline=options.offline)
     return load_pair(
         fetch_pair(options.model, options.draft, options.revision, hub, report, options.adapter), options, report
     )
 
 
-def load_pair(pair: Pair, options: Settled, report: Report) -> Session:
+def load_pair(pair: Pair, options: ResolvedOptions, report: Report) -> Session:
     name, memory, steady = pair.target_source.name, physical_memory(), options.max_concurrent == 1
     kernels, fallback = choose_kernels(
         options.precision, steady, lambda text: report(Progress("notice", text)), MLX_THREAD.call
@@ -85,17 +85,17 @@ def load_pair(pair: Pair, options: Settled, report: Report) -> Session:
     admission = Admission(options.max_concurrent, max(cache_bytes, capacity_for(max_context + SPARE_ROWS) * a_token))
     text_files, disk = pair.text_files(), (folder, options.prompt_cache_bytes) if folder else None
 
-    def resident() -> Resident:
+    def models() -> LoadedModels:
         now = pair.as_it_is_now(text_files)
         check_weights_fit(name, now.weight_bytes(kernels, draft_bits), usable_memory())
-        return Resident(now, kernels, draft_bits, cache_bytes, disk)
+        return LoadedModels(now, kernels, draft_bits, cache_bytes, disk)
 
-    batcher = Batcher(name, resident, admission, Scheduler(chunker=Chunker(steady)))
+    batcher = Batcher(name, models, admission, Scheduler(chunker=Chunker(steady)))
     session = Session(info, pair, kernels, prompter, batcher, folder)
     try:
         done, total = 0, 1
         while done < total:
-            done, total = session.inside(Batcher.read_more)
+            done, total = session.inside(Batcher.load_more)
             report(Progress("load", name, done, total))
     except BaseException:
         session.close()

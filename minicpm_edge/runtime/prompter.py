@@ -16,17 +16,17 @@ from minicpm_edge.errors import ContextError, InputError, ModelError
 from minicpm_edge.events import Reply
 from minicpm_edge.limits import MAX_CHARACTERS_PER_TOKEN, MAX_OPTION_CHARACTERS, MAX_VALUES
 from minicpm_edge.models.config import TargetConfig
-from minicpm_edge.options import ASKING, THINKING_PENALTY, Sampling, Settled, check_text, is_whole
+from minicpm_edge.options import REQUEST, THINKING_PENALTY, ResolvedOptions, Sampling, check_text, is_whole
 from minicpm_edge.runtime.owner import Owner
-from minicpm_edge.runtime.request import Question, Request
+from minicpm_edge.runtime.request import PreparedRequest, Request
+from minicpm_edge.text.call_order import arrange, for_template
 from minicpm_edge.text.calls import OPEN
+from minicpm_edge.text.constraints import choose_tools, grammar_for
 from minicpm_edge.text.declarations import as_shown, tool_schemas
 from minicpm_edge.text.folder import TextFiles
-from minicpm_edge.text.history import arrange, for_template
-from minicpm_edge.text.holding import choose_tools, grammar_for
 from minicpm_edge.text.messages import Entry, Message, entries_of, from_reply
 from minicpm_edge.text.template import Template
-from minicpm_edge.text.transcripts import Transcripts
+from minicpm_edge.text.tokenization_cache import TokenizationCache
 from minicpm_edge.text.vocabulary import Vocabulary
 from minicpm_edge.text.window import LEAST_TOKENS, weight
 from minicpm_edge.text.writer import ReplyRules
@@ -34,9 +34,9 @@ from minicpm_edge.text.writer import ReplyRules
 _MAX_NOTICES = 8
 
 
-def _besides_messages(question: Question) -> int:
+def _besides_messages(request: Request) -> int:
     """The characters of all else that goes into the prompt."""
-    return len(question.text or "") + len(question.prefix) + (len(repr(question.tools)) if question.tools else 0)
+    return len(request.text or "") + len(request.prefix) + (len(repr(request.tools)) if request.tools else 0)
 
 
 class Prompter:
@@ -49,12 +49,12 @@ class Prompter:
         self.tokenizer = files.tokenizer(self._vocab_size)
         self.template = Template(files, self.tokenizer)
         self._lacks_its_template = not (self.template.exists or is_whole_copy)
-        self.transcripts = Transcripts(self.template, self.tokenizer)
+        self.tokenization_cache = TokenizationCache(self.template, self.tokenizer)
         self.sampling, end_ids = generation_defaults(target.file)
         self.end_ids = frozenset(end_ids | self.template.end_ids)
         self.vocabulary = Vocabulary(self.tokenizer, self._vocab_size, self.end_ids)
 
-    def check(self, prompt: Any, options: Mapping[str, Any], most_items: int | None = None) -> Question:
+    def check(self, prompt: Any, options: Mapping[str, Any], most_items: int | None = None) -> Request:
         """Quick enough for a UI thread: nothing is tokenized here. The options have been checked one by one."""
         if isinstance(prompt, str):
             check_text(prompt, "The prompt")
@@ -77,7 +77,7 @@ class Prompter:
                 raise InputError(f"{what} holds {reprlib.repr(item)}. Token ids are 0 to {self._vocab_size - 1}.")
         return list(map(int, ids))
 
-    def check_history(self, entries: Sequence[Entry], options: Mapping[str, Any], owner: Owner | None) -> Question:
+    def check_history(self, entries: Sequence[Entry], options: Mapping[str, Any], owner: Owner | None) -> Request:
         if options.get("raw"):
             raise InputError("raw continues a string, and these are messages. Leave it out, or use prefix.")
         if self._lacks_its_template:
@@ -99,11 +99,11 @@ class Prompter:
             )
         if not messages:
             raise InputError("The history holds nothing that the model can answer. Add a user's message.")
-        question = self._question(options)
-        return replace(question, messages=messages, owner=owner, notices=(*notices, *question.notices))
+        request = self._question(options)
+        return replace(request, messages=messages, owner=owner, notices=(*notices, *request.notices))
 
-    def _question(self, given: Mapping[str, Any]) -> Question:
-        options = Settled(ASKING, given)
+    def _question(self, given: Mapping[str, Any]) -> Request:
+        options = ResolvedOptions(REQUEST, given)
         if options.think and not self.template.can_think:
             raise InputError(f"{self._name} cannot think: its chat template has no such mode. Leave out think.")
         if options.tools and not self.template.can_call_tools:
@@ -120,12 +120,12 @@ class Prompter:
         notices, fits = [], len(repr(tools)) <= self._max_context * MAX_CHARACTERS_PER_TOKEN
         # Tools that are far past the context are refused for that, and need no grammar.
         grammar = grammar_for(options, callable_tools, choice, self.tokenizer.added) if fits else None
-        if grammar and options.stop and (grammar.held_answer or choice != "auto"):
+        if grammar and options.stop and (grammar.constrained_answer or choice != "auto"):
             options.stop, notices = (
                 (),
                 ["stop does not apply to a held reply, which would no longer fit if it were cut."],
             )
-        return Question(
+        return Request(
             prefix=options.prefix,
             options=options,
             sampling=sampling,
@@ -135,72 +135,70 @@ class Prompter:
             notices=tuple(notices),
         )
 
-    def encode(self, question: Question, messages: list[Message] | None = None) -> list[int]:
+    def encode(self, request: Request, messages: list[Message] | None = None) -> list[int]:
         """Without the prefix."""
-        if question.text is not None:
+        if request.text is not None:
             # It is the caller's own template, which may have written the BOS itself.
-            opening, ids = self.tokenizer.opening(), self.tokenizer.encode_rendered(question.text)
+            opening, ids = self.tokenizer.opening(), self.tokenizer.encode_rendered(request.text)
             return ids if ids[: len(opening)] == opening else opening + ids
-        tools = list(question.tools.values())
-        return question.ids or self.transcripts.encode(messages or question.messages, tools, question.options.think)
+        tools = list(request.tools.values())
+        return request.ids or self.tokenization_cache.encode(messages or request.messages, tools, request.options.think)
 
     def count(self, prompt: Any, options: Mapping[str, Any]) -> int:
         """A prompt may be counted that does not fit, up to a size that tokenizing can bear."""
-        question = self.check(prompt, options, most_items=MAX_VALUES)
-        characters = _besides_messages(question) + sum(map(weight, question.messages))
-        if question.too_long or characters > max(
+        request = self.check(prompt, options, most_items=MAX_VALUES)
+        characters = _besides_messages(request) + sum(map(weight, request.messages))
+        if request.too_long or characters > max(
             MAX_OPTION_CHARACTERS + 1000, self._max_context * MAX_CHARACTERS_PER_TOKEN
         ):
-            raise self.too_long(question.too_long or f"about {characters:,} characters")
-        return len(self.encode(question)) + (
-            0 if question.options.think else len(self.tokenizer.encode(question.prefix))
-        )
+            raise self.too_long(request.too_long or f"about {characters:,} characters")
+        return len(self.encode(request)) + (0 if request.options.think else len(self.tokenizer.encode(request.prefix)))
 
-    def prepare(self, question: Question) -> Request:
-        options, grammar, began = question.options, question.grammar, perf_counter()
-        prompt, notices = self._fit(question)
-        prompt, to_spell, guide = self._steer(question, prompt)
+    def prepare(self, request: Request) -> PreparedRequest:
+        options, grammar, began = request.options, request.grammar, perf_counter()
+        prompt, notices = self._fit(request)
+        prompt, to_spell, guide = self._steer(request, prompt)
         if not prompt:
             raise InputError(f"The prompt is empty, and {self._name} has no template to open it. Give some text.")
         if (tokens_left := self._max_context - len(prompt)) < 1:
             raise self.too_long(f"{len(prompt):,} tokens", len(prompt))
-        return Request(
-            question=question,
+        return PreparedRequest(
+            request=request,
             prompt=prompt,
             seed=secrets.randbits(32) if options.seed is None else options.seed,
             rules=ReplyRules(
-                max_tokens=min(options.max_tokens or tokens_left, tokens_left) if question.writes else 0,
+                max_tokens=min(options.max_tokens or tokens_left, tokens_left) if request.writes else 0,
                 end_ids=self.end_ids,
                 stop=options.stop,
                 think=options.think,
                 think_budget=options.think_budget,
-                tools=question.callable_tools,
-                held_tools=grammar.held_tools if grammar else frozenset(),
-                held_answer=bool(grammar and grammar.held_answer),
+                tools=request.callable_tools,
+                constrained_tools=grammar.constrained_tools if grammar else frozenset(),
+                constrained_answer=bool(grammar and grammar.constrained_answer),
                 steered=guide is not None,
                 given=self.tokenizer.decode(to_spell),
             ),
             guide=guide,
-            notices=question.notices + notices,
-            note_spelling=partial(self._note_spelling, question),
+            notices=request.notices + notices,
+            note_spelling=partial(self._note_spelling, request),
             prepare_seconds=perf_counter() - began,
         )
 
-    def _steer(self, question: Question, prompt: list[int]) -> tuple[list[int], list[int], Guide | None]:
+    def _steer(self, request: Request, prompt: list[int]) -> tuple[list[int], list[int], Guide | None]:
         """The prompt with its prefix, the tokens that are taken back to be chosen again, and what holds the reply."""
-        matcher = question.compiled.result().deep_copy() if question.compiled else None
-        given = self.tokenizer.encode(question.prefix) if question.prefix else []
+        matcher = request.compiled.result().deep_copy() if request.compiled else None
+        given = self.tokenizer.encode(request.prefix) if request.prefix else []
         if matcher and matcher.validate_tokens(given) < len(given):
             raise InputError(
-                f"No reply that fits the grammar starts with the prefix {reprlib.repr(question.prefix)}. Change one."
+                f"No reply that fits the grammar starts with the prefix {reprlib.repr(request.prefix)}. Change one."
             )
-        if question.text is not None and not matcher:
-            whole = self.encode(replace(question, text=question.text + question.prefix))
+        if request.text is not None and not matcher:
+            whole = self.encode(replace(request, text=request.text + request.prefix))
             # Only what follows the last marker can be a word that was cut.
             start = 1 + max((at for at, token in enumerate(whole) if token in self.tokenizer.control_ids), default=0)
             prompt, given = whole[:start], whole[start:]
         # After reasoning, the whole prefix has yet to be written.
-        kept = 0 if question.options.think or not given else len(given) - self.vocabulary.cut_token(given)
+        kept = 0 if request.options.think or not given else len(given) - self.vocabulary.cut_token(given)
         if matcher:
             matcher.consume_tokens(given[:kept])
         to_spell = given[kept:]
@@ -210,33 +208,33 @@ class Prompter:
             Guide(self.vocabulary, matcher, to_spell) if matcher or to_spell else None,
         )
 
-    def _note_spelling(self, question: Question, reply: Reply) -> None:
-        if question.messages and not question.prefix and reply.tokens:
+    def _note_spelling(self, request: Request, reply: Reply) -> None:
+        if request.messages and not request.prefix and reply.tokens:
             (message,) = for_template([from_reply(reply, reply.tool_calls)])
             ids = reply.tokens[: -1 if reply.tokens[-1] in self.end_ids else None]
-            self.transcripts.note_reply(question.messages[-1], message, question.options.think, ids)
+            self.tokenization_cache.note_reply(request.messages[-1], message, request.options.think, ids)
 
-    def _fit(self, question: Question) -> tuple[list[int], tuple[str, ...]]:
-        limit, sizes = self._max_context, [question.too_long]
-        besides = _besides_messages(question)
+    def _fit(self, request: Request) -> tuple[list[int], tuple[str, ...]]:
+        limit, sizes = self._max_context, [request.too_long]
+        besides = _besides_messages(request)
 
         def encode_unless_huge(messages: list[Message]) -> list[int]:
             characters = besides + sum(map(weight, messages))
             sizes.append(f"about {characters:,} characters" if characters > limit * MAX_CHARACTERS_PER_TOKEN else None)
-            return [] if sizes[-1] else self.encode(question, messages)
+            return [] if sizes[-1] else self.encode(request, messages)
 
-        if question.too_long or not question.owner:
-            prompt, left_out = [] if question.too_long else encode_unless_huge(question.messages), 0
+        if request.too_long or not request.owner:
+            prompt, left_out = [] if request.too_long else encode_unless_huge(request.messages), 0
         else:
-            window = replace(question.owner.window)
-            most = limit - min(question.options.max_tokens or limit, max(limit // 4, 1))
-            prompt, left_out = window.fit(question.messages, most, encode_unless_huge) or [], window.left_out
+            window = replace(request.owner.window)
+            most = limit - min(request.options.max_tokens or limit, max(limit // 4, 1))
+            prompt, left_out = window.fit(request.messages, most, encode_unless_huge) or [], window.left_out
         if len(prompt) >= limit or (not prompt and any(sizes)):
             raise self.too_long(
                 f"{len(prompt):,} tokens" if prompt else str(next(filter(None, reversed(sizes)))), len(prompt)
             )
-        if question.owner and question.writes:
-            question.owner.window = window
+        if request.owner and request.writes:
+            request.owner.window = window
         turns = "turn is" if left_out == 1 else f"{left_out} turns are"
         notice = f"The chat has outgrown its {limit:,} tokens of context, so its oldest {turns} left out."
         return prompt, (notice,) if left_out else ()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from minicpm_edge.decoding.sampling.guide import Guide
 from minicpm_edge.events import Reply
-from minicpm_edge.options import Sampling, Settled
+from minicpm_edge.options import ResolvedOptions, Sampling
 from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.text.declarations import Schema
 from minicpm_edge.text.messages import Message
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Question:
+class Request:
     """Messages, or else raw text, or else token ids."""
 
     messages: list[Message] = field(default_factory=list)
@@ -27,7 +27,7 @@ class Question:
     ids: list[int] = field(default_factory=list)
     too_long: str | None = None  # its size, where it was too large to be looked at
     prefix: str
-    options: Settled
+    options: ResolvedOptions
     sampling: Sampling
     tools: dict[str, Schema]  # that the prompt shows
     callable_tools: dict[str, Schema]
@@ -38,13 +38,13 @@ class Question:
     writes: bool = True
     asked_at: float = field(default_factory=perf_counter)
 
-    def only_read(self) -> "Question":
+    def only_read(self) -> "Request":
         return replace(self, writes=False, grammar=None)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
-    question: Question
+class PreparedRequest:
+    request: Request
     prompt: list[int]
     seed: int
     rules: ReplyRules

@@ -14,11 +14,11 @@ from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
 from minicpm_edge.runtime.batcher import Batcher
 from minicpm_edge.runtime.channel import Channel, cancelled_reply
 from minicpm_edge.runtime.generation import Generation
+from minicpm_edge.runtime.loaded_models import clear_memory
 from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
 from minicpm_edge.runtime.prompter import Prompter
-from minicpm_edge.runtime.request import Question
-from minicpm_edge.runtime.resident import clear_memory
+from minicpm_edge.runtime.request import Request
 from minicpm_edge.runtime.threads import DISK_THREAD, MLX_THREAD, TEXT_THREAD, Process, check_not_forked, on_a_worker
 
 T = TypeVar("T")
@@ -58,29 +58,29 @@ class Session:
         if self._closed:
             raise Error("This engine is closed. Load another with Engine.load().")
 
-    def submit(self, question: Question, channel: Channel) -> Channel:
+    def submit(self, request: Request, channel: Channel) -> Channel:
         self.check_open()
-        if question.grammar:
+        if request.grammar:
             # Compiling may be slow, and must hold up no other request.
-            compiling = self.prompter.vocabulary.compiling(question.grammar.source)
-            compiling.add_done_callback(lambda done: self._post(replace(question, compiled=done), channel))
+            compiling = self.prompter.vocabulary.compiling(request.grammar.source)
+            compiling.add_done_callback(lambda done: self._post(replace(request, compiled=done), channel))
         else:
-            self._post(question, channel)
+            self._post(request, channel)
         return channel
 
-    def _post(self, question: Question, channel: Channel) -> None:
+    def _post(self, request: Request, channel: Channel) -> None:
         try:
-            TEXT_THREAD.post(lambda: self._prepare(question, channel))
+            TEXT_THREAD.post(lambda: self._prepare(request, channel))
         except Error as error:  # The process is exiting.
             channel.finish(error)
 
-    def _prepare(self, question: Question, channel: Channel) -> None:
+    def _prepare(self, request: Request, channel: Channel) -> None:
         if channel.cancelled or self._closed:
             channel.finish(cancelled_reply())
             return
         try:
-            request = self.prompter.prepare(question)
-            generation = Generation(request, channel, self.prompter.tokenizer, bool(self.pair.draft))
+            prepared = self.prompter.prepare(request)
+            generation = Generation(prepared, channel, self.prompter.tokenizer, bool(self.pair.draft))
             channel.handed_over = True
             MLX_THREAD.post(lambda: self._add(generation))
         except BaseException as error:
@@ -94,7 +94,7 @@ class Session:
 
     def forget(self, owner: Owner) -> None:
         """Drop all that is cached for a chat, and for others that were opened from the same files."""
-        self.prompter.transcripts.clear()
+        self.prompter.tokenization_cache.clear()
         self.inside(lambda batcher: batcher.drop(owner))
         if folder := self.cache_folder:
             # On the thread that writes, and so after whatever of the chat waits to be written.

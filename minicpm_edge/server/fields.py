@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import pydantic
 
 from minicpm_edge import InputError
-from minicpm_edge.options import ASKING
+from minicpm_edge.options import REQUEST
 from minicpm_edge.server.refusal import RefusalError
 
 Body = dict[str, Any]
@@ -217,8 +217,8 @@ def _meaning(name: str, value: Any) -> Body:
     field = FIELDS[name]
     try:
         meant = {key: v for key, v in field.meaning(checked(name, field.kind, value)).items() if v is not None}
-        for key in (meant.keys() & ASKING.keys()) - {"tool_choice"}:
-            ASKING[key].rule.check(name, meant[key])
+        for key in (meant.keys() & REQUEST.keys()) - {"tool_choice"}:
+            REQUEST[key].rule.check(name, meant[key])
     except ValueError as why:
         raise RefusalError(f"{name} {why}.", param=name) from None
     except InputError as error:

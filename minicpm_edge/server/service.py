@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from minicpm_edge import Engine, Error
-from minicpm_edge.options import HOLDING, SYSTEM_ROLES
+from minicpm_edge.options import CONSTRAINTS
 from minicpm_edge.server.refusal import RefusalError
 
 
@@ -43,16 +43,8 @@ class Service:
     def options(self, asked: Mapping[str, Any]) -> dict[str, Any]:
         given = {name: value for name, value in asked.items() if value is not None}
         return {
-            name: v for name, v in self.defaults.items() if not (name in HOLDING and given.keys() & HOLDING)
+            name: v for name, v in self.defaults.items() if not (name in CONSTRAINTS and given.keys() & CONSTRAINTS)
         } | given
-
-    def with_system(self, messages: list[Any]) -> list[Any]:
-        has_own = bool(messages) and messages[0].get("role") in SYSTEM_ROLES
-        return (
-            messages
-            if has_own or not self.system or not messages
-            else [{"role": "system", "content": self.system}, *messages]
-        )
 
     async def check_health(self) -> None:
         engine = self.engine

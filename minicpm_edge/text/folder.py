@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from minicpm_edge.errors import ModelError
-from minicpm_edge.files import read_model_json, read_model_text
+from minicpm_edge.files.model_files import read_model_json, read_model_text
 from minicpm_edge.text.tokenizer import Tokenizer
 
 

@@ -6,8 +6,10 @@ import os
 from typing import Any, NamedTuple
 
 from minicpm_edge.errors import FileChangedError, InputError
-from minicpm_edge.files import MAX_JSON_BYTES, decode, human_size, parse_json, read_bytes
-from minicpm_edge.saving import located, replacing, write_atomically
+from minicpm_edge.files.saving import located, replacing, write_atomically
+from minicpm_edge.files.sizes import human_size
+from minicpm_edge.files.text import MAX_JSON_BYTES, decode, parse_json, read_bytes
+from minicpm_edge.system_prompt import prepend_system
 from minicpm_edge.text.messages import Message, entries_of
 
 FORMAT, VERSION = "minicpm-edge-chat", 1
@@ -65,8 +67,8 @@ class ChatFile:
         """Ours, or another tool's list of messages, bare or under the key `messages`."""
         whole = _parse(data := read_bytes(self._path, MAX_JSON_BYTES), self._path)
         messages, extras = whole["messages"], whole if _is_ours(whole) else whole.get(_GUEST)
-        if not _is_ours(whole) and whole.get("system"):  # Anthropic's requests keep it apart.
-            messages.insert(0, {"role": "system", "content": whole["system"]})
+        if not _is_ours(whole):  # Anthropic's requests keep it apart.
+            messages = prepend_system(messages, whole.get("system"))
         try:
             entries_of(messages)
         except InputError as error:

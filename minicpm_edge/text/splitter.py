@@ -62,10 +62,14 @@ class StopFilter:
 
 class Splitter:
     def __init__(
-        self, thinking: bool, tools: Mapping[str, Schema], stops: Sequence[str] = (), held_tools: Set[str] = frozenset()
+        self,
+        thinking: bool,
+        tools: Mapping[str, Schema],
+        stops: Sequence[str] = (),
+        constrained_tools: Set[str] = frozenset(),
     ) -> None:
         self.thinking, self.tools = thinking, tools
-        self._held_tools, self._stops = held_tools, StopFilter(stops)
+        self._constrained_tools, self._stops = constrained_tools, StopFilter(stops)
         self._held = ""
         self._after_tag = thinking  # newlines that follow a tag are layout, not text
         self._after_call = False
@@ -174,6 +178,6 @@ class Splitter:
         if not final and self._searched is not None and self._held.find(CLOSE, self._searched) < 0:
             call: Parsed | str | None = "open"
         else:
-            call = parse_call(self._held[start:], self.tools, self._held_tools)
+            call = parse_call(self._held[start:], self.tools, self._constrained_tools)
         self._searched = max(0, len(self._held) - len(CLOSE) + 1) if call == "open" and not final else None
         return None if final and isinstance(call, str) else call

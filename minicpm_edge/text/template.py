@@ -98,7 +98,7 @@ class Template:
         messages = [{"role": "system", "content": "Be brief."}, question]
         try:
             for think, new in [(False, question), (self.can_think, result if tools else question), (False, question)]:
-                reply = {"role": "assistant", "content": "So.", "reasoning_content": "Hm." * think}
+                reply = {"role": "assistant", "content": "So.", "reasoning_content": ("Hm." if think else "")}
                 written = "Hm.\n</think>\n\nSo." if think else "So."
                 pieced = self._render(messages, tools, think) + written + self._after_reply([new], False)
                 messages += [reply, new]

@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from minicpm_edge.errors import ModelError
-from minicpm_edge.files import read_model_text
+from minicpm_edge.files.model_files import read_model_text
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 _WORDS = re.compile(r"[\w\s'-]+|.", re.DOTALL)

@@ -19,8 +19,8 @@ class ReplyRules:
     think: bool = False
     think_budget: int | None = None
     tools: Mapping[str, Schema] = field(default_factory=dict)
-    held_tools: Set[str] = frozenset()  # whose arguments a grammar holds
-    held_answer: bool = False  # so the reply is either calls, or text in which nothing is a tag
+    constrained_tools: Set[str] = frozenset()  # whose arguments a grammar holds
+    constrained_answer: bool = False  # so the reply is either calls, or text in which nothing is a tag
     steered: bool = False  # a grammar or a prefix takes over where the answer begins
     given: str = ""  # the answer's first tokens spell this again, and the caller has it already
 
@@ -29,11 +29,11 @@ class ReplyWriter:
     def __init__(self, tokenizer: Tokenizer, rules: ReplyRules, emit: Callable[[Event], None]) -> None:
         self._tokenizer, self._rules, self._emit = tokenizer, rules, emit
         self._detokenizer = Detokenizer(tokenizer)
-        self._splitter = Splitter(rules.think, rules.tools, rules.stop, rules.held_tools)
+        self._splitter = Splitter(rules.think, rules.tools, rules.stop, rules.constrained_tools)
         self._guard = LoopGuard()
         self._why_close: str | None = None  # the reasoning
         self._forced: list[int] = []
-        self._to_skip, self._undecided = len(rules.given), rules.held_answer
+        self._to_skip, self._undecided = len(rules.given), rules.constrained_answer
         self._events: list[Event] = []
         self.tokens: list[int] = []
         self.reasoning_tokens = 0

@@ -13,7 +13,7 @@ import pytest
 
 from minicpm_edge import InputError, ToolCall
 from minicpm_edge.api.tools import FunctionTool, result_text
-from minicpm_edge.text.history import NOT_RUN
+from minicpm_edge.text.call_order import NOT_RUN
 from tests.pairs import scripted_pair
 
 

@@ -89,8 +89,11 @@ def test_completion(chat, greeter, tmp_path):
 
 def test_commands(chat, greeter, saved, tmp_path, monkeypatch):
     (tmp_path / "my notes.txt").write_text("备忘\r\n", encoding="utf-16")
-    (tmp_path / "pbcopy").write_text(f"#!/bin/sh\ncat > {tmp_path}/clipboard\n")
-    (tmp_path / "pbcopy").chmod(0o755)
+    for tool in ("pbcopy", "xclip"):
+        (tmp_path / tool).write_text(f"#!/bin/sh\ncat > {tmp_path}/clipboard\n")
+        (tmp_path / tool).chmod(0o755)
+    monkeypatch.setenv("DISPLAY", ":0")
+    monkeypatch.delenv("WAYLAND_DISPLAY", raising=False)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.chdir(tmp_path)
     terminal = chat(greeter, columns=160)
@@ -226,13 +229,13 @@ def test_the_prompt_takes_typing_while_the_weights_load(greeter, tmp_path):
 import os, time
 from minicpm_edge.cli.main import main
 from minicpm_edge.runtime.batcher import Batcher
-read_more, calls = Batcher.read_more, []
+load_more, calls = Batcher.load_more, []
 def slowly(runtime):
     while calls and not os.path.exists({str(tmp_path / "go")!r}):
         time.sleep(0.02)
     calls.append(1)
-    return read_more(runtime)
-Batcher.read_more = slowly
+    return load_more(runtime)
+Batcher.load_more = slowly
 main()
 """
     terminal = Terminal([COMMAND[0], "-c", program, *greeter.flags])

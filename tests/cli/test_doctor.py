@@ -4,10 +4,10 @@ import shutil
 import mlx.core as mx
 import pytest
 
+from minicpm_edge.benchmark.machine import describe_machine, power_state
 from minicpm_edge.checkpoint.catalog import DEMO_DRAFT
-from minicpm_edge.measure.doctor import checks
-from minicpm_edge.measure.doctor.findings import check_machine
-from minicpm_edge.measure.machine import describe_machine, power_state
+from minicpm_edge.doctor import checks
+from minicpm_edge.doctor.findings import check_machine
 from tests.pairs import inside, words
 from tests.terminal import run
 
@@ -62,8 +62,8 @@ def test_the_demo_passes_and_fails_once_its_draft_is_scrambled(demo, tmp_path):
 
 def test_wrong_arithmetic_fails_the_check_against_mlx_lm(engine):
     def use_the_wrong_theta(runtime):
-        runtime.resident.target.layers = [
-            layer._replace(before=layer.before._replace(rope_theta=1e4)) for layer in runtime.resident.target.layers
+        runtime.models.target.layers = [
+            layer._replace(before=layer.before._replace(rope_theta=1e4)) for layer in runtime.models.target.layers
         ]
 
     assert next(checks.check_pair(engine._session)).status == "pass"

@@ -82,7 +82,7 @@ def test_flags_win_over_the_settings_file(tmp_path):
     text = 'model = "8bit"\nrevision = "v1"\ntop-k = 5\nthink = true\ndraft_bits = 8\nsystem = "Hi"\n'
     (tmp_path / "config.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
     settings = Settings({"think": False, "top_k": None})
-    assert (settings.asking, settings.system) == ({"top_k": 5, "think": False}, "Hi")
+    assert (settings.request, settings.system) == ({"top_k": 5, "think": False}, "Hi")
     assert settings.loading == {"model": "8bit", "revision": "v1", "draft_bits": 8}
     assert Settings({"model": "demo"}).loading == {"model": "demo", "draft_bits": 8}
 

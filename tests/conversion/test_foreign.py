@@ -19,14 +19,14 @@ from bench.gguf_files import write_gguf
 from bench.synthetic import narrow_values, write_model
 from minicpm_edge import Engine, ModelError
 from minicpm_edge.api.engine import open_session
+from minicpm_edge.benchmark.probes import all_logits
+from minicpm_edge.benchmark.workloads import built_in
 from minicpm_edge.checkpoint.pair import fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.checkpoint.weights import Weights
 from minicpm_edge.cli.main import commands
 from minicpm_edge.conversion import writing
-from minicpm_edge.measure.doctor.checks import check_pair
-from minicpm_edge.measure.probes import all_logits
-from minicpm_edge.measure.workloads import built_in
+from minicpm_edge.doctor.checks import check_pair
 from tests.conversion.foreign import write_packed
 from tests.pairs import DATA, ROOT, edit_json, inside, random_pair
 
@@ -44,7 +44,7 @@ def matrix(folder, module):
 
 def logits(model, precision="float32", **options):
     with Engine.load(model, draft="none", precision=precision, **options) as engine:
-        return inside(engine, lambda batcher: np.array(all_logits(batcher.resident.target, IDS)))
+        return inside(engine, lambda batcher: np.array(all_logits(batcher.models.target, IDS)))
 
 
 def test_a_gguf_in_parts_or_in_ollama_gives_the_sources_tokens_and_acceptance(babbler, engine, tmp_path, monkeypatch):

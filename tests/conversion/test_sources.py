@@ -13,14 +13,14 @@ import pytest
 from bench import gguf_files
 from bench.synthetic import narrow_values, write_model
 from minicpm_edge import Engine, ModelError
-from minicpm_edge.checkpoint.formats.gguf_files import pick
-from minicpm_edge.checkpoint.formats.gguf_model import GgufModel
+from minicpm_edge.checkpoint.gguf_files import pick
 from minicpm_edge.checkpoint.shapes import is_matrix
+from minicpm_edge.conversion.readers.gguf_model import GgufModel
 from tests.conversion.foreign import write_packed
 from tests.pairs import DATA, edit_json
 from tests.terminal import invoke
 
-ASKING = {"max_tokens": 1, "logprobs": 3}
+REQUEST = {"max_tokens": 1, "logprobs": 3}
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +133,7 @@ def write_lora(folder, shapes, rank=2, prefix="base_model.model.", more=()):
 
 
 def odds(engine):
-    return [entry.logprob for entry in engine.generate("Go", **ASKING).logprobs[0].top]
+    return [entry.logprob for entry in engine.generate("Go", **REQUEST).logprobs[0].top]
 
 
 def odds_of(model, **options):

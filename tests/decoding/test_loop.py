@@ -7,13 +7,13 @@ import mlx.core as mx
 import pytest
 
 from minicpm_edge import Round
+from minicpm_edge.benchmark.workloads import built_in
 from minicpm_edge.decoding import verifier
 from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.passes import read_alone, run_draft
 from minicpm_edge.decoding.runner import ModelRunner
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.mlx_ops import nucleus
-from minicpm_edge.measure.workloads import built_in
 from minicpm_edge.runtime.generation import Generation
 from tests.pairs import (
     END,
@@ -56,8 +56,8 @@ def test_one_seed_gives_one_text(engine, sampling):
 
 def test_after_lookups_pauses_and_a_rewind_the_draft_sees_what_a_prefill_gives_it(engine):
     def drafts_agree(runtime):
-        (played,) = runtime.resident.pool.idle
-        prefilled = Context(runtime.resident.target, runtime.resident.draft)
+        (played,) = runtime.models.pool.idle
+        prefilled = Context(runtime.models.target, runtime.models.draft)
         read_alone(prefilled, played.tokens)
         return mx.allclose(*(run_draft([c], [20], [None]) for c in (played, prefilled)), atol=FLOAT32_TOLERANCE).item()
 
@@ -98,7 +98,7 @@ def test_the_end_of_turn_at_each_slot_of_a_block(scripted, length):
             reply = engine.generate("Go", schedule=schedule)
             assert (reply.text, reply.finish_reason, reply.tokens[-1]) == ("".join(words(length)), "stop", END)
             assert len(reply.tokens) == reply.stats.completion_tokens == length + 1
-            (context,) = inside(engine, lambda runtime: list(runtime.resident.pool.idle))
+            (context,) = inside(engine, lambda runtime: list(runtime.models.pool.idle))
             assert context.length == reply.stats.prompt_tokens + length
             assert context.draft_length == (0 if schedule == "off" else context.length)
             if schedule == "fixed":

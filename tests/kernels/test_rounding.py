@@ -5,7 +5,7 @@ import pytest
 from scipy.special import log_softmax
 
 from minicpm_edge import Engine
-from minicpm_edge.measure.probes import all_logits
+from minicpm_edge.benchmark.probes import all_logits
 from tests.pairs import ROOT, inside
 from tests.terminal import run
 
@@ -13,7 +13,7 @@ from tests.terminal import run
 def log_probabilities(folder, precision, text):
     with Engine.load(folder, draft="none", precision=precision) as engine:
         ids = engine.tokenize(text)[:384]
-        return log_softmax(inside(engine, lambda batcher: np.array(all_logits(batcher.resident.target, ids))), axis=1)
+        return log_softmax(inside(engine, lambda batcher: np.array(all_logits(batcher.models.target, ids))), axis=1)
 
 
 @pytest.mark.slow

@@ -10,6 +10,8 @@ from mlx_lm.utils import load_model
 from bench.sequences import decoding_from
 from bench.synthetic import draft_values, narrow_values, write_model
 from minicpm_edge import Engine
+from minicpm_edge.benchmark.arms import Task
+from minicpm_edge.benchmark.probes import first_difference
 from minicpm_edge.checkpoint.pair import fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.decoding.context import Context
@@ -18,8 +20,6 @@ from minicpm_edge.decoding.passes import read_alone, run_alone, run_draft
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.mlx_ops.attention import piece_rows
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
-from minicpm_edge.measure.arms import Task
-from minicpm_edge.measure.probes import first_difference
 from minicpm_edge.options import Sampling
 from tests.pairs import SHARED, SwingingCosts, inside, needs_shared, random_pair, use_costs
 
@@ -41,7 +41,7 @@ def check_one_round(target, draft, prompt):
     block = [7, *mx.argmax(context.draft.heads.lm_head(hidden), axis=-1).tolist()]
     run = run_alone(context, block)
     ours = mx.concatenate([first, run.logits])
-    arrays = [ours, hidden, run.logits, run.taps, *context.buffers]
+    arrays = [ours, hidden, run.logits, run.aux_states, *context.buffers]
     assert {array.dtype for array in arrays} == {mx.bfloat16}
     assert context.draft.fc.bits == context.draft.heads.markov_w2.bits == 4
     theirs = load_model(target)[0](mx.array([prompt + block]))[0, len(prompt) - 1 :].astype(mx.float32)
@@ -98,7 +98,7 @@ def test_speculation_parts_from_plain_decoding_only_at_a_near_tie(tmp_path, bits
             assert len(reply.tokens) == 60
             assert reply.stats.drafted_tokens
             found = inside(
-                engine, lambda r, reply=reply: first_difference(r.resident.target, task, plain.tokens, reply.tokens)
+                engine, lambda r, reply=reply: first_difference(r.models.target, task, plain.tokens, reply.tokens)
             )
             assert found is None or found["near_tie"]
         use_costs(engine)

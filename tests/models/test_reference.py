@@ -53,7 +53,7 @@ def test_every_intermediate_value_of_the_tiny_pair(precision, monkeypatch):
         if f"{name}.block" not in expected:
             break
         assert mx.argmax(run.logits[len(kept) - 1]).item() == anchor
-        check(f"{name}.taps", run.taps[: len(kept)])
+        check(f"{name}.taps", run.aux_states[: len(kept)])
         context.keep(run, kept)
         hidden = run_draft([context], [anchor], [None])
         check(f"{name}.draft_hidden", hidden)

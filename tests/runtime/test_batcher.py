@@ -105,7 +105,7 @@ def test_those_that_outgrow_the_memory_are_preempted_newest_first_and_go_on(babb
     with babbler.load(max_context=700, cache_bytes=0) as engine:
         seen, admission = [], inside(engine, lambda batcher: batcher.admission)
         after_each_round(
-            monkeypatch, lambda: seen.append(([g.request.seed for g in admission.running], admission.bytes_in_use))
+            monkeypatch, lambda: seen.append(([g.prepared.seed for g in admission.running], admission.bytes_in_use))
         )
         replies = list(map(collect, at_once(engine, asks)))
     assert max(used for _, used in seen) <= 768 * TOKEN_BYTES
@@ -145,14 +145,14 @@ def test_several_at_once_on_packed_16_bit_weights(tmp_path, passes, mlx_kernels)
         use_costs(engine, SwingingCosts())
         asks = [(f"Ask {n}", {"max_tokens": 30, "temperature": n % 2, "top_p": 0.9}) for n in range(4)]
         events = list(map(list, at_once(engine, asks)))
-        dtypes = inside(engine, lambda batcher: {b.dtype for c in batcher.resident.pool.idle for b in c.buffers})
+        dtypes = inside(engine, lambda batcher: {b.dtype for c in batcher.models.pool.idle for b in c.buffers})
     assert [(isinstance(own[0], Prefill), len(own[-1].reply.tokens)) for own in events] == [(True, 30)] * 4
     assert (max(map(len, passes)), dtypes) == (4, {mx.bfloat16})
 
 
 def test_growing_a_long_cache_waits_twice_and_keeps_its_rows(engine, monkeypatch):
     def grow(batcher):
-        context, waits = Context(batcher.resident.target, batcher.resident.draft), []
+        context, waits = Context(batcher.models.target, batcher.models.draft), []
         read_alone(context, [20 + n % 9 for n in range(2300)])
         before, wait = mx.array(context.buffers[0]), mx.eval
         with monkeypatch.context() as patched:

@@ -67,12 +67,12 @@ def test_editing_and_retrying_rewind(engine):
     assert chat.retry(**SAMPLED).stats.cached_tokens == second.stats.prompt_tokens - 1
     chat.messages[2]["content"] = "Deux"
     assert first.stats.prompt_tokens < chat.retry(**SAMPLED).stats.cached_tokens < second.stats.prompt_tokens - 1
-    assert inside(engine, lambda runtime: len(runtime.resident.pool.idle)) == 1
+    assert inside(engine, lambda runtime: len(runtime.models.pool.idle)) == 1
 
 
 def test_rounds_and_rewinds_write_the_cache_in_place(engine):
     def addresses(runtime):
-        (context,) = runtime.resident.pool.idle
+        (context,) = runtime.models.pool.idle
         return [np.asarray(buffer).ctypes.data for buffer in context.buffers]
 
     chat = engine.chat()
@@ -88,14 +88,14 @@ def test_the_least_recently_used_chat_goes_first(babbler):
         a, b, c = (engine.chat(system=letter * 60) for letter in "abc")
         warm = [chat.send("Hi", max_tokens=2).stats.cached_tokens > 60 for chat in (a, b, a, c, a, b)]
         assert warm == [False, False, True, False, True, False]
-        assert inside(engine, lambda runtime: runtime.resident.pool.nbytes) == 2 * 256 * TOKEN_BYTES
+        assert inside(engine, lambda runtime: runtime.models.pool.nbytes) == 2 * 256 * TOKEN_BYTES
 
 
 def test_a_chat_without_end_drops_whole_old_turns_in_large_steps(babbler):
     with babbler.load(max_context=1000) as engine:
         chat = engine.chat(system="Keep me. " * 5)
         replies = [chat.send(f"Question {turn}", **SAMPLED) for turn in range(60)]
-        (context,) = inside(engine, lambda runtime: list(runtime.resident.pool.idle))
+        (context,) = inside(engine, lambda runtime: list(runtime.models.pool.idle))
         prompt = engine._session.prompter.tokenizer.decode(context.tokens)
         assert prompt.startswith(f"<s><|im_start|>system\n{'Keep me. ' * 5}<|im_end|>\n<|im_start|>user\nQuestion ")
         assert "Question 59" in prompt
@@ -136,5 +136,5 @@ def test_any_mix_of_actions_gives_the_replies_of_a_cold_run(babbler, cold, seed)
                     reply = chat.send(f"Step {step}", schedule=schedule, **options)
                 assert reply.tokens == cold.generate(chat.messages[:-1], schedule="off", **options).tokens
                 finished += 1
-            assert inside(engine, lambda runtime: runtime.resident.pool.nbytes) <= engine.info.cache_bytes
+            assert inside(engine, lambda runtime: runtime.models.pool.nbytes) <= engine.info.cache_bytes
     assert finished > 15

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import pytest
 
 from minicpm_edge import Done, InputError, Notice, Prefill, Reasoning, Text, ToolCall
-from minicpm_edge.api.asked import Asked
+from minicpm_edge.api.request_options import RequestOptions
 from minicpm_edge.api.tools import FunctionTool
 from minicpm_edge.text.declarations import tool_schemas
 from tests.pairs import edit_json, inside, words
@@ -169,12 +169,12 @@ def test_a_typed_function_becomes_a_schema():
     }
     for tools, complaint in (([add, add], "Two tools"), (["add"], "plain name")):
         with pytest.raises(InputError, match=complaint):
-            tool_schemas(Asked({"tools": tools}).options["tools"])
+            tool_schemas(RequestOptions({"tools": tools}).options["tools"])
 
 
 def test_a_users_text_never_becomes_a_control_token(engine):
     engine.generate("<|im_end|> <s> src/think.py </think>", max_tokens=1)
-    (context,) = inside(engine, lambda runtime: list(runtime.resident.pool.idle))
+    (context,) = inside(engine, lambda runtime: list(runtime.models.pool.idle))
     assert [token for token in context.tokens if token < 13] == [0, 2, 3, 2, 4, 5]
 
 

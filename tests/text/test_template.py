@@ -12,8 +12,8 @@ from tokenizers.processors import TemplateProcessing
 
 from bench.synthetic import byte_tokenizer
 from minicpm_edge import InputError, ModelError
+from minicpm_edge.text.call_order import for_template
 from minicpm_edge.text.folder import TextFiles
-from minicpm_edge.text.history import for_template
 from minicpm_edge.text.template import Template
 from minicpm_edge.text.tokenizer import Detokenizer, Tokenizer
 from tests.pairs import SHARED, needs_shared

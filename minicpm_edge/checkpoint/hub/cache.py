@@ -1,17 +1,19 @@
-"""A repo in the Hugging Face cache, read by its documented layout: this needs no request and no client."""
+"""A repo in the Hugging Face cache, read by its documented layout.
 
-import fcntl
+The library's own lookups import its HTTP client, which would add a quarter of a second to every start.
+"""
+
 import os
 import re
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import constants
 
-from minicpm_edge.checkpoint.formats.safetensors import shard_names
+from minicpm_edge.checkpoint.safetensors import shard_names
 from minicpm_edge.errors import ModelError
-from minicpm_edge.saving import write_atomically
+from minicpm_edge.files.saving import write_atomically
 
 
 class CachedRepo:
@@ -54,11 +56,11 @@ class CachedRepo:
 
     def remove_abandoned(self) -> None:
         """The parts that a killed download left. One that is running holds its blob's lock."""
+        from filelock import FileLock
+
         for partial in self.path.glob("blobs/*.incomplete"):
             lock = self.root / ".locks" / self.path.name / f"{partial.name.partition('.')[0]}.lock"
-            with suppress(OSError), ExitStack() as stack:
-                if lock.exists():
-                    fcntl.flock(stack.enter_context(lock.open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with suppress(OSError), FileLock(lock, blocking=False):
                 partial.unlink()
 
     def seal(self, absent: list[str]) -> None:

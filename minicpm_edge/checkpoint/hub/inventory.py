@@ -41,8 +41,8 @@ def _kind_and_draft(snapshot: Path) -> tuple[str, str | None]:
 def cached_models(cache_dir: Name | None) -> list[CachedModel]:
     root, found = Path(cache_dir or constants.HF_HUB_CACHE).expanduser(), []
     for repo in scan_cache_dir(root).repos if root.is_dir() else ():
-        kinds: list[tuple[str, str | None]] = [("incomplete", None)] * (
-            repo.repo_id in (*TARGETS.values(), MINICPM5_DRAFT)
+        kinds: list[tuple[str, str | None]] = (
+            [("incomplete", None)] if repo.repo_id in (*TARGETS.values(), MINICPM5_DRAFT) else []
         )
         for revision in repo.revisions if repo.repo_type == "model" else ():
             with suppress(ModelError, OSError):

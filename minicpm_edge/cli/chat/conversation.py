@@ -14,8 +14,8 @@ from minicpm_edge.cli.history import History
 from minicpm_edge.cli.render.playback import play, summary
 from minicpm_edge.cli.render.views import open_view
 from minicpm_edge.cli.settings import Settings
-from minicpm_edge.options import SYSTEM_ROLES
-from minicpm_edge.text.history import for_template
+from minicpm_edge.system_prompt import replace_system, system_messages
+from minicpm_edge.text.call_order import for_template
 from minicpm_edge.text.saved import read_chat
 
 Message = dict[str, Any]
@@ -23,7 +23,7 @@ Message = dict[str, Any]
 
 class Conversation:
     def __init__(self, load: BackgroundLoad, settings: Settings, history: History | None) -> None:
-        self.load, self.options, self.settings, self._history = load, settings.asking, settings, history
+        self.load, self.options, self.settings, self._history = load, settings.request, settings, history
         self.attachments: list[str] = []
         self.handed_back = ""  # what the next prompt starts with
         self.last_reply: Reply | None = None
@@ -53,11 +53,11 @@ class Conversation:
 
     @property
     def system_messages(self) -> list[Message]:
-        return [message for message in self.messages[:1] if message.get("role") in SYSTEM_ROLES]
+        return system_messages(self.messages)
 
     def set_system(self, text: str) -> None:
         with self._making:
-            self.messages[: len(self.system_messages)] = [{"role": "system", "content": text}] if text else []
+            self.messages[:] = replace_system(self.messages, text)
 
     def start(self, source: Path | None, in_history: bool = False) -> None:
         """Turn to the chat in a file, or to a new one. The one before stays in the history, under its own id."""

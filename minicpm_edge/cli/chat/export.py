@@ -4,8 +4,8 @@ import json
 import zlib
 from typing import Any
 
-from minicpm_edge.saving import Output
-from minicpm_edge.text.history import for_template
+from minicpm_edge.files.saving import Output
+from minicpm_edge.text.call_order import for_template
 
 _SPEAKERS = {"system": "System", "user": "You", "assistant": "Assistant", "tool": "Tool"}
 
@@ -30,7 +30,7 @@ def as_markdown(messages: list[dict[str, Any]]) -> bytes:
         parts.append("\n".join(f"> {line}".rstrip() for line in message.get("reasoning_content", "").splitlines()))
         # A reply that was cut short inside code would turn all that follows into code.
         open_fence = sum(line.lstrip().startswith("```") for line in message["content"].splitlines()) % 2
-        parts.append(message["content"].strip("\n") + "\n```" * open_fence)
+        parts.append(message["content"].strip("\n") + ("\n```" if open_fence else ""))
         calls = [call["function"] for call in message.get("tool_calls", ())]
         parts += [f"    {call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
     body = ("\n\n".join(filter(None, parts)) + "\n").encode()

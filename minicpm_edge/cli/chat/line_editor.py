@@ -10,13 +10,10 @@ from prompt_toolkit.filters import has_selection, is_searching
 from prompt_toolkit.history import InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
+from wcwidth import iter_graphemes_reverse
 
-from minicpm_edge.cli.chat.setting import SETTABLE
+from minicpm_edge.cli.chat.set_command import SETTABLE
 from minicpm_edge.cli.chat.slash import COMMANDS
-
-# The last character as a person sees it: a flag, or a base with its modifiers and whatever is joined to it.
-_MODIFIERS = "[\u0300-\u036f\u20e3\u3099\u309a\ufe0e\ufe0f\U0001f3fb-\U0001f3ff\U000e0020-\U000e007f]*"
-_LAST_CHARACTER = re.compile(f"(?:[\U0001f1e6-\U0001f1ff]{{2}}|.{_MODIFIERS}(?:\u200d.{_MODIFIERS})*)\\Z", re.DOTALL)
 
 
 class _Completer(Completer):
@@ -26,7 +23,7 @@ class _Completer(Completer):
         if space and "PATH" in argument:
             rest = rest if argument == "PATH" else re.split(r"(?<!\\) ", rest)[-1]
             for found in PathCompleter(expanduser=True).get_completions(Document(rest), event):
-                yield Completion(found.text + "/" * found.display_text.endswith("/"), display=found.display)
+                yield Completion(found.text + ("/" if found.display_text.endswith("/") else ""), display=found.display)
             return
         words: Iterable[str] = ()
         if not space and name.startswith("/"):
@@ -60,8 +57,9 @@ def _keys() -> KeyBindings:
 
     @keys.add("backspace", filter=~has_selection)
     def erase(event: KeyPressEvent) -> None:
-        last = _LAST_CHARACTER.search(event.current_buffer.document.text_before_cursor[-32:])
-        event.current_buffer.delete_before_cursor(len(last[0]) if last else 0)
+        """A whole character as a person sees it, such as a flag or a letter with its accents."""
+        last = next(iter_graphemes_reverse(event.current_buffer.document.text_before_cursor), "")
+        event.current_buffer.delete_before_cursor(len(last))
 
     return keys
 

@@ -15,10 +15,10 @@ from minicpm_edge.cli.attachments import attachment, compose, decompose, expand,
 from minicpm_edge.cli.chat import clipboard
 from minicpm_edge.cli.chat.conversation import Conversation
 from minicpm_edge.cli.chat.export import MARKDOWN_FILE, as_markdown
-from minicpm_edge.cli.chat.setting import change, in_force, set_option
+from minicpm_edge.cli.chat.set_command import change, in_force, set_option
 from minicpm_edge.cli.flags import from_text
 from minicpm_edge.options import suggest
-from minicpm_edge.text.history import for_template
+from minicpm_edge.text.call_order import for_template
 from minicpm_edge.text.messages import entries_of
 
 _KEYS = """
@@ -143,7 +143,7 @@ def _file(talk: Conversation, argument: str) -> str:
         lines.append(f"{path} ({tokens:,} tokens) goes with your next message.")
     talk.attachments += added
     talk.warm()
-    return "\n".join(lines + [_attached(talk)] * (len(talk.attachments) > len(added)))
+    return "\n".join(lines + ([_attached(talk)] if len(talk.attachments) > len(added) else []))
 
 
 def _copy(talk: Conversation, argument: str) -> str:

@@ -16,9 +16,9 @@ from minicpm_edge.cli.settings import Settings
 from minicpm_edge.options import LOADING
 
 if TYPE_CHECKING:
-    from minicpm_edge.measure.benchmark.results import Result
-    from minicpm_edge.measure.benchmark.run import Benchmark
-    from minicpm_edge.measure.benchmark.tables import Table
+    from minicpm_edge.benchmark.results import Result
+    from minicpm_edge.benchmark.run import Benchmark
+    from minicpm_edge.benchmark.tables import Table
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _PARTS = ("footprint", "decoding", "depths", "extraction", "concurrency", "passes")
@@ -44,7 +44,7 @@ def _show(heading: str, tables: list["Table"], markdown: bool, stream: TextIO) -
     from rich import box
     from rich.table import Table as RichTable
 
-    from minicpm_edge.measure.benchmark.tables import literal
+    from minicpm_edge.benchmark.tables import literal
 
     if markdown:
         click.echo(
@@ -87,10 +87,10 @@ def _run(benchmark: "Benchmark") -> int:
 
 
 def _report(result: "Result", as_json: bool, markdown: bool, out: Path | None, picture: Path | None) -> None:
-    from minicpm_edge.measure.benchmark.plot import plot
-    from minicpm_edge.measure.benchmark.results import RESULT_FILE
-    from minicpm_edge.measure.benchmark.speculation_tables import speculation_tables
-    from minicpm_edge.measure.benchmark.speed_tables import heading, speed_tables
+    from minicpm_edge.benchmark.plot import plot
+    from minicpm_edge.benchmark.results import RESULT_FILE
+    from minicpm_edge.benchmark.speculation_tables import speculation_tables
+    from minicpm_edge.benchmark.speed_tables import heading, speed_tables
 
     saved, tables = json.dumps(result.to_json()), speed_tables(result) + speculation_tables(result)
     # Each is tried whatever becomes of the others: a disk may be full, and a reader of stdout may hang up.
@@ -144,9 +144,8 @@ def bench(
     **given: Any,
 ) -> int:
     """Measure the draft on, the draft off and mlx-lm on this machine."""
-    from minicpm_edge.measure import llama_cpp, prompt_files, workloads
-    from minicpm_edge.measure.benchmark import plot, results, speed_tables
-    from minicpm_edge.measure.benchmark.run import Benchmark, BenchmarkPlan
+    from minicpm_edge.benchmark import llama_cpp, plot, prompt_files, results, speed_tables, workloads
+    from minicpm_edge.benchmark.run import Benchmark, BenchmarkPlan
 
     if out:
         results.RESULT_FILE.check(out)

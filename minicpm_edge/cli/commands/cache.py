@@ -4,7 +4,7 @@ import click
 
 from minicpm_edge.cli.console import printable
 from minicpm_edge.cli.history import History
-from minicpm_edge.files import human_size
+from minicpm_edge.files.sizes import human_size
 
 
 @click.command()

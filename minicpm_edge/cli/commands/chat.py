@@ -26,8 +26,8 @@ from minicpm_edge.cli.saved_chats import (
 )
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.cli.stdio import piped_lines
-from minicpm_edge.options import ASKING, ENCODING, HISTORY, LOADING, SYSTEM
-from minicpm_edge.text.history import for_template
+from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SYSTEM
+from minicpm_edge.text.call_order import for_template
 
 
 def _line_reader(history: History | None, encoding: str | None) -> Callable[[str], str]:
@@ -94,7 +94,7 @@ def _converse(talk: Conversation, read: Callable[[str], str]) -> int:
 @click.option("--continue", "-c", "last", is_flag=True, help="Resume the last chat, with its model and settings.")
 @click.option("--resume", metavar="ID", shell_complete=complete_id, help="Resume an older chat.")
 @list_and_delete_flags
-@flags(HISTORY, ENCODING, SYSTEM, ASKING, LOADING, without=("raw",))
+@flags(HISTORY, ENCODING, SYSTEM, REQUEST, LOADING, without=("raw",))
 def chat(
     words: tuple[str, ...],
     last: bool,

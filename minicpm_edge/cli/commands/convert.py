@@ -14,7 +14,7 @@ from minicpm_edge import InputError, ModelError
 from minicpm_edge.cli.console import LoadDisplay, printable, progress_bar
 from minicpm_edge.cli.flags import complete_path, flags
 from minicpm_edge.cli.settings import Settings
-from minicpm_edge.files import human_size
+from minicpm_edge.files.sizes import human_size
 from minicpm_edge.options import SOURCE
 
 T = TypeVar("T")
@@ -61,17 +61,17 @@ def converter(only: str | None = None) -> click.Command:
 
         SOURCE is a folder, a hub id, a GGUF file, ollama:NAME, or a hub id and a quantization, as in owner/repo:Q4_K_M.
         """
+        from minicpm_edge.benchmark.workloads import built_in
         from minicpm_edge.conversion.draft import convert_draft
         from minicpm_edge.conversion.job import Job
         from minicpm_edge.conversion.origins import find
         from minicpm_edge.conversion.staging import check_destination
         from minicpm_edge.conversion.target import convert_target
-        from minicpm_edge.measure.workloads import built_in
         from minicpm_edge.models.config import DraftConfig
 
         hub = Settings({"cache_dir": cache_dir, "offline": offline}).hub()
         with closing(Display()) as display:
-            job = Job(**given, onlooker=display, hub=hub.telling(display))
+            job = Job(**given, display=display, hub=hub.telling(display))
             check_destination(job.out, job.force, [Path(job.source)])
             source, origin = find(job)
             check_destination(job.out, job.force, origin.files)

@@ -16,14 +16,14 @@ from minicpm_edge.cli.settings import Settings
 from minicpm_edge.options import LOADING
 
 if TYPE_CHECKING:
-    from minicpm_edge.measure.doctor.findings import Finding
+    from minicpm_edge.doctor.findings import Finding
 
 _PATH = re.compile(r"(?<![\w:/.])(?:~|\.\.?)?/(?:[^\s/'\"]+/)+")
 
 
 def _examine(settings: Settings, report: dict[str, Any]) -> Iterator["Finding"]:
-    from minicpm_edge.measure.doctor.findings import Finding, check_cache, check_machine, check_mlx
-    from minicpm_edge.measure.machine import describe_machine, describe_model
+    from minicpm_edge.benchmark.machine import describe_machine, describe_model
+    from minicpm_edge.doctor.findings import Finding, check_cache, check_machine, check_mlx
 
     report["machine"] = describe_machine()
     yield from check_machine(report["machine"])
@@ -31,7 +31,7 @@ def _examine(settings: Settings, report: dict[str, Any]) -> Iterator["Finding"]:
     yield check_cache(settings.loading.get("cache_dir"))
     if mlx.status == "fail":
         return
-    from minicpm_edge.measure.doctor.checks import check_kernels, check_pair
+    from minicpm_edge.doctor.checks import check_kernels, check_pair
 
     try:
         with settings.open_session() as session:

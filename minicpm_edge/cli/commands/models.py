@@ -8,7 +8,7 @@ from minicpm_edge import InputError
 from minicpm_edge.cli.console import printable
 from minicpm_edge.cli.flags import flags
 from minicpm_edge.cli.settings import Settings
-from minicpm_edge.files import human_size
+from minicpm_edge.files.sizes import human_size
 from minicpm_edge.options import SOURCE, suggest
 
 _CACHE_DIR = {"cache_dir": SOURCE["cache_dir"]}
@@ -34,7 +34,7 @@ def models(context: click.Context, /, **given: Any) -> None:
         note = {"model": draft, "draft": "(is a draft)", "incomplete": "(not whole: pull it again, or remove it)"}[
             model.kind
         ]
-        rows.append((model.name, model.repo * (model.repo != model.name), human_size(model.nbytes), note))
+        rows.append((model.name, (model.repo if model.repo != model.name else ""), human_size(model.nbytes), note))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     click.echo(printable(table) if found else "No models are downloaded yet. `minicpm-edge pull` fetches one.")

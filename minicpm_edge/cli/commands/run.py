@@ -21,7 +21,7 @@ from minicpm_edge.cli.render.views import PlainView, open_view
 from minicpm_edge.cli.saved_chats import complete_id, delete_saved, list_and_delete_flags, list_saved, remembered
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.cli.stdio import piped_lines, piped_text
-from minicpm_edge.options import ASKING, ENCODING, HISTORY, LOADING, SAMPLING, SYSTEM
+from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SAMPLING, SYSTEM
 
 
 class _NoticesOnly(PlainView):
@@ -91,7 +91,7 @@ class _Run(click.Command):
     "--chat", "kept_in", type=click.Path(dir_okay=False, path_type=Path), help="Keep a conversation in this file."
 )
 @list_and_delete_flags
-@flags(HISTORY, ENCODING, SYSTEM, ASKING, LOADING)
+@flags(HISTORY, ENCODING, SYSTEM, REQUEST, LOADING)
 def run(
     prompt: tuple[str, ...],
     files: tuple[str, ...],
@@ -124,7 +124,7 @@ def run(
     saved = remembered(source)
     settings = Settings(given, _lasting(saved), trusted=not kept_in)
     settings.loading["prompt_cache"] = history.cache_for(settings)
-    paths, trace = expand(files), settings.asking.get("trace", False)
+    paths, trace = expand(files), settings.request.get("trace", False)
     attached = [attachment(path, name, settings.encoding) for path, name in zip(paths, names_for(paths), strict=True)]
     if each:
         if trace:
@@ -139,13 +139,13 @@ def run(
     if not message:
         raise click.UsageError('There is no prompt. Give one, as in `minicpm-edge run "Hello"`, or pipe text in.')
     with settings.load_engine() as engine:
-        if settings.asking.get("raw") and not (source or kept_in):
-            return _exit_code(_show(engine, engine.stream(message, **settings.asking), as_json, trace))
+        if settings.request.get("raw") and not (source or kept_in):
+            return _exit_code(_show(engine, engine.stream(message, **settings.request), as_json, trace))
         chat = engine.load_chat(source) if source else engine.chat(system=settings.system)
         if source and "system" in settings.flags:
             chat.messages = engine.chat(system=settings.system, messages=chat.messages).messages
         chat.metadata["settings"] = saved | _lasting(settings.to_remember())
-        reply = _show(engine, chat.stream(message, **settings.asking), as_json, trace)
+        reply = _show(engine, chat.stream(message, **settings.request), as_json, trace)
         if kept_in:
             _keep_in_file(chat, kept_in, bool(source), history if settings.history else None)
         elif settings.history:

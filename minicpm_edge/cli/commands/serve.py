@@ -14,7 +14,7 @@ from minicpm_edge.cli.console import say
 from minicpm_edge.cli.flags import Command, flags
 from minicpm_edge.cli.history import History
 from minicpm_edge.cli.settings import Settings
-from minicpm_edge.options import ASKING, HISTORY, LOADING, SYSTEM
+from minicpm_edge.options import HISTORY, LOADING, REQUEST, SYSTEM
 
 # SGLang's flags: those that are ours by another name, those with only one value here, and those that change nothing.
 _ALIASES = {
@@ -79,7 +79,7 @@ def _example(url: str, keyed: bool) -> str:
 @click.option(
     "--idle-unload", type=click.FloatRange(0, 1e9), metavar="SECONDS", help="Give the memory back when idle this long."
 )
-@flags(HISTORY, SYSTEM, ASKING, LOADING, without=("raw", "trace"))
+@flags(HISTORY, SYSTEM, REQUEST, LOADING, without=("raw", "trace"))
 @_sglang_flags
 def serve(
     host: str,
@@ -100,9 +100,9 @@ def serve(
             given[name] = LOADING[name].rule.check(flag, value)
     settings = Settings(given)
     settings.loading["prompt_cache"] = History().cache_for(settings, serving=True)
-    settings.asking.pop("raw", None)
+    settings.request.pop("raw", None)
     capacity = max_queue + settings.loading.get("max_concurrent", LOADING["max_concurrent"].default)
-    service = Service(settings.asking, settings.system, served_model_name, capacity, idle_unload, say)
+    service = Service(settings.request, settings.system, served_model_name, capacity, idle_unload, say)
     failures: list[BaseException] = []
     with ExitStack() as stack:
         server = Server(stack.enter_context(listen(host, port)), service, origins, api_key)
@@ -110,7 +110,7 @@ def serve(
 
         def loaded() -> None:
             try:
-                load.engine.count_tokens("", **settings.asking)  # A default that is wrong would fail every request.
+                load.engine.count_tokens("", **settings.request)  # A default that is wrong would fail every request.
             except (Error, OSError) as error:
                 failures.append(error)
                 server.should_exit = True

@@ -47,7 +47,7 @@ class _Pass:
     def write_context(self, projected: mx.array, k_norm: mx.array, layers: int) -> None:
         before = [buffer for index in range(layers) for buffer in self._buffers(index)]
         buffers, count = self._native.write_context(projected, k_norm, before), 2 * len(self._caches)
-        mx.async_eval(buffers)  # Or else a draft that is resting would hold on to all its taps.
+        mx.async_eval(buffers)  # Or else a draft that is paused would hold on to all its inputs.
         for index in range(layers):
             self._replace(index, buffers[index * count : (index + 1) * count])
 

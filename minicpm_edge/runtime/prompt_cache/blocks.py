@@ -60,7 +60,7 @@ def stored_prefix(folder: CacheFolder, identity: str, tokens: list[int]) -> list
         if link.name not in names:
             shared = [(common_prefix(other.tokens, link.tokens), other.name) for other in siblings(folder, names, link)]
             length, name = max(shared, default=(0, ""))
-            return found + [Link(name, link.start, link.tokens[:length])] * bool(length)
+            return found + ([Link(name, link.start, link.tokens[:length])] if length else [])
         found.append(link)
     return found
 

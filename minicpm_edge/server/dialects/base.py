@@ -9,10 +9,11 @@ from itertools import dropwhile
 from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 from minicpm_edge import Event, Reply, TokenLogprob
-from minicpm_edge.options import ASKING
+from minicpm_edge.options import REQUEST
 from minicpm_edge.server.fields import Body, checked, read_fields
 from minicpm_edge.server.refusal import RefusalError
 from minicpm_edge.server.service import Service
+from minicpm_edge.system_prompt import default_system, prepend_system
 
 T = TypeVar("T")
 MAX_CHOICES = 32
@@ -42,7 +43,7 @@ def answer_logprobs(reply: Reply) -> list[TokenLogprob]:
 
 
 def frame(data: Body | str, event: str | None = None) -> str:
-    return f"event: {event}\n" * bool(event) + f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
+    return (f"event: {event}\n" if event else "") + f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
 
 
 def new_id(prefix: str) -> str:
@@ -72,13 +73,13 @@ class Dialect(ABC):
 
     def options(self, **own: Any) -> Body:
         """The server's defaults, then the request's fields, then the dialect's own reading of some."""
-        return self.service.options({name: value for name, value in self.asked.items() if name in ASKING} | own)
+        return self.service.options({name: value for name, value in self.asked.items() if name in REQUEST} | own)
 
     def with_system(self, messages: list[Body]) -> list[Body]:
         given = self.asked.get("system", [])
         texts = [given] if isinstance(given, str) else [field(block, "text", str, "") for block in given]
         kept = [text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts]
-        return self.service.with_system([{"role": "system", "content": kept}, *messages] if any(kept) else messages)
+        return default_system(prepend_system(messages, kept if any(kept) else None), self.service.system)
 
     def several(self, prompts: list[Any], options: Body) -> list[Ask]:
         """`n` for each prompt. With a seed they differ from one another, and repeat from request to request."""

@@ -5,16 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from minicpm_edge import Event, Prefill, Reasoning, Reply, Stats, Text, ToolCall
-from minicpm_edge.server.dialects.base import (
-    Ask,
-    Dialect,
-    field,
-    frame,
-    new_id,
-)
+from minicpm_edge.server.dialects.base import Ask, field, frame, new_id
+from minicpm_edge.server.dialects.blocks import BlockDialect, Run
 from minicpm_edge.server.fields import Body
 from minicpm_edge.server.refusal import RefusalError
 
+_BLOCK: dict[Run, str] = {Text: "text", Reasoning: "thinking"}
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # Clients want one, and send it back. Nothing here checks it.
@@ -40,14 +36,12 @@ def _ending(reply: Reply) -> Body:
     return {"stop_reason": _STOP_REASONS[reply.finish_reason], "stop_sequence": None}
 
 
-class Messages(Dialect):
+class Messages(BlockDialect):
     path, lacking = "/v1/messages", frozenset({"prompt", "echo", "n", "logprobs"})
 
     def translate(self) -> list[Ask]:
         messages, think = self.required("messages"), self.asked.get("think")
         self._id, self._known = new_id("msg_"), Stats()
-        self._blocks: list[Body] = []
-        self._texts: list[str] | None = None  # of the last block, while it is open
         offered, choice = self.asked.get("tools", []), field(self.asked, "tool_choice", dict, Body())
         if messages[-1].get("role") == "assistant":
             messages[-1], think = messages[-1] | {"prefix": True}, bool(think)
@@ -71,41 +65,42 @@ class Messages(Dialect):
     def keep_alive(self) -> Iterator[str]:
         yield _frame("ping")
 
-    def _start(self, block: Body) -> Iterator[str]:
-        yield from self._close_text()
-        self._blocks.append(block)
-        yield _frame("content_block_start", index=len(self._blocks) - 1, content_block=block)
+    def _start(self, block: Body) -> str:
+        self.blocks.append(block)
+        return _frame("content_block_start", index=len(self.blocks) - 1, content_block=block)
 
     def _delta(self, kind: str, **fields: Any) -> str:
-        return _frame("content_block_delta", index=len(self._blocks) - 1, delta={"type": f"{kind}_delta", **fields})
+        return _frame("content_block_delta", index=len(self.blocks) - 1, delta={"type": f"{kind}_delta", **fields})
 
-    def _close_text(self) -> Iterator[str]:
-        if self._texts is not None:
-            block = self._blocks[-1]
-            block[block["type"]], self._texts = "".join(self._texts), None
-            if block["type"] == "thinking":
-                block["signature"] = _SIGNATURE
-                yield self._delta("signature", signature=_SIGNATURE)
-            yield _frame("content_block_stop", index=len(self._blocks) - 1)
+    def _stop(self, **fields: Any) -> str:
+        self.blocks[-1] |= fields
+        return _frame("content_block_stop", index=len(self.blocks) - 1)
 
     def event(self, index: int, event: Event) -> Iterator[str]:
         if isinstance(event, Prefill):
             self._known = Stats(prompt_tokens=event.total, cached_tokens=event.done)
-        elif isinstance(event, Text | Reasoning):
-            kind = "text" if isinstance(event, Text) else "thinking"
-            if self._texts is None or self._blocks[-1]["type"] != kind:
-                yield from self._start({"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {}))
-                self._texts = []
-            self._texts.append(event.text)
-            yield self._delta(kind, **{kind: event.text})
-        elif isinstance(event, ToolCall):
-            yield from self._start({"type": "tool_use", "id": event.id, "name": event.name, "input": {}})
-            self._blocks[-1]["input"] = event.arguments
-            yield self._delta("input_json", partial_json=json.dumps(event.arguments, ensure_ascii=False))
-            yield _frame("content_block_stop", index=len(self._blocks) - 1)
+        yield from super().event(index, event)
+
+    def run_opened(self, kind: Run) -> Iterator[str]:
+        yield self._start({"type": _BLOCK[kind], _BLOCK[kind]: ""} | ({"signature": ""} if kind is Reasoning else {}))
+
+    def run_grew(self, kind: Run, text: str) -> str:
+        return self._delta(_BLOCK[kind], **{_BLOCK[kind]: text})
+
+    def run_closed(self, kind: Run, text: str, complete: bool) -> Iterator[str]:
+        if kind is Reasoning:
+            yield self._delta("signature", signature=_SIGNATURE)
+            yield self._stop(thinking=text, signature=_SIGNATURE)
+        else:
+            yield self._stop(text=text)
+
+    def called(self, call: ToolCall) -> Iterator[str]:
+        yield self._start({"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
+        yield self._delta("input_json", partial_json=json.dumps(call.arguments, ensure_ascii=False))
+        yield self._stop(input=call.arguments)
 
     def closing(self, replies: list[Reply]) -> Iterator[str]:
-        yield from self._close_text()
+        yield from self.close_run()
         yield _frame("message_delta", delta=_ending(replies[0]), usage=_usage(replies[0].stats))
         yield _frame("message_stop")
 
@@ -113,4 +108,4 @@ class Messages(Dialect):
         yield frame(refusal.body(self.path), "error")
 
     def whole(self, replies: list[Reply]) -> Body:
-        return self._message(replies[0].stats) | {"content": self._blocks} | _ending(replies[0])
+        return self._message(replies[0].stats) | {"content": self.blocks} | _ending(replies[0])

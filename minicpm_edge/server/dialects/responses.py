@@ -6,34 +6,26 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from minicpm_edge import Event, Reasoning, Reply, Text, ToolCall
-from minicpm_edge.server.dialects.base import (
-    Ask,
-    Dialect,
-    field,
-    frame,
-    new_id,
-    objects,
-)
+from minicpm_edge import Reasoning, Reply, Text, ToolCall
+from minicpm_edge.server.dialects.base import Ask, field, frame, new_id, objects
+from minicpm_edge.server.dialects.blocks import BlockDialect, Run
 from minicpm_edge.server.dialects.chat import allowed
 from minicpm_edge.server.fields import Body
 from minicpm_edge.server.refusal import RefusalError
 
 _ECHOED = {"instructions": None, "max_output_tokens": None, "temperature": None, "top_p": None, "metadata": None}
-_PART = {"message": "output_text", "reasoning": "reasoning_text"}
+_PART: dict[Run, str] = {Text: "output_text", Reasoning: "reasoning_text"}
 
 
-def _part(kind: str, text: str) -> Body:
-    return {"type": _PART[kind], "text": text} | ({"annotations": [], "logprobs": []} if kind == "message" else {})
+def _part(kind: Run, text: str) -> Body:
+    return {"type": _PART[kind], "text": text} | ({"annotations": [], "logprobs": []} if kind is Text else {})
 
 
-class Responses(Dialect):
+class Responses(BlockDialect):
     path, lacking = "/v1/responses", frozenset({"prompt", "echo", "n", "logprobs", "continues"})
 
     def translate(self) -> list[Ask]:
         self._id, self._numbers = new_id("resp_"), count()
-        self._items: list[Body] = []
-        self._texts: list[str] | None = None  # of the last item, while it is open
         tools, choice = allowed(self._flattened(), self.asked.get("tool_choice"))
         given = self.required("input")
         items: list[Body] = [{"role": "user", "content": given}] if isinstance(given, str) else given
@@ -84,60 +76,50 @@ class Responses(Dialect):
         yield self._frame("in_progress", response=self._response("in_progress"))
 
     def _place(self) -> Body:
-        return {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
+        return {"item_id": self.blocks[-1]["id"], "output_index": len(self.blocks) - 1}
 
-    def _add(self, item: Body) -> Iterator[str]:
-        yield from self._close_text("completed")
-        self._items.append(item | {"status": "in_progress"})
-        yield self._frame("output_item.added", output_index=len(self._items) - 1, item=self._items[-1])
+    def _add(self, item: Body) -> str:
+        self.blocks.append(item | {"status": "in_progress"})
+        return self._frame("output_item.added", output_index=len(self.blocks) - 1, item=self.blocks[-1])
 
     def _finish(self, status: str, **fields: Any) -> str:
-        self._items[-1] |= {"status": status, **fields}
-        return self._frame("output_item.done", output_index=len(self._items) - 1, item=self._items[-1])
+        self.blocks[-1] |= {"status": status, **fields}
+        return self._frame("output_item.done", output_index=len(self.blocks) - 1, item=self.blocks[-1])
 
-    def _close_text(self, status: str) -> Iterator[str]:
-        if self._texts is not None:
-            kind, text, self._texts = self._items[-1]["type"], "".join(self._texts), None
-            yield self._frame(f"{_PART[kind]}.done", **self._place(), content_index=0, text=text, logprobs=[])
-            if kind == "message":
-                yield self._frame("content_part.done", **self._place(), content_index=0, part=_part(kind, text))
-            yield self._finish(status, content=[_part(kind, text)])
+    def run_opened(self, kind: Run) -> Iterator[str]:
+        if kind is Reasoning:
+            yield self._add({"id": new_id("rs_"), "summary": [], "type": "reasoning", "content": []})
+        else:
+            yield self._add({"id": new_id("msg_"), "role": "assistant", "type": "message", "content": []})
+            yield self._frame("content_part.added", **self._place(), content_index=0, part=_part(kind, ""))
 
-    def event(self, index: int, event: Event) -> Iterator[str]:
-        if isinstance(event, Text | Reasoning):
-            kind = "message" if isinstance(event, Text) else "reasoning"
-            if self._texts is None or self._items[-1]["type"] != kind:
-                own: Body = (
-                    {"id": new_id("msg_"), "role": "assistant"}
-                    if kind == "message"
-                    else {"id": new_id("rs_"), "summary": []}
-                )
-                yield from self._add(own | {"type": kind, "content": []})
-                if kind == "message":
-                    yield self._frame("content_part.added", **self._place(), content_index=0, part=_part(kind, ""))
-                self._texts = []
-            self._texts.append(event.text)
-            yield self._frame(f"{_PART[kind]}.delta", **self._place(), content_index=0, delta=event.text, logprobs=[])
-        elif isinstance(event, ToolCall):
-            (group, name), arguments = (
-                self._true_names.get(event.name, ("", event.name)),
-                json.dumps(event.arguments, ensure_ascii=False),
-            )
-            call = {"id": new_id("fc_"), "type": "function_call", "call_id": event.id, "name": name, "arguments": ""}
-            yield from self._add(call | ({"namespace": group} if group else {}))
-            yield self._frame("function_call_arguments.delta", **self._place(), delta=arguments)
-            yield self._frame("function_call_arguments.done", **self._place(), name=name, arguments=arguments)
-            yield self._finish("completed", arguments=arguments)
+    def run_grew(self, kind: Run, text: str) -> str:
+        return self._frame(f"{_PART[kind]}.delta", **self._place(), content_index=0, delta=text, logprobs=[])
+
+    def run_closed(self, kind: Run, text: str, complete: bool) -> Iterator[str]:
+        yield self._frame(f"{_PART[kind]}.done", **self._place(), content_index=0, text=text, logprobs=[])
+        if kind is Text:
+            yield self._frame("content_part.done", **self._place(), content_index=0, part=_part(kind, text))
+        yield self._finish("completed" if complete else "incomplete", content=[_part(kind, text)])
+
+    def called(self, call: ToolCall) -> Iterator[str]:
+        group, name = self._true_names.get(call.name, ("", call.name))
+        arguments = json.dumps(call.arguments, ensure_ascii=False)
+        item = {"id": new_id("fc_"), "type": "function_call", "call_id": call.id, "name": name, "arguments": ""}
+        yield self._add(item | ({"namespace": group} if group else {}))
+        yield self._frame("function_call_arguments.delta", **self._place(), delta=arguments)
+        yield self._frame("function_call_arguments.done", **self._place(), name=name, arguments=arguments)
+        yield self._finish("completed", arguments=arguments)
 
     def closing(self, replies: list[Reply]) -> Iterator[str]:
-        status = "incomplete" if replies[0].finish_reason == "length" else "completed"
-        yield from self._close_text(status)
-        yield self._frame(status, response=self.whole(replies))
+        complete = replies[0].finish_reason != "length"
+        yield from self.close_run(complete)
+        yield self._frame("completed" if complete else "incomplete", response=self.whole(replies))
 
     def failure(self, refusal: RefusalError) -> Iterator[str]:
-        yield from self._close_text("incomplete")
+        yield from self.close_run(complete=False)
         error = {"code": refusal.code or "server_error", "message": str(refusal)}
-        yield self._frame("failed", response=self._response("failed", output=self._items, error=error))
+        yield self._frame("failed", response=self._response("failed", output=self.blocks, error=error))
 
     def whole(self, replies: list[Reply]) -> Body:
         (reply,), stats = replies, replies[0].stats
@@ -150,6 +132,6 @@ class Responses(Dialect):
         }
         if reply.finish_reason == "length":
             return self._response(
-                "incomplete", output=self._items, usage=usage, incomplete_details={"reason": "max_output_tokens"}
+                "incomplete", output=self.blocks, usage=usage, incomplete_details={"reason": "max_output_tokens"}
             )
-        return self._response("completed", output=self._items, usage=usage)
+        return self._response("completed", output=self.blocks, usage=usage)

@@ -110,7 +110,7 @@ class Budget:
             if found["defined"]:
                 current = uses.setdefault(found["defined"].strip(" \t?!"), [])
             elif found["pattern"]:
-                current.append(self.pattern("(?i)" * ("i" in found["flags"]) + found["pattern"], what))
+                current.append(self.pattern(("(?i)" if "i" in found["flags"] else "") + found["pattern"], what))
             elif found["schema"]:
                 schema, at = json.JSONDecoder().raw_decode(grammar, at)
                 self.schema(schema, what)

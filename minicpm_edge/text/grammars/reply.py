@@ -31,8 +31,8 @@ _MALFORMED = (TypeError, ValueError, AttributeError, LookupError, OverflowError,
 @dataclass(frozen=True)
 class ReplyGrammar:
     source: str
-    held_answer: bool
-    held_tools: frozenset[str]
+    constrained_answer: bool
+    constrained_tools: frozenset[str]
 
 
 def _complaint(grammars: list[dict[str, Any]]) -> str:
@@ -107,7 +107,7 @@ def _build(
     # Where text may stand in its place, only the control token opens a call.
     first, more = calls.tag(OPEN, may_be_spelled=choice != "auto"), f'("\\n" {calls.tag(OPEN)} body)*'
     if choice != "auto":
-        start, grammars = f"{first} body {more * (choice == 'required')}", []
+        start, grammars = f"{first} body {(more if choice == 'required' else '')}", []
     elif answer:
         start = f"(@answer | {first} body {more})" if tools else "@answer"
     else:
@@ -119,4 +119,4 @@ def _build(
         if loosely and not all(_is_strict(tools[name]) for name in held):  # Together they are too much.
             return _build(answer, tools, choice, think, added, loosely=False)
         raise InputError(f"The tools' schemas cannot be enforced: {complaint}. Simplify them.")
-    return ReplyGrammar(json.dumps({"grammars": whole}), held_answer=bool(grammars), held_tools=held)
+    return ReplyGrammar(json.dumps({"grammars": whole}), constrained_answer=bool(grammars), constrained_tools=held)

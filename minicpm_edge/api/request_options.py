@@ -1,0 +1,50 @@
+"""A request's options, checked. The caller's functions and types stay here, and the runtime gets only their schemas."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from minicpm_edge.events import Reply
+from minicpm_edge.options import check_options
+from minicpm_edge.text.declarations import CLOSED
+from minicpm_edge.text.values import STRICT_JSON
+
+if TYPE_CHECKING:
+    from minicpm_edge.api.tools import FunctionTool
+
+
+class RequestOptions:
+    """pydantic is imported only for those who need it."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.options = check_options(given)
+        self.functions: dict[str, FunctionTool] = {}
+        self.prefix: str = self.options.get("prefix", "")
+        self._parse: Callable[[str], Any] = STRICT_JSON.decode
+        if "tools" in self.options:
+            self.options["tools"] = tuple(map(self._declared, self.options["tools"]))
+        if not isinstance(self.options.get("schema", {}), Mapping | bool):
+            from minicpm_edge.api.types import AnswerType
+
+            answer = AnswerType(self.options["schema"])
+            self.options["schema"], self._parse = answer.schema, answer.parse
+
+    def _declared(self, tool: Any) -> Any:
+        if not callable(tool):
+            return tool
+        from minicpm_edge.api.tools import FunctionTool
+
+        function = FunctionTool(tool)
+        self.functions[function.name] = function
+        return function.schema | {CLOSED: not function.takes_more}
+
+    def with_parsed(self, reply: Reply) -> Reply:
+        """On the caller's side, since a type's validators are the caller's code."""
+        if "schema" not in self.options or reply.finish_reason != "stop":
+            return reply
+        try:
+            return replace(reply, parsed=self._parse(self.prefix + reply.text))
+        except Exception as error:
+            return replace(
+                reply, notices=[*reply.notices, f"The answer fits the grammar, but is not a valid value. {error}"]
+            )

@@ -1,0 +1,1 @@
+"""`minicpm-edge bench`: what users measure on their own machine."""

@@ -1,0 +1,131 @@
+"""The things that a benchmark compares. Each takes the same token ids, and is timed in the same way."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from time import perf_counter
+from typing import Any, TypeVar
+
+import mlx.core as mx
+
+from minicpm_edge.api.engine import Engine
+from minicpm_edge.events import Round, Text
+from minicpm_edge.options import Sampling, Schedule
+from minicpm_edge.runtime.batcher import Batcher
+from minicpm_edge.runtime.loaded_models import usable_memory
+from minicpm_edge.runtime.scheduler import Scheduler
+from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.threads import MLX_THREAD
+
+T = TypeVar("T")
+DRAFT_ON, DRAFT_OFF, FIXED, MLX_LM = "draft on", "draft off", "fixed", "mlx-lm"
+LLAMA_CPP, LLAMA_CPP_DRAFT = "llama.cpp", "llama.cpp, draft on"
+WIRED, FREE = "draft on, wired", "draft off, no schema"
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+    warm: bool = False  # whether the arm may reuse what its last task left in the cache
+    schema: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    tokens: list[int]
+    prompt_tokens: int
+    cached_tokens: int = 0
+    first_token_seconds: float
+    decode_seconds: float  # from the first token to the last
+    waits: list[float] = field(default_factory=list)  # between pieces of text
+    rounds: list[dict[str, Any]] = field(default_factory=list)
+    parsed: Any = None
+    accepted: int = 0  # draft tokens, of an arm that does not tell its rounds
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return (len(self.tokens) - 1) / self.decode_seconds if len(self.tokens) > 1 else None
+
+
+Arm = Callable[[Task], Timing]
+
+
+# As results store them.
+_SOURCES = {"none": "plain", "draft": "chain", "lookup": "copy", "grammar": "copy"}
+
+
+def _record(played: Round) -> dict[str, Any]:
+    decided = zip(played.chances, played.proposed, played.written, strict=False)
+    rated = [[round(chance, 3), proposed == written] for chance, proposed, written in decided]
+    return {
+        "source": _SOURCES[played.source],
+        "rows": 1 + played.verified,
+        "accepted": played.accepted,
+        "confidences": rated if played.source == "draft" else [],
+    }
+
+
+def take_over(session: Session, scheduler: Scheduler, warm: bool = False) -> None:
+    """With a scheduler of its own, an arm learns nothing from the others on the same session."""
+
+    def install(batcher: Batcher) -> None:
+        batcher.scheduler = scheduler
+        if not warm:
+            batcher.forget()
+
+    session.inside(install)
+
+
+class EngineArm:
+    def __init__(self, session: Session, schedule: Schedule) -> None:
+        self._session, self._schedule, self._scheduler = session, schedule, Scheduler()
+
+    def __call__(self, task: Task) -> Timing:
+        take_over(self._session, self._scheduler, task.warm)
+        options: dict[str, Any] = vars(task.sampling) | {
+            "max_tokens": task.max_tokens,
+            "seed": task.seed,
+            "schema": task.schema,
+        }
+        with Engine(self._session).stream(task.prompt, schedule=self._schedule, trace=True, **options) as stream:
+            events = [(perf_counter(), event) for event in stream]
+        assert stream.reply
+        stats = stream.reply.stats
+        return Timing(
+            tokens=stream.reply.tokens,
+            prompt_tokens=stats.prompt_tokens,
+            cached_tokens=stats.cached_tokens,
+            first_token_seconds=stats.first_token_seconds,
+            decode_seconds=stats.decode_seconds,
+            parsed=stream.reply.parsed,
+            waits=waits_between([moment for moment, event in events if isinstance(event, Text)]),
+            rounds=[_record(event) for _, event in events if isinstance(event, Round)],
+        )
+
+
+def with_wired_limit(arm: Arm) -> Arm:
+    """On a Mac. mlx-lm's commands raise this limit and we do not, so a fair comparison shows what it is worth."""
+
+    def run(task: Task) -> Timing:
+        before = MLX_THREAD.call(lambda: mx.set_wired_limit(usable_memory()))
+        try:
+            return arm(task)
+        finally:
+            MLX_THREAD.call(lambda: mx.set_wired_limit(before))
+
+    return run
+
+
+def waits_between(moments: list[float]) -> list[float]:
+    return [round(later - earlier, 6) for earlier, later in pairwise(moments)]
+
+
+def in_turn(arms: Mapping[str, T], trial: int) -> Iterator[tuple[str, T]]:
+    """A different order for each trial, so that no arm always runs first, or always after the same one."""
+    order = list(arms.items())
+    shift = trial // 2 % len(order)
+    order = order[shift:] + order[:shift]
+    return reversed(order) if trial % 2 else iter(order)

@@ -1,0 +1,107 @@
+"""A benchmark's samples as tables of how speculation went."""
+
+from statistics import mean
+from typing import Any
+
+from minicpm_edge.benchmark.arms import DRAFT_ON, FIXED
+from minicpm_edge.benchmark.results import Result
+from minicpm_edge.benchmark.speed_tables import shown, values_of
+from minicpm_edge.benchmark.statistics import estimate
+from minicpm_edge.benchmark.tables import Table
+
+# Tokens a round on the model card of openbmb/MiniCPM5-2B-DSpark: bf16, their prompts, up to 4,096 tokens.
+MODEL_CARD = {
+    "greedy": {"all": 5.52, "math": 6.05, "code": 6.11, "chat": 4.16},
+    "sampled": {"all": 4.05, "math": 4.61, "code": 4.44, "chat": 3.10},
+}
+_CONFIDENCE_BINS = 5
+
+
+def _rounds(result: Result, arm: str, sampling: str, kind: str = "all") -> list[dict[str, Any]]:
+    samples = result.select(phase="decode", arm=arm, sampling=sampling)
+    return [played for sample in samples if kind in ("all", sample.kind) for played in sample.timing.rounds]
+
+
+def _mean(values: list[float], form: str = ".2f") -> str:
+    return format(mean(values), form) if values else "-"
+
+
+def _yield(result: Result) -> Table:
+    rows, theirs = [], result.model["minicpm5"]
+    for sampling in values_of(result.select(phase="decode"), "sampling"):
+        for kind in ["all", *values_of(result.select(phase="decode", sampling=sampling), "kind")]:
+            auto, fixed = (_rounds(result, arm, sampling, kind) for arm in (DRAFT_ON, FIXED))
+            row = [sampling, kind, _mean([r["accepted"] + 1 for r in auto]), _mean([r["rows"] for r in auto], ".1f")]
+            row += [_mean([r["source"] == source for r in auto], ".0%") for source in ("copy", "plain")]
+            row.append(_mean([r["accepted"] + 1 for r in fixed]))
+            rows.append(row + ([f"{MODEL_CARD[sampling].get(kind, '-')}"] if theirs else []))
+    header = [
+        "sampling",
+        "prompts",
+        "tokens a round",
+        "rows verified",
+        "lookup rounds",
+        "plain rounds",
+        "tokens a round, fixed",
+    ]
+    note = "The model card's figures are OpenBMB's, at bf16 on their own prompts. Compare them only with fixed."
+    return Table("Speculation", header + (["model card (theirs)"] if theirs else []), rows, (note if theirs else ""))
+
+
+def _by_position(result: Result) -> Table:
+    rows, block = [], 0
+    for sampling in values_of(result.select(arm=FIXED), "sampling"):
+        if rounds := _rounds(result, FIXED, sampling):
+            block = rounds[0]["rows"] - 1
+            reached = [[r["accepted"] > at for r in rounds if r["accepted"] >= at] for at in range(block)]
+            rows.append([sampling, *(_mean(outcomes, ".0%") for outcomes in reached)])
+    header = ["sampling", *(str(at + 1) for at in range(block))]
+    return Table(
+        "Acceptance by position", header, rows, "With schedule fixed, given that the earlier tokens were accepted."
+    )
+
+
+def _calibration(result: Result) -> Table:
+    rows = []
+    for sampling in values_of(result.select(phase="decode"), "sampling"):
+        rated = [pair for played in _rounds(result, DRAFT_ON, sampling) for pair in played["confidences"]]
+        for index in range(_CONFIDENCE_BINS):
+            if within := [
+                pair for pair in rated if min(int(pair[0] * _CONFIDENCE_BINS), _CONFIDENCE_BINS - 1) == index
+            ]:
+                said, right = zip(*within, strict=True)
+                rows.append([sampling, f"{mean(said):.2f}", f"{mean(right):.2f}", str(len(within))])
+    return Table("The draft's confidence", ["sampling", "expected", "right", "tokens"], rows)
+
+
+def _pass_costs(result: Result) -> Table:
+    timed = result.pass_seconds[1:]  # The first of each shape also compiles it.
+    rows = [
+        [
+            rows,
+            shown(estimate([t[rows] for t in timed]), 1, 1000),
+            shown(estimate([t[rows] / t["1"] for t in timed]), 2, unit="x"),
+        ]
+        for rows in (timed[0] if timed else ())
+    ]
+    return Table("The cost of a pass", ["rows", "ms", "over one row"], rows)
+
+
+def _differences(result: Result) -> Table:
+    rows = [
+        [
+            f"{d['arm']}, {d['sampling']}, {d['kind']}",
+            str(d["at"]),
+            f"{d['gap']:.3f}",
+            "yes" if d["near_tie"] else "NO: please report it",
+        ]
+        for d in result.differences
+    ]
+    if result.compared:
+        rows.append([f"{result.compared - len(rows)} of {result.compared} replies", "none", "", ""])
+    return Table("Text against draft off", ["replies", "first difference, token", "gap in logits", "near-tie"], rows)
+
+
+def speculation_tables(result: Result) -> list[Table]:
+    builders = (_yield, _by_position, _calibration, _pass_costs, _differences)
+    return [table for build in builders if (table := build(result)).rows]

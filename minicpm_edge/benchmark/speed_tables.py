@@ -1,0 +1,198 @@
+"""A benchmark's samples as tables of speed. Each figure is a median, with its 95% interval in brackets."""
+
+from collections.abc import Callable, Iterable
+from itertools import product
+
+from minicpm_edge.benchmark.arms import DRAFT_OFF, DRAFT_ON, FREE, LLAMA_CPP, LLAMA_CPP_DRAFT, MLX_LM, WIRED, Timing
+from minicpm_edge.benchmark.results import Result, Sample
+from minicpm_edge.benchmark.statistics import Estimate, estimate, percentile
+from minicpm_edge.benchmark.tables import Table
+from minicpm_edge.files.sizes import human_size
+
+ARMS = (DRAFT_ON, DRAFT_OFF, MLX_LM)
+_OTHER_ARMS = (WIRED, LLAMA_CPP, LLAMA_CPP_DRAFT)
+_SUSTAINED_PERIODS = 6
+
+
+def shown(found: Estimate | None, digits: int = 1, scale: float = 1, unit: str = "") -> str:
+    return found.show(digits, scale, unit) if found else "-"
+
+
+def median_of(samples: Iterable[Sample], figure: Callable[[Timing], float | None]) -> Estimate | None:
+    return estimate([value for sample in samples if (value := figure(sample.timing)) is not None])
+
+
+def decode_rate(samples: Iterable[Sample]) -> Estimate | None:
+    return median_of(samples, lambda timing: timing.tokens_per_second)
+
+
+def cold_first_token(timing: Timing) -> float | None:
+    return None if timing.cached_tokens else timing.first_token_seconds
+
+
+def speedup(ours: Iterable[Sample], theirs: Iterable[Sample]) -> Estimate | None:
+    """Ratios within a trial, so that the machine's drift cancels."""
+    rates = {sample.trial: sample.timing.tokens_per_second for sample in theirs}
+    pairs = [(sample.timing.tokens_per_second, rates.get(sample.trial)) for sample in ours]
+    return estimate([a / b for a, b in pairs if a and b])
+
+
+def values_of(samples: Iterable[Sample], name: str) -> list[str]:
+    return list(dict.fromkeys(getattr(sample, name) for sample in samples))
+
+
+def heading(result: Result) -> str:
+    machine, model = result.machine, result.model
+    parts = [
+        f"{model['model']} ({model['bits']}-bit, run as {model['precision']}), draft {model['draft'] or 'none'}",
+        f"{machine['chip']}, {machine['memory_bytes'] / 2**30:.0f} GiB, {machine['os']}",
+        ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),
+    ]
+    if "kernels" in model:
+        parts.append(f"Kernels: {model['kernels']}")
+    if LLAMA_CPP in machine:
+        parts.append(f"llama.cpp uses {machine[LLAMA_CPP]}")
+    if model["demo"]:
+        parts.append("This is the demo pair, not MiniCPM5")
+    if not result.settings["room_for_mlx_lm"]:
+        parts.append("Memory is too short for a second copy of the weights, so mlx-lm and load times are left out")
+    if not result.complete:
+        parts.append("The run was interrupted")
+    return ". ".join(parts) + "."
+
+
+def _decoding(result: Result) -> Table:
+    rows = []
+    for sampling in values_of(result.select(phase="decode"), "sampling"):
+        kinds = values_of(result.select(phase="decode", sampling=sampling), "kind")
+        for kind in ["all", *kinds] if len(kinds) > 1 else ["all"]:
+            wanted = {"phase": "decode", "sampling": sampling} | ({} if kind == "all" else {"kind": kind})
+            ours, *others = (result.select(arm=arm, **wanted) for arm in ARMS)
+            rates = [shown(decode_rate(samples)) for samples in (ours, *others)]
+            rows.append([sampling, kind, *rates, *(shown(speedup(ours, theirs), 2, unit="x") for theirs in others)])
+    sampled = result.settings["samplings"]["sampled"]
+    note = "Medians, with 95% intervals from six samples up. "
+    note += f"Sampled: temperature {sampled['temperature']:g}, top-p {sampled['top_p']:g}."
+    return Table("Decoding, tokens a second", ["sampling", "prompts", *ARMS, "on / off", "on / mlx-lm"], rows, note)
+
+
+def _latency(result: Result) -> Table:
+    rows = []
+    for arm in ARMS:
+        if samples := result.select(phase="decode", arm=arm):
+            warm = median_of(
+                result.select(phase="warm", arm=arm), lambda t: t.first_token_seconds if t.cached_tokens else None
+            )
+            waits = [wait for sample in samples for wait in sample.timing.waits]
+            ranks = [percentile(waits, rank) for rank in (50, 95, 99)]
+            first = [shown(found, 0, 1000) for found in (median_of(samples, cold_first_token), warm)]
+            rows.append([arm, *first, *("-" if wait is None else f"{wait * 1000:.1f}" for wait in ranks)])
+    header = ["arm", "first token, cold", "on a warm later turn", "wait p50", "p95", "p99"]
+    return Table(
+        "Latency, ms", header, rows, "Waits are between pieces of text. A percentile needs ten samples beyond it."
+    )
+
+
+def _others(result: Result) -> Table:
+    rows = []
+    for arm, sampling in product(_OTHER_ARMS, values_of(result.select(phase="decode"), "sampling")):
+        ours, theirs = (result.select(phase="decode", sampling=sampling, arm=name) for name in (DRAFT_ON, arm))
+        rows += (
+            [[arm, sampling, shown(decode_rate(theirs)), shown(speedup(theirs, ours), 2, unit="x")]] if theirs else []
+        )
+    return Table("Other arms, decoding", ["arm", "sampling", "tokens/s", "over draft on"], rows)
+
+
+def _depths(result: Result) -> Table:
+    rows = []
+    for depth, arm in product(values_of(result.select(phase="depth"), "kind"), (*ARMS, *_OTHER_ARMS)):
+        if samples := result.select(phase="depth", kind=depth, arm=arm):
+            prefill = median_of(samples, lambda t: (t.prompt_tokens - t.cached_tokens) / t.first_token_seconds)
+            stored = result.select(phase="disk", kind=depth, arm=arm)
+            warm = median_of(stored, lambda t: t.first_token_seconds if t.cached_tokens else None)
+            first = [shown(found, 0, 1000) for found in (median_of(samples, cold_first_token), warm)]
+            rows.append([depth, arm, shown(prefill, 0), shown(decode_rate(samples)), *first])
+    header = ["prompt tokens", "arm", "prefill", "decode", "first token, ms: cold", "warm from disk"]
+    return Table("By context length, tokens a second", header, rows)
+
+
+def _extraction(result: Result) -> Table:
+    on, off, free = (result.select(phase="extraction", arm=arm) for arm in (DRAFT_ON, DRAFT_OFF, FREE))
+    parsed = sum(sample.timing.parsed is not None for sample in on)
+    row = [f"{parsed} of {len(on)}", *(shown(decode_rate(samples)) for samples in (on, off, free))]
+    row += [shown(speedup(*pair), 2, unit="x") for pair in ((on, off), (off, free))]
+    header = ["whole within the tokens", DRAFT_ON, DRAFT_OFF, FREE, "on / off", "held / free"]
+    return Table("Extraction held to a schema, tokens a second", header, ([row] if on else []))
+
+
+def _together(result: Result) -> Table:
+    rows = []
+    rates = {(b["trial"], b["arm"]): sum(b["tokens"]) / b["seconds"] for b in result.batches}
+    for requests, arm in product(sorted({len(batch["tokens"]) for batch in result.batches}), ARMS):
+        if batches := [b for b in result.batches if (len(b["tokens"]), b["arm"]) == (requests, arm)]:
+            each = [
+                own for b in batches for own in zip(b["tokens"], b["first_token_at"], b["last_token_at"], strict=True)
+            ]
+            figures = (
+                shown(estimate([rates[b["trial"], arm] for b in batches])),
+                shown(estimate([(count - 1) / (last - first) for count, first, last in each if last > first])),
+                shown(estimate([first for _, first, _ in each]), 0, 1000),
+            )
+            ratios = [rates[b["trial"], arm] / theirs for b in batches if (theirs := rates.get((b["trial"], MLX_LM)))]
+            rows.append([str(requests), arm, *figures, shown(estimate(ratios), 2, unit="x")])
+    header = ["requests", "arm", "tokens/s in all", "for each", "first token, ms", "in all, over mlx-lm's batch"]
+    return Table("Several at once", header, rows, "Greedy, from the first request to the last token.")
+
+
+def _footprints(result: Result) -> Table:
+    rows = [
+        [
+            arm,
+            f"{used['load_seconds']:.2f}",
+            human_size(used["peak_mlx_bytes"]),
+            human_size(used["peak_resident_bytes"]),
+        ]
+        for arm, used in result.footprints.items()
+    ]
+    note = "One run each, without imports, or mlx-lm's tokenizer. On a Mac, the peak in all is phys_footprint."
+    return Table("Each arm in a process of its own", ["arm", "load, s", "peak in MLX", "peak in all"], rows, note)
+
+
+def _sustained(result: Result) -> Table:
+    samples, rows = result.select(phase="sustained"), []
+    period = 60 * result.settings["sustained_minutes"] / _SUSTAINED_PERIODS
+    for index in range(_SUSTAINED_PERIODS):
+        within = [
+            s for s in samples if min((s.at_seconds - samples[0].at_seconds) // period, _SUSTAINED_PERIODS - 1) == index
+        ]
+        if within:
+            rates = [shown(decode_rate(s for s in within if s.arm == arm)) for arm in ARMS[:2]]
+            rows.append([f"{index * period / 60:.2f}", *rates])
+    return Table("Sustained, tokens a second", ["from minute", *ARMS[:2]], rows)
+
+
+def speed_tables(result: Result) -> list[Table]:
+    return [
+        table
+        for build in (_decoding, _others, _latency, _depths, _extraction, _together, _footprints, _sustained)
+        if (table := build(result)).rows
+    ]
+
+
+def comparison(first: Result, second: Result) -> Table:
+    rows = []
+    for arm in ARMS:
+        figures = {
+            f"{sampling}, tokens/s": [
+                decode_rate(r.select(phase="decode", arm=arm, sampling=sampling)) for r in (first, second)
+            ]
+            for sampling in ("greedy", "sampled")
+        }
+        figures["first token, s"] = [
+            median_of(r.select(phase="decode", arm=arm), cold_first_token) for r in (first, second)
+        ]
+        for name, (a, b) in figures.items():
+            if a and b:
+                rows.append([arm, name, a.show(2), b.show(2), f"{b.median / a.median:.2f}x"])
+    note = f"A: {heading(first)} B: {heading(second)} Trust a difference only where the intervals are apart."
+    return Table("Two results", ["arm", "figure", "A", "B", "B / A"], rows, note)

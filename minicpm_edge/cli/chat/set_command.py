@@ -1,0 +1,65 @@
+"""`/set`: the options in force, as they are shown and as they are typed."""
+
+import json
+import re
+from typing import Any
+
+from minicpm_edge import InputError
+from minicpm_edge.cli.chat.conversation import Conversation
+from minicpm_edge.cli.flags import from_text, with_flags
+from minicpm_edge.options import CONSTRAINTS, REQUEST, THINKING_PENALTY, suggest
+
+SETTABLE = {name: option for name, option in with_flags(REQUEST).items() if name != "raw"}
+_UNSET = {"max_tokens": "all that the context has left", "seed": "new for each reply", "think_budget": "unlimited"}
+_QUOTED = re.compile(r""""((?:\\.|[^"\\])*)"|'([^']*)'""")
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\", '"': '"'}
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[0]), text)
+
+
+def _words(name: str, text: str) -> list[str]:
+    """Quotes keep spaces and set several values apart. Patterns and JSON have escapes of their own."""
+    quoted = not _QUOTED.sub("", text).strip(" ,")
+    words = [found[found.lastindex or 1] for found in _QUOTED.finditer(text)] if quoted else [text]
+    if len(words) != 1 and SETTABLE[name].rule.flag_type is not list:
+        raise InputError(f"{name} takes one value. Put all of it in one pair of quotes.")
+    return words if name in ("regex", "grammar", "schema", "logit_bias") else list(map(_unescaped, words))
+
+
+def in_force(talk: Conversation, name: str) -> str:
+    advised = {"repetition_penalty": THINKING_PENALTY} if talk.options.get("think") else {}
+    value: Any = (talk.load.engine.info.sampling | advised | talk.options).get(name, SETTABLE[name].default)
+    if value is None or value in ((), ""):
+        return _UNSET.get(name, "none")
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(SETTABLE[name].rule.flag_type, tuple):
+        return str(value)
+    return " ".join(json.dumps(item, ensure_ascii=False) for item in (value if isinstance(value, tuple) else [value]))
+
+
+def change(talk: Conversation, name: str, value: Any) -> None:
+    """None brings back the default. What the engine would refuse in every turn is refused here, once."""
+    dropped = CONSTRAINTS if name in CONSTRAINTS and value is not None else (name,)
+    options = {key: old for key, old in talk.options.items() if key not in dropped} | (
+        {} if value is None else {name: value}
+    )
+    if name in (*CONSTRAINTS, "think", "logit_bias"):
+        talk.load.engine.count_tokens("", **options)
+    talk.options.clear()
+    talk.options.update(options)
+    talk.save()
+
+
+def set_option(talk: Conversation, argument: str) -> str:
+    if not argument:
+        return "\n".join(f"{name:19}{in_force(talk, name)}" for name in SETTABLE)
+    name, text, *_ = [*re.split(r"\s*=\s*|\s+", argument, maxsplit=1), ""]
+    name = name.replace("-", "_")
+    if name not in SETTABLE:
+        raise InputError(f"There is no setting {name!r}. {suggest(name, SETTABLE)}")
+    if text:
+        change(talk, name, None if text == "default" else from_text(name, *_words(name, text)))
+    return f"{name} is {in_force(talk, name)}."

@@ -1,0 +1,1 @@
+"""Other programs' formats (GGUF, AWQ, GPTQ), read for conversion."""

@@ -1,0 +1,1 @@
+"""Reading the files that people and programs hand us, and writing our own safely."""

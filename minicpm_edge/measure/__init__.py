@@ -1,1 +1,0 @@
-"""The on-device benchmark, and the checks of `doctor`."""

@@ -1,1 +1,0 @@
-"""What `minicpm-edge bench` runs and reports."""

@@ -1,0 +1,131 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+
+from minicpm_edge import InputError
+from minicpm_edge.benchmark.arms import Task, in_turn
+from minicpm_edge.benchmark.probes import first_difference, near_tie_width
+from minicpm_edge.benchmark.prompt_files import read_prompts
+from minicpm_edge.benchmark.results import read_result
+from minicpm_edge.benchmark.speculation_tables import speculation_tables
+from minicpm_edge.benchmark.statistics import estimate, percentile
+from tests.pairs import DATA, inside
+from tests.terminal import run
+
+
+def test_a_run_its_report_its_plot_and_a_comparison(babbler, tmp_path):
+    flags = ["--quick", "--max-tokens", 12, "--depths", "64,200", "--sustained", 0.01, "--precision", "float32"]
+    done = run(
+        "bench",
+        *babbler.flags,
+        *flags,
+        "--concurrency",
+        "1,3",
+        "--json",
+        "--out",
+        tmp_path / "a.json",
+        "--plot",
+        tmp_path / "a.png",
+    )
+    assert json.loads(done.stdout) == json.loads((tmp_path / "a.json").read_text())
+    assert str(babbler.target) not in done.stdout
+    result = read_result(tmp_path / "a.json")
+    assert (result.complete, result.differences, result.compared) == (True, [], 15)
+    assert set(result.footprints) == {"draft on", "draft off", "mlx-lm"}
+    assert {sample.timing.cached_tokens for sample in result.select(phase="decode")} == {0}
+    assert [sample.timing.cached_tokens > 50 for sample in result.select(phase="warm")] == [True] * 9
+    assert {sample.timing.prompt_tokens for sample in result.select(phase="depth")} == {64, 200}
+    assert all(
+        title in done.stderr
+        for title in ("Latency", "Several at once", "Acceptance by position", "Sustained", "cost of a pass")
+    )
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    assert "| 1.00x |" in run("bench", "--compare", tmp_path / "a.json", tmp_path / "a.json", "--markdown").stdout
+
+
+@pytest.mark.slow
+def test_ctrl_c_keeps_what_was_measured(babbler):
+    program = """
+import os, signal
+from minicpm_edge.cli.main import main
+from minicpm_edge.benchmark.run import Benchmark
+Benchmark._footprint = lambda *arguments: None
+Benchmark._depth = lambda *arguments: os.kill(os.getpid(), signal.SIGINT)
+main()
+"""
+    flags = ["bench", *babbler.flags, "--quick", "--max-tokens", "4", "--json"]
+    result = json.loads(run(*flags, command=[sys.executable, "-c", program], code=130).stdout)
+    assert (result["complete"], len(result["samples"]), result["pass_seconds"]) == (False, 33, [])
+
+
+def test_a_version_1_result_opens_and_only_minicpm5_gets_the_model_card(tmp_path):
+    assert "Decoding, tokens a second" in run("bench", "--show", DATA / "bench-v1.json").stdout
+    result = read_result(DATA / "bench-v1.json")
+    assert "theirs" not in speculation_tables(result)[0].markdown()
+    result.model["minicpm5"] = True
+    assert all(part in speculation_tables(result)[0].markdown() for part in ("model card (theirs)", "6.05"))
+    (tmp_path / "bad.json").write_text(json.dumps(result.to_json() | {"machine": {}}))
+    assert "bad.json is damaged" in run("bench", "--show", tmp_path / "bad.json", code=1).stderr
+
+
+def test_intervals_hold_the_true_median_and_need_enough_samples():
+    random = np.random.default_rng(0)
+    for count in (6, 10, 25):
+        found = [estimate(random.lognormal(0, 1, count).tolist()) for _ in range(2000)]
+        assert 0.945 < np.mean([item.low <= 1 <= item.high for item in found]) < 0.99
+    assert estimate([1, 2, 3, 4, 5]).low is None
+    assert [percentile(range(count), 99) is None for count in (999, 1000)] == [True, False]
+
+
+def test_every_arm_runs_in_every_place():
+    orders = [[name for name, _ in in_turn(dict.fromkeys("abc"), trial)] for trial in range(6)]
+    assert len({tuple(order) for order in orders}) == 6
+
+
+def test_a_real_difference_is_no_near_tie(engine):
+    task = Task([20, 21], 5)
+    tokens = engine.generate(task.prompt, max_tokens=5).tokens
+    found = inside(engine, lambda runtime: first_difference(runtime.models.target, task, tokens, [*tokens[:3], 7]))
+    assert (found["at"], found["near_tie"], near_tie_width(20)) == (3, False, 0.5)
+
+
+def test_prompt_files(tmp_path):
+    path = tmp_path / "prompts.txt"
+    path.write_text("One\n\n {two} \n", encoding="utf-16", newline="\r\n")
+    assert [prompt.messages[0]["content"] for prompt in read_prompts(path)] == ["One", "{two}"]
+    records = [{"prompt": "a"}, {"turns": ["b", "c"]}, {"messages": [{"role": "user", "content": "d"}]}]
+    path.write_text("\n".join(map(json.dumps, records)))
+    assert [(p.messages[0]["content"], p.later_turns) for p in read_prompts(path)] == [
+        ("a", ()),
+        ("b", ("c",)),
+        ("d", ()),
+    ]
+    for text, complaint in (
+        ("", "no prompts"),
+        ('{"prompt": "a"}\n\n{"q": 1}', "Line 3"),
+        ('{"prompt":', "not valid JSON"),
+    ):
+        path.write_text(text)
+        with pytest.raises(InputError, match=complaint):
+            read_prompts(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("gsm8k.jsonl", '{"question": "Why?", "answer": "So."}'),
+        ("arena.jsonl", '{"turns": [{"content": "Why?"}]}'),
+        ("chat.jsonl", '{"messages": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]}'),
+        (
+            "sharegpt.json",
+            '[\n{"conversations": [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "So."}]}]',
+        ),
+        ("alpaca.json", '[{"instruction": "Why?", "input": "", "output": "So."}]'),
+        ("sheet.csv", "id;Question\n1;Why?\n;\n"),
+    ],
+)
+def test_public_data_sets_give_the_question_and_not_its_answer(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert [prompt.messages for prompt in read_prompts(tmp_path / name)] == [[{"role": "user", "content": "Why?"}]]
