@@ -8,7 +8,7 @@ from minicpm_edge.cli.main import commands
 from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SYSTEM
 
 PAGE = Path(__file__).with_suffix(".md")
-SHARED = {"Asking": SYSTEM | REQUEST, "Loading": LOADING, "Files": HISTORY | ENCODING}
+SHARED = {"Requests": SYSTEM | REQUEST, "Loading": LOADING, "Files": HISTORY | ENCODING}
 OPENING = """# Flags
 
 <!-- Written by `python -m docs.flags`. To change a line, change the option's declaration. -->

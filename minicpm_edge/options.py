@@ -173,12 +173,14 @@ class Options(SamplingOptions, total=False):
     think_budget: Annotated[int | None, Option(whole(0), "Close the reasoning after this many tokens.")]
     tools: Annotated[Sequence[Tool] | None, Option(_TOOLS, "Functions that the model may call.", ())]
     tool_choice: Annotated[str | Mapping[str, Any] | None, Option(_TOOL_CHOICE, "Whether and which to call.", "auto")]
-    schema: Annotated[Any, Option(_SCHEMA, "Hold the answer to a JSON schema: a file, or the JSON itself.")]
-    regex: Annotated[str | None, Option(_TEXT, "Hold the answer to a regular expression.")]
+    schema: Annotated[Any, Option(_SCHEMA, "Constrain the answer to a JSON schema: a file, or the JSON itself.")]
+    regex: Annotated[str | None, Option(_TEXT, "Constrain the answer to a regular expression.")]
     choices: Annotated[
-        Sequence[str] | None, Option(_CHOICES, "Hold the answer to one of these: repeat it, or use commas.")
+        Sequence[str] | None, Option(_CHOICES, "Constrain the answer to one of these: repeat it, or use commas.")
     ]
-    grammar: Annotated[str | None, Option(_TEXT, "Hold the answer to a Lark grammar: a file, or the grammar itself.")]
+    grammar: Annotated[
+        str | None, Option(_TEXT, "Constrain the answer to a Lark grammar: a file, or the grammar itself.")
+    ]
     prefix: Annotated[str | None, Option(_TEXT, "Start the answer with this, and give what follows.", "")]
     raw: Annotated[bool | None, Option(_SWITCH, "Continue the text, with no chat template.", False)]
     logprobs: Annotated[int | None, Option(whole(0, 20), "Give each token's log probability, and this many others.")]

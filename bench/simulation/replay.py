@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import mean
@@ -12,7 +13,7 @@ from bench.common import out_flag, publish
 from bench.simulation.machine import PEER, Machine, machines
 from bench.simulation.policies import FixedLength, Without
 from bench.simulation.record import FORMAT, VERSION
-from bench.simulation.replies import Recording, strong_replies
+from bench.simulation.replies import Recording, made_up, strong_replies
 from bench.simulation.runner import play
 from minicpm_edge import InputError
 from minicpm_edge.benchmark.tables import Table
@@ -74,9 +75,15 @@ def _levers(replies: Replies) -> Table:
             scaled = [replace(machine, draft_scale=scale) for machine in machines()]
             yield _spread([play(FixedLength(0), found, m, lookup=False) / play(Planner(), found, m) for m in scaled])
 
+    wrong, plain = [made_up(seed, 3, honest_from=1000) for seed in range(4)], FixedLength(0)
+    with_it, without = (
+        _spread([play(plain, wrong, m, slots=4, lookup=False) / play(new(), wrong, m, slots=4) for m in machines()])
+        for new in (Planner, partial(Without, "calibration"))
+    )
+    note = f"Four requests whose draft is sure and wrong: {with_it} over plain batching, and uncalibrated {without}."
     names = [*_PARTS, "over plain, at half the draft's cost", "at twice"]
     rows = [list(row) for row in zip(names, *map(worth, replies.values()), strict=True)]
-    return Table("Simulated: what a lever is worth", ["lever", *map(", ".join, replies)], rows)
+    return Table("Simulated: what a lever is worth", ["lever", *map(", ".join, replies)], rows, note)
 
 
 _TABLES: dict[str, Callable[[Replies], Table]] = {"alone": _alone, "together": _together, "levers": _levers}

@@ -121,8 +121,8 @@ def _extraction(result: Result) -> Table:
     parsed = sum(sample.timing.parsed is not None for sample in on)
     row = [f"{parsed} of {len(on)}", *(shown(decode_rate(samples)) for samples in (on, off, free))]
     row += [shown(speedup(*pair), 2, unit="x") for pair in ((on, off), (off, free))]
-    header = ["whole within the tokens", DRAFT_ON, DRAFT_OFF, FREE, "on / off", "held / free"]
-    return Table("Extraction held to a schema, tokens a second", header, ([row] if on else []))
+    header = ["whole within the tokens", DRAFT_ON, DRAFT_OFF, FREE, "on / off", "constrained / free"]
+    return Table("Extraction constrained to a schema, tokens a second", header, ([row] if on else []))
 
 
 def _together(result: Result) -> Table:

@@ -123,7 +123,7 @@ class Prompter:
         if grammar and options.stop and (grammar.constrained_answer or choice != "auto"):
             options.stop, notices = (
                 (),
-                ["stop does not apply to a held reply, which would no longer fit if it were cut."],
+                ["stop does not apply to a constrained reply, which would no longer fit if it were cut."],
             )
         return Request(
             prefix=options.prefix,
@@ -185,7 +185,7 @@ class Prompter:
         )
 
     def _steer(self, request: Request, prompt: list[int]) -> tuple[list[int], list[int], Guide | None]:
-        """The prompt with its prefix, the tokens that are taken back to be chosen again, and what holds the reply."""
+        """The prompt with its prefix, the tokens that are taken back to be chosen again, and what constrains it."""
         matcher = request.compiled.result().deep_copy() if request.compiled else None
         given = self.tokenizer.encode(request.prefix) if request.prefix else []
         if matcher and matcher.validate_tokens(given) < len(given):

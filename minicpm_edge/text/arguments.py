@@ -187,6 +187,6 @@ def typed(raw: str, parameters: Schema, name: str) -> Any:
 
 
 def is_bare(root: Schema, schema: Schema) -> bool:
-    """Whether a held call writes such a value as bare text. Anything else is JSON, a formatted string in quotes."""
+    """Whether a constrained call writes such a value bare. Anything else is JSON, so a formatted string has quotes."""
     kinds, formatted = kinds_of(root, schema), any(part.get("format") in FORMATS for part in branches(root, schema))
     return "string" in kinds and not kinds & {"array", "object"} and not formatted

@@ -81,7 +81,7 @@ def _json_value(text: str, at: int) -> tuple[str, int] | None:
     return None
 
 
-def _arguments(written: list[tuple[str, str]], parameters: Schema, held: bool) -> dict[str, Any]:
+def _arguments(written: list[tuple[str, str]], parameters: Schema, constrained: bool) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     for name, raw in written:
         wraps = name in WRAPPING_NAMES and parameters.get("properties") and not declares(parameters, name)
@@ -89,14 +89,16 @@ def _arguments(written: list[tuple[str, str]], parameters: Schema, held: bool) -
             for key, value in wrapped.items():
                 spelled = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
                 arguments.setdefault(key, typed(spelled, parameters, key))
-        elif held and not is_bare(parameters, schema_of(parameters, name)):
+        elif constrained and not is_bare(parameters, schema_of(parameters, name)):
             arguments.setdefault(name, literal(raw))
         elif name:
             arguments.setdefault(name, typed(raw, parameters, name))
     return arguments
 
 
-def parse_call(text: str, tools: Mapping[str, Schema], held: Set[str] = frozenset()) -> Parsed | Undecided | None:
+def parse_call(
+    text: str, tools: Mapping[str, Schema], constrained: Set[str] = frozenset()
+) -> Parsed | Undecided | None:
     """The call that `text` starts with; None if no continuation could make it a call. Its tool may be undeclared."""
     start = _skip_space(text, len(WRAPPER)) if text.startswith(WRAPPER) else 0
     opening = text[start : start + _MAX_HEADER]
@@ -111,14 +113,14 @@ def parse_call(text: str, tools: Mapping[str, Schema], held: Set[str] = frozense
     written, at = list[tuple[str, str]](), start + len(header) + 1
     while tag := _TAG.search(text, at):
         if tag[0] == CLOSE:
-            return Parsed(name, _arguments(written, parameters, name in held), tag.end())
+            return Parsed(name, _arguments(written, parameters, name in constrained), tag.end())
         if tag[0].startswith(OPEN):
             return None  # That was only a mention, and this may be the call.
         key = _name_in(tag[1])
         if tag[1].endswith("/"):
             value: tuple[str, int] | None = "", tag.end()
         elif (
-            name in held
+            name in constrained
             and text.startswith(("[", "{", '"'), tag.end())
             and not is_bare(parameters, schema_of(parameters, key))
         ):

@@ -1,4 +1,4 @@
-"""Which of a request's options hold its reply. llguidance is imported only if one does."""
+"""Which of a request's options constrain its reply. llguidance is imported only if one does."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -30,7 +30,7 @@ def grammar_for(
 ) -> "ReplyGrammar | None":
     answers = [(name, getattr(options, name)) for name in CONSTRAINTS if getattr(options, name) is not None]
     if len(answers) > 1:
-        raise InputError(f"{answers[0][0]} and {answers[1][0]} each hold the whole answer. Give only one of them.")
+        raise InputError(f"{answers[0][0]} and {answers[1][0]} each constrain the whole answer. Give only one of them.")
     if not answers and choice == "auto" and not any(tool["function"].get("strict") is True for tool in tools.values()):
         return None
     from minicpm_edge.text.grammars.reply import reply_grammar

@@ -70,7 +70,7 @@ class Vocabulary:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         if not self.end_ids:
-            raise InputError("This model has no token that ends a reply, so none can be held to a grammar.")
+            raise InputError("This model has no token that ends a reply, so none can be constrained to a grammar.")
         return LLTokenizer(TokenizerWrapper(self), n_vocab=self.size, eos_token=sorted(self.end_ids))
 
     def _start_compiling(self, grammar: str) -> "Future[Any]":
@@ -87,7 +87,7 @@ class Vocabulary:
         matcher.compute_bitmask()
         if matcher.is_error():
             complaint = " ".join(matcher.get_error().split())[:300]
-            raise InputError(f"No reply can be held to this schema or grammar ({complaint}). Simplify it.")
+            raise InputError(f"No reply can be constrained to this schema or grammar ({complaint}). Simplify it.")
         return matcher
 
     @cached_property

@@ -19,7 +19,7 @@ class ReplyRules:
     think: bool = False
     think_budget: int | None = None
     tools: Mapping[str, Schema] = field(default_factory=dict)
-    constrained_tools: Set[str] = frozenset()  # whose arguments a grammar holds
+    constrained_tools: Set[str] = frozenset()  # whose arguments a grammar constrains
     constrained_answer: bool = False  # so the reply is either calls, or text in which nothing is a tag
     steered: bool = False  # a grammar or a prefix takes over where the answer begins
     given: str = ""  # the answer's first tokens spell this again, and the caller has it already

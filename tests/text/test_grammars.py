@@ -240,12 +240,12 @@ def test_what_generators_write(schema, good, bad):
     ],
 )
 @pytest.mark.parametrize("strict", [True, False])
-def test_a_held_call_takes_what_its_schema_allows_in_any_order(parameters, good, bad, strict):
+def test_a_constrained_call_takes_what_its_schema_allows_in_any_order(parameters, good, bad, strict):
     matcher = matcher_of(None, [{"name": "f", "parameters": parameters, "strict": strict}], "required")
     assert (takes(matcher, call(*good)), takes(matcher, call(*bad))) == (True, False)
 
 
-def test_a_loose_tool_is_held_as_far_as_it_can_be():
+def test_a_loose_tool_is_constrained_as_far_as_it_can_be():
     odd = {"a": STRING | {"pattern": "^x(?!y)"}, "b": {"type": "array", "items": INTEGER, "uniqueItems": True}}
     tool = {"name": "f", "parameters": {"properties": odd | {"c": {"$ref": "elsewhere"}}, "required": ["a", "b"]}}
     matcher = matcher_of(None, [tool], "required")

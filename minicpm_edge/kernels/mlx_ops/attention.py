@@ -1,4 +1,4 @@
-"""Attention over the cache, cut into the shapes that Metal's fused kernels take. docs/decoding.md has the rules."""
+"""Attention over the cache, cut into the shapes that Metal's fused kernels take. docs/metal.md has the rules."""
 
 from collections.abc import Sequence
 from itertools import pairwise

@@ -1,1 +1,1 @@
-"""What holds a reply, as grammars for llguidance. It does the matching; this only says what to match."""
+"""What constrains a reply, as grammars for llguidance. It does the matching; this only says what to match."""

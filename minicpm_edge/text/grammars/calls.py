@@ -1,4 +1,4 @@
-"""A tool's arguments, held to its schema in MiniCPM5's own call format. `text/calls.py` reads what this allows."""
+"""A tool's arguments, constrained in MiniCPM5's own call format. `text/calls.py` reads what this allows."""
 
 import json
 import math
@@ -88,8 +88,8 @@ class CallGrammar:
         rest = self.define("free", f"{_either([text, *tags])}* {self.tag(CLOSE, may_be_spelled=False)}")
         return f"{_named(name)} {rest}"
 
-    def held(self, name: str, tool: Schema, strict: bool) -> str:
-        """A tool that is not strict is held as far as it can be."""
+    def constrained(self, name: str, tool: Schema, strict: bool) -> str:
+        """A tool that is not strict is constrained as far as it can be."""
         schema = Enforced(parameters_of(tool), f"The schema of the tool {name}", self._budget, loose=not strict)
         if strict:
             schema.check()
@@ -137,7 +137,9 @@ class _Arguments:
         required = list(dict.fromkeys(name for part in way for name in part.get("required", ())))
         for part in way:
             if part.keys() & {"maxProperties", "enum", "const"} or part.get("minProperties", 0) > len(required):
-                self._cannot("minProperties, maxProperties, enum and const cannot be held across a call's arguments")
+                self._cannot(
+                    "minProperties, maxProperties, enum and const cannot be enforced across a call's arguments"
+                )
         # Also those of the other sets, since the call's reader types an argument by its name.
         declared = (name for part in way + self._declaring for name in part.get("properties", ()))
         names = list(dict.fromkeys([*required, *declared]))

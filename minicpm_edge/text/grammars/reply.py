@@ -1,4 +1,4 @@
-"""The grammar of a whole reply: a held answer, held calls, or a choice of them."""
+"""The grammar of a whole reply: a constrained answer, constrained calls, or a choice of them."""
 
 import json
 from collections.abc import Mapping
@@ -63,17 +63,17 @@ def _is_strict(tool: Schema) -> bool:
 
 
 def _calls(tools: Mapping[str, Schema], loosely: bool, calls: CallGrammar) -> tuple[list[str], frozenset[str]]:
-    """The rules, and the tools that they hold: the strict ones, and with `loosely` all others that can be."""
+    """The rules, and the tools that they constrain: the strict ones, and with `loosely` all others that can be."""
     strict = {name: tool for name, tool in tools.items() if _is_strict(tool)}
     room = MAX_TOOLS_CHARACTERS - len(json.dumps(strict))
     at_most("The set of strict tools", MAX_TOOLS_CHARACTERS - room, "characters", MAX_TOOLS_CHARACTERS)
-    held = {name: calls.held(name, tool, strict=True) for name, tool in strict.items()}
+    constrained = {name: calls.constrained(name, tool, strict=True) for name, tool in strict.items()}
     for name, tool in tools.items():
         if loosely and name not in strict and (room := room - len(json.dumps(tool))) > 0:
             with suppress(InputError, *_MALFORMED):
-                held[name] = calls.held(name, tool, strict=False)
-    bodies = [held.get(name) or calls.free(name) for name in tools]
-    return [f"body: {' | '.join(bodies)}", *calls.rules] if tools else [], frozenset(held)
+                constrained[name] = calls.constrained(name, tool, strict=False)
+    bodies = [constrained.get(name) or calls.free(name) for name in tools]
+    return [f"body: {' | '.join(bodies)}", *calls.rules] if tools else [], frozenset(constrained)
 
 
 def reply_grammar(
@@ -103,7 +103,7 @@ def _build(
 ) -> ReplyGrammar:
     grammars = [_answer(*answer, Budget())] if answer else []
     calls = CallGrammar(added, Budget())
-    rules, held = _calls(tools, loosely and choice != "auto", calls)
+    rules, constrained = _calls(tools, loosely and choice != "auto", calls)
     # Where text may stand in its place, only the control token opens a call.
     first, more = calls.tag(OPEN, may_be_spelled=choice != "auto"), f'("\\n" {calls.tag(OPEN)} body)*'
     if choice != "auto":
@@ -116,7 +116,9 @@ def _build(
     layout = r"/\n{1,2}/?" if think and (answer or choice != "auto") else ""
     whole = [{"lark_grammar": "\n".join([f"start: {layout} {start}", *rules])}, *grammars]
     if complaint := _complaint(whole):
-        if loosely and not all(_is_strict(tools[name]) for name in held):  # Together they are too much.
+        if loosely and not all(_is_strict(tools[name]) for name in constrained):  # Together they are too much.
             return _build(answer, tools, choice, think, added, loosely=False)
         raise InputError(f"The tools' schemas cannot be enforced: {complaint}. Simplify them.")
-    return ReplyGrammar(json.dumps({"grammars": whole}), constrained_answer=bool(grammars), constrained_tools=held)
+    return ReplyGrammar(
+        json.dumps({"grammars": whole}), constrained_answer=bool(grammars), constrained_tools=constrained
+    )
