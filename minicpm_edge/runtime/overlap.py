@@ -1,8 +1,6 @@
 """Keeps the device busy while the host works, by starting the next round's work before it is asked for."""
 
-from collections.abc import Callable
-
-from minicpm_edge.decoding.drafting.proposer import start_proposals
+from minicpm_edge.decoding.drafting.proposer import Proposals
 from minicpm_edge.decoding.planning.planner import Planner
 from minicpm_edge.decoding.planning.values import Offer
 from minicpm_edge.decoding.runner import ModelRunner, RunningPass
@@ -15,16 +13,17 @@ class Overlap:
 
     def __init__(self, planner: Planner, runner: ModelRunner) -> None:
         self._planner, self._runner = planner, runner
-        self._offers: dict[Sequence, Callable[[], Offer]] = {}
+        self._proposals: Proposals | None = None
         self._pass: RunningPass | None = None
 
     @property
     def running_ahead(self) -> bool:
         return self._pass is not None
 
-    def start_proposals(self, running: list[Sequence]) -> None:
+    def start_proposals(self, running: list[Sequence]) -> Proposals:
         decoding = [sequence for sequence in running if sequence.decoding]
-        self._offers = start_proposals(decoding, self._planner, self._runner.start_draft, too_late=self.running_ahead)
+        self._proposals = Proposals(decoding, self._planner, self._runner.start_draft, too_late=self.running_ahead)
+        return self._proposals
 
     def propose(self, running: list[Sequence]) -> dict[Sequence, Offer]:
         """Wait for the offers of those that decode in this step. A pass that ran ahead takes no newcomers."""
@@ -34,9 +33,10 @@ class Overlap:
                 decoding = continued
             else:
                 self.drop()
-        if not all(sequence in self._offers for sequence in decoding):
-            self.start_proposals(decoding)
-        return {sequence: self._offers[sequence]() for sequence in decoding}
+        started = self._proposals
+        if not started or not set(decoding) <= set(started.sequences):
+            started = self.start_proposals(decoding)
+        return {sequence: started.offer(sequence) for sequence in decoding}
 
     def verify(self, batch: dict[Sequence, Rows], run_ahead: bool) -> dict[Sequence, Verdict]:
         if not batch:
@@ -47,4 +47,4 @@ class Overlap:
 
     def drop(self) -> None:
         """Let go of whatever was started ahead."""
-        self._offers, self._pass = {}, None
+        self._proposals = self._pass = None

@@ -70,7 +70,9 @@ class Scheduler:
         rows = {s: Rows(1, offers[s].proposal, decision.verified) for s, decision in decisions.items()}
         if not ran_ahead:
             rows |= self._chunks([sequence for sequence in running if sequence.prefill_left], len(offers))
-        return _Batch(rows, decisions, plan.stays_plain and len(offers) == len(running), ran_ahead)
+        # A sequence that is being steered may want its draft in the very next round.
+        settled = all(sequence in offers and not sequence.sampler.step_by_step for sequence in running)
+        return _Batch(rows, decisions, plan.stays_plain and settled, ran_ahead)
 
     def _chunks(self, prefilling: list[Sequence], decoding: int) -> dict[Sequence, Rows]:
         if not prefilling:

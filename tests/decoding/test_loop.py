@@ -7,6 +7,7 @@ import mlx.core as mx
 import pytest
 
 from minicpm_edge import Round
+from minicpm_edge.api.stream import collect
 from minicpm_edge.benchmark.workloads import built_in
 from minicpm_edge.decoding import verifier
 from minicpm_edge.decoding.context import Context
@@ -21,6 +22,7 @@ from tests.pairs import (
     SteadyCosts,
     SwingingCosts,
     after_each_round,
+    at_once,
     edit_json,
     inside,
     traced,
@@ -103,6 +105,7 @@ def test_the_end_of_turn_at_each_slot_of_a_block(scripted, length):
             assert context.draft_length == (0 if schedule == "off" else context.length)
             if schedule == "fixed":
                 assert reply.stats.rounds == (1 if length <= 8 else 2)
+                assert reply.stats.accepted_tokens == length - reply.stats.rounds
 
 
 def test_a_perfect_draft_gives_exactly_max_tokens(scripted):
@@ -218,6 +221,8 @@ def test_the_penalties_count_only_the_tokens_that_stand(scripted, monkeypatch):
         reply, rounds = traced(engine, "Go", think=True, think_budget=3, schedule="fixed", max_tokens=20)
     assert (rounds[0].verified, len(rounds[0].written)) == (7, 2)
     assert seen == reply.tokens
+    # The four tokens that close the reasoning are plain steps, and then the draft is back at once.
+    assert [played.source for played in rounds[:6]] == ["draft", *["none"] * 4, "draft"]
 
 
 @pytest.mark.parametrize(("schedule", "draft"), [("off", "right"), ("auto", "wrong")])
@@ -237,3 +242,15 @@ def test_the_next_draft_is_running_while_the_planner_learns(engine, monkeypatch)
     after_each_round(monkeypatch, lambda: calls.append("round"))
     engine.generate("Go", schedule="fixed", max_tokens=30)
     assert calls[:5] == ["draft", "draft", "round", "draft", "round"]
+
+
+def test_a_pass_that_also_prefills_is_not_taken_for_the_cost_of_a_round(engine, monkeypatch):
+    class Noting(SteadyCosts):
+        def observe_pass(self, rows, shape, seconds):
+            timed.append(passes[-1])
+
+    passes, timed, run = [], [], verifier.run_target
+    monkeypatch.setattr(verifier, "run_target", lambda feeds: (passes.append(len(feeds)), run(feeds))[1])
+    use_costs(engine, Noting(a_row=0, a_draft=0))
+    list(map(collect, at_once(engine, [("Go", {"max_tokens": 300}), ([20] * 2000, {"max_tokens": 1})])))
+    assert (passes.count(2) > 2, set(timed)) == (True, {1})

@@ -19,7 +19,7 @@ from minicpm_edge.decoding.planning.calibration import Calibration
 from minicpm_edge.decoding.planning.chunked_prefill import Chunker, Prefilling
 from minicpm_edge.decoding.planning.costs import WIDTHS, Costs, PassShape
 from minicpm_edge.decoding.planning.planner import Planner
-from minicpm_edge.decoding.planning.values import Offer, Speculation
+from minicpm_edge.decoding.planning.values import Offer, Outcome, Speculation, Timing
 from minicpm_edge.decoding.proposal import NOTHING, Proposal
 from tests.pairs import SteadyCosts
 
@@ -71,6 +71,16 @@ def test_a_token_is_verified_if_its_survival_pays_for_its_row(a_row, tokens_left
 @pytest.mark.parametrize(("confidence", "source"), [(5, "lookup"), (-1, "draft")])
 def test_a_sure_lookup_spares_the_draft(confidence, source):
     assert Planner().choose_sources([offer(Proposal("lookup", [1] * 7, [confidence] * 7))]) == [source]
+
+
+def test_a_lookup_that_keeps_being_right_is_taken_even_though_it_was_passed_over():
+    planner, lookup = Planner(SteadyCosts()), Proposal("lookup", [1] * 7, [-1.0] * 7)
+    doubted = offer(lookup)
+    assert planner.choose_sources([doubted]) == ["draft"]
+    passed_over = doubted._replace(proposal=NOTHING, free=lookup)
+    for _ in range(20):
+        planner.observe([Outcome(passed_over, planner.plan([passed_over]).decisions[0], [1])], Timing(None, None))
+    assert planner.choose_sources([doubted]) == ["lookup"]
 
 
 @MACHINES

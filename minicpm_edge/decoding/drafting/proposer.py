@@ -1,7 +1,6 @@
 """Gets each sequence a proposal, from the source that the planner chooses."""
 
 from collections.abc import Callable
-from functools import partial
 
 from minicpm_edge.decoding.drafting.jump_forward import jump_forward
 from minicpm_edge.decoding.planning.planner import Planner
@@ -24,22 +23,23 @@ def _free_offer(sequence: Sequence) -> Offer:
     return Offer(sequence.speculation, sequence.context.length, tokens_left, sequence.scheduled, can_draft, proposal)
 
 
-def _in_place_of(offer: Offer, read: Callable[[], Proposal]) -> Offer:
-    return offer._replace(proposal=read())
+class Proposals:
+    """Making one sets the draft running, and `offer` waits for it."""
 
+    def __init__(self, sequences: list[Sequence], planner: Planner, start_draft: StartDraft, too_late: bool) -> None:
+        """It is `too_late` when this round's pass is already running. A source then only says that it has more."""
+        self.sequences, self._too_late = sequences, too_late
+        self._free = {sequence: _free_offer(sequence) for sequence in sequences}
+        self._sources = dict(zip(sequences, planner.choose_sources(list(self._free.values())), strict=True))
+        drafting = [sequence for sequence in sequences if self._sources[sequence] == "draft"]
+        self._drafts = start_draft(drafting) if drafting and not too_late else {}
 
-def start_proposals(
-    sequences: list[Sequence], planner: Planner, start_draft: StartDraft, too_late: bool
-) -> dict[Sequence, Callable[[], Offer]]:
-    """For each sequence, a function that waits for its offer. It is `too_late` when the pass is already running."""
-    offers = {sequence: _free_offer(sequence) for sequence in sequences}
-    sources = dict(zip(sequences, planner.choose_sources(list(offers.values())), strict=True))
-    drafting = [sequence for sequence in sequences if sources[sequence] == "draft"]
-    drafts = start_draft(drafting) if drafting and not too_late else {}
-    started: dict[Sequence, Callable[[], Offer]] = {}
-    for sequence, offer in offers.items():
-        source = sources[sequence]
-        chosen = offer.proposal if source == offer.proposal.source and not too_late else Proposal(source)
-        read = drafts.get(sequence, partial(lambda proposal: proposal, chosen))
-        started[sequence] = partial(_in_place_of, offer._replace(free=offer.proposal), read)
-    return started
+    def offer(self, sequence: Sequence) -> Offer:
+        free, source = self._free[sequence], self._sources[sequence]
+        if sequence in self._drafts:
+            proposal = self._drafts[sequence]()
+        elif source == free.proposal.source and not self._too_late:
+            proposal = free.proposal
+        else:
+            proposal = Proposal(source)
+        return free._replace(proposal=proposal, free=free.proposal)
