@@ -110,4 +110,8 @@ def test_a_trace_has_a_line_for_each_round_and_leaves_the_answer_alone(scripted)
     assert ' ms | draft: "\\u001b[2J" 98%, "\\n" 98%, "w0 " 98%, ' in first
     assert "| verified 7 (the schedule is fixed) | accepted 7 | wrote " in first
     assert second.endswith('| accepted 2 | wrote "w6 w7 <|im_end|>"')
+    together = subprocess.run(
+        [*COMMAND, *flags, "--trace"], input=b"", stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    assert together.stdout.decode().split("\n", 2)[2] == traced.stdout
     assert "Leave one of them out" in run(*flags, "--trace", "--each", code=2).stderr

@@ -1,12 +1,12 @@
 """`--trace`: a line for each round, on stderr."""
 
 import json
-import sys
+import os
 from collections.abc import Sequence
 from itertools import count
 
 from minicpm_edge import Event, Round
-from minicpm_edge.cli.console import is_terminal, say
+from minicpm_edge.cli.console import say
 from minicpm_edge.cli.render.views import View
 
 _SHOWN_TOKENS = 8
@@ -32,11 +32,11 @@ def trace_line(number: int, played: Round) -> str:
 
 
 class TracedView:
-    """Where the reply goes to the same screen as the trace, it is shown after it."""
+    """Where the reply goes to the same screen or file as the trace, it is shown after it."""
 
     def __init__(self, view: View) -> None:
         self._view, self._numbers = view, count(1)
-        self._waits = is_terminal(sys.stdout) and is_terminal(sys.stderr)
+        self._waits = os.path.sameopenfile(1, 2)
         self._waiting: list[Event] = []
 
     def show(self, events: Sequence[Event]) -> None:

@@ -9,11 +9,12 @@ from minicpm_edge.decoding.sampling.guide import GrammarState
 _LEAST_SURVIVAL = 0.25
 # A lookup with these log odds is taken without asking the predictor, which would need a mask.
 _SURE_LOOKUP = 2.0
+# A value is often lifted from the prompt, so one token is match enough, and has at least these log odds.
+_LIFTED_VALUE = 0.5
 
 
 def jump_forward(start: GrammarState, lookup: PromptLookup, whitespace: WhitespacePredictor) -> Proposal:
     """Each token is forced, or else the likelier of the usual whitespace and the lookup's token."""
-    # A value is often lifted from the prompt, so its first token is match enough.
     found = lookup.propose(any_match=not start.after_layout)
     tokens, confidences, survival = list[int](), list[float](), 1.0
     state: GrammarState | None = start
@@ -22,7 +23,7 @@ def jump_forward(start: GrammarState, lookup: PromptLookup, whitespace: Whitespa
         if state.forced:
             options.append((CERTAIN, state.forced[0]))
         elif at < len(found.tokens) and found.tokens[:at] == tokens and state.after(found.tokens[at]):
-            options.append((found.confidences[at], found.tokens[at]))
+            options.append((max(found.confidences[at], _LIFTED_VALUE), found.tokens[at]))
         if not options or options[0][0] <= _SURE_LOOKUP:
             options += whitespace.predict(state, lookup)
         if not options:
