@@ -53,6 +53,7 @@ def test_a_step_that_runs_ahead_starts_nothing_early(babbler, mlx_kernels, monke
         counted = []
         monkeypatch.setattr(mx, "async_eval", lambda *arrays: counted.append(launch(*arrays)))
         engine.generate([20 + max_tokens], max_tokens=max_tokens, schedule="off")
+        inside(engine, lambda batcher: None)  # The context is put away just after the reply is handed over.
         return len(counted)
 
     launch = mx.async_eval
