@@ -17,7 +17,7 @@ class Verdict(NamedTuple):
 
     output: SegmentOutput
     fed: int  # how many of its pending tokens the pass took
-    tokens: list[int]  # the accepted draft tokens, then the target's own. None for a prefill that is not over.
+    tokens: list[int]  # the accepted draft tokens, then the target's own. Empty for a prefill that is not over.
     error: Error | None = None
 
 
