@@ -6,6 +6,7 @@ from bench.audit import audit
 from bench.conversion import conversion
 from bench.cpu.race import race
 from bench.demo import demo
+from bench.extraction import extraction
 from bench.peers.compare import peers
 from bench.scripts import scripts
 from bench.serving import serving
@@ -14,7 +15,7 @@ from bench.simulation.replay import replay
 from minicpm_edge.cli.console import run_command
 
 
-@click.group(commands=[audit, conversion, demo, peers, race, record, replay, scripts, serving])
+@click.group(commands=[audit, conversion, demo, extraction, peers, race, record, replay, scripts, serving])
 def main() -> None:
     """The measurements behind docs/results.md. Run them with nothing else running."""
 

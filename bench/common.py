@@ -33,7 +33,7 @@ def pair_flags(command: Command) -> Command:
         click.option("--prompts", type=click.Path(path_type=Path), help="Plain lines or JSON Lines."),
         click.option("--precision", type=click.Choice(["native", "float32"])),
         click.option("--draft", default="auto", show_default=True),
-        click.option("--model", default="4bit", show_default=True),
+        click.option("--model", default="8bit", show_default=True),
     ):
         command = flag(command)
     return command

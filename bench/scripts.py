@@ -69,7 +69,7 @@ _CASES: dict[str, Callable[[str, Path], Rows]] = {"disk": _disk, "each": _each}
 
 
 @click.command()
-@click.option("--model", default="4bit", show_default=True)
+@click.option("--model", default="8bit", show_default=True)
 @click.option("--case", "wanted", type=click.Choice(list(_CASES)), multiple=True, default=list(_CASES))
 @out_flag
 def scripts(model: str, wanted: tuple[str, ...], out: Path | None) -> None:

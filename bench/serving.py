@@ -138,7 +138,7 @@ def _speeds(model: str, draft: str, repeats: int, scratch: Path) -> Table:
 
 
 @click.command()
-@click.option("--model", default="4bit", show_default=True)
+@click.option("--model", default="8bit", show_default=True)
 @click.option("--draft", default="auto", show_default=True)
 @click.option("--repeats", type=click.IntRange(1), default=2, show_default=True)
 @click.option("--case", "wanted", type=click.Choice(_CASES), multiple=True, default=_CASES)

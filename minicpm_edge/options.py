@@ -181,6 +181,7 @@ class Options(SamplingOptions, total=False):
     grammar: Annotated[
         str | None, Option(_TEXT, "Constrain the answer to a Lark grammar: a file, or the grammar itself.")
     ]
+    show_schema: Annotated[bool | None, Option(_SWITCH, "Show the model the schema or the choices. Default: on.", True)]
     prefix: Annotated[str | None, Option(_TEXT, "Start the answer with this, and give what follows.", "")]
     raw: Annotated[bool | None, Option(_SWITCH, "Continue the text, with no chat template.", False)]
     logprobs: Annotated[int | None, Option(whole(0, 20), "Give each token's log probability, and this many others.")]
@@ -199,7 +200,7 @@ class Options(SamplingOptions, total=False):
 class SourceOptions(TypedDict, total=False):
     """Those of `Engine.load` that say where the files are."""
 
-    model: Annotated[Name, Option(_PATH, "4bit (the default), 8bit, bf16, demo, a hub id or a folder.", "4bit")]
+    model: Annotated[Name, Option(_PATH, "8bit (the default), 4bit, bf16, demo, a hub id or a folder.", "8bit")]
     draft: Annotated[Name, Option(_PATH, "auto (the default), none, a hub id or a folder.", "auto")]
     adapter: Annotated[Name | None, Option(_PATH, "A LoRA adapter: a folder or a hub id.")]
     revision: Annotated[str | None, Option(_TEXT, "A branch, tag or commit of the model.")]

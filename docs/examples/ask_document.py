@@ -8,7 +8,7 @@ from minicpm_edge import Engine
 document = Path(sys.argv[1]).read_text(encoding="utf-8-sig")
 
 # With prompt_cache, the next run of this script does not read it again either.
-with Engine.load(sys.argv[2] if len(sys.argv) > 2 else "4bit", prompt_cache=True) as engine:
+with Engine.load(sys.argv[2] if len(sys.argv) > 2 else "8bit", prompt_cache=True) as engine:
     for question in filter(None, map(str.strip, sys.stdin)):
         # Only a common start can be reused, so the document comes first.
         reply = engine.generate(f"{document}\n\n{question}", max_tokens=200)

@@ -28,7 +28,7 @@ def read_column(path: Path) -> list[str]:
 
 
 texts = read_column(Path(sys.argv[1]))
-with Engine.load(sys.argv[2] if len(sys.argv) > 2 else "4bit") as engine:
+with Engine.load(sys.argv[2] if len(sys.argv) > 2 else "8bit") as engine:
     # A stream starts at once, so the rows share the model's passes, and the system prompt is read once.
     streams = [
         engine.stream([SYSTEM, {"role": "user", "content": text}], choices=LABELS, temperature=0, logprobs=0)

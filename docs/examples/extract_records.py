@@ -34,4 +34,4 @@ async def main(folder: Path, model: str) -> None:
     print("\n".join(records))
 
 
-asyncio.run(main(Path(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else "4bit"))
+asyncio.run(main(Path(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else "8bit"))

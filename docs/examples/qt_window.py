@@ -68,6 +68,6 @@ class Window(QWidget):
 
 if __name__ == "__main__":
     app = QApplication()
-    window = Window(sys.argv[1] if len(sys.argv) > 1 else "4bit")
+    window = Window(sys.argv[1] if len(sys.argv) > 1 else "8bit")
     window.show()
     sys.exit(app.exec())

@@ -17,7 +17,7 @@ def days_between(first: date, second: date) -> int:
 
 
 if __name__ == "__main__":
-    with Engine.load(sys.argv[1] if len(sys.argv) > 1 else "4bit") as engine:
+    with Engine.load(sys.argv[1] if len(sys.argv) > 1 else "8bit") as engine:
         chat = engine.chat()
         chat.send("How many days are there from 2024-02-01 to 2024-03-01?", tools=[days_between], tool_steps=3)
         for message in chat.messages:

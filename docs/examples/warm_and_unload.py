@@ -20,7 +20,7 @@ class Assistant:
         self.engine.unload()
 
 
-with Engine.load(sys.argv[1] if len(sys.argv) > 1 else "4bit", prompt_cache=True) as engine:
+with Engine.load(sys.argv[1] if len(sys.argv) > 1 else "8bit", prompt_cache=True) as engine:
     app = Assistant(engine)
     for question in ("What should I do first?", "And after that?"):
         app.window_opened()

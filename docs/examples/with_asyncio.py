@@ -17,4 +17,4 @@ async def main(model: str) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1] if len(sys.argv) > 1 else "4bit"))
+    asyncio.run(main(sys.argv[1] if len(sys.argv) > 1 else "8bit"))

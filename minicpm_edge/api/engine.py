@@ -41,7 +41,7 @@ class Engine:
     @classmethod
     def load(
         cls,
-        model: str | os.PathLike[str] = "4bit",
+        model: str | os.PathLike[str] = "8bit",
         *,
         draft: str | os.PathLike[str] = "auto",
         adapter: str | os.PathLike[str] | None = None,

@@ -5,8 +5,8 @@ from pathlib import Path
 from minicpm_edge.models.config import TargetConfig
 
 TARGETS = {
-    "4bit": "openbmb/MiniCPM5-2B-MLX",
     "8bit": "mlx-community/MiniCPM5-2B-8bit",
+    "4bit": "openbmb/MiniCPM5-2B-MLX",
     "bf16": "openbmb/MiniCPM5-2B",
     "demo": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }

@@ -18,6 +18,7 @@ from minicpm_edge.checkpoint.sources import (
     HubSettings,
     ModelSource,
     Report,
+    is_cached,
     locate,
 )
 from minicpm_edge.errors import DownloadError, ForeignFormatError, ModelError
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
     from minicpm_edge.models.target import Target
 
 _WITHOUT_DRAFT = " To run without the draft, use --draft none."
+_WHY_8_BITS = "The default build is 8bit, since 4bit gives far more wrong answers."
+_WITH_4_BITS = " To use the 4-bit build that is already here, pass --model 4bit."
 
 
 @dataclass(frozen=True)
@@ -123,7 +126,11 @@ def fetch_pair(
 ) -> Pair:
     """All configs are checked before any large file is fetched, and all headers before any weight is read."""
     hub = hub.telling(report)
-    with _advising("" if model in ("demo", TARGETS["demo"]) else " To try a small demo pair, use --model demo."):
+    advice = "" if model in ("demo", TARGETS["demo"]) else " To try a small demo pair, use --model demo."
+    if model == "8bit" and is_cached("4bit", hub, revision) and not is_cached("8bit", hub, revision):
+        report(Progress("notice", _WHY_8_BITS + _WITH_4_BITS))
+        advice = _WITH_4_BITS
+    with _advising(advice):
         with _as_named(model):
             target_source = locate(model, TARGET_FILES, hub, revision)
             target_file = read_config(target_source.folder)

@@ -153,6 +153,13 @@ def locate(
     raise ModelError(f"The folder {name} does not exist. Check the path.")
 
 
+def is_cached(name: str, hub: HubSettings, revision: str | None = None) -> bool:
+    """Whether the model with this name of ours can be loaded with no network."""
+    from minicpm_edge.checkpoint.hub.cache import CachedRepo
+
+    return not CachedRepo(TARGETS[name], revision or "main", hub.cache_dir).missing(TARGET_FILES.required)
+
+
 def _on_hub(repo: str, revision: str, wanted: FileList, hub: HubSettings) -> ModelSource:
     from huggingface_hub import constants
 

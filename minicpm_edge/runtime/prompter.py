@@ -4,6 +4,7 @@ import math
 import reprlib
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -25,6 +26,7 @@ from minicpm_edge.text.constraints import choose_tools, grammar_for
 from minicpm_edge.text.declarations import as_shown, tool_schemas
 from minicpm_edge.text.folder import TextFiles
 from minicpm_edge.text.messages import Entry, Message, entries_of, from_reply
+from minicpm_edge.text.showing import instruction_for
 from minicpm_edge.text.template import Template
 from minicpm_edge.text.tokenization_cache import TokenizationCache
 from minicpm_edge.text.vocabulary import Vocabulary
@@ -125,6 +127,7 @@ class Prompter:
                 (),
                 ["stop does not apply to a constrained reply, which would no longer fit if it were cut."],
             )
+        shows = options.show_schema and self.template.exists and grammar and grammar.constrained_answer
         return Request(
             prefix=options.prefix,
             options=options,
@@ -132,6 +135,7 @@ class Prompter:
             tools={name: as_shown(tool) for name, tool in tools.items()},
             callable_tools=callable_tools,
             grammar=grammar,
+            instruction=instruction_for(options) if shows else None,
             notices=tuple(notices),
         )
 
@@ -141,8 +145,10 @@ class Prompter:
             # It is the caller's own template, which may have written the BOS itself.
             opening, ids = self.tokenizer.opening(), self.tokenizer.encode_rendered(request.text)
             return ids if ids[: len(opening)] == opening else opening + ids
-        tools = list(request.tools.values())
-        return request.ids or self.tokenization_cache.encode(messages or request.messages, tools, request.options.think)
+        tools, messages = list(request.tools.values()), messages or request.messages
+        if request.instruction:
+            messages = request.instruction.added_to(messages)
+        return request.ids or self.tokenization_cache.encode(messages, tools, request.options.think)
 
     def count(self, prompt: Any, options: Mapping[str, Any]) -> int:
         """A prompt may be counted that does not fit, up to a size that tokenizing can bear."""
@@ -152,11 +158,13 @@ class Prompter:
             MAX_OPTION_CHARACTERS + 1000, self._max_context * MAX_CHARACTERS_PER_TOKEN
         ):
             raise self.too_long(request.too_long or f"about {characters:,} characters")
+        if self._instruction_tokens(request) > self._max_context // 4:
+            request = replace(request, instruction=None)
         return len(self.encode(request)) + (0 if request.options.think else len(self.tokenizer.encode(request.prefix)))
 
     def prepare(self, request: Request) -> PreparedRequest:
         options, grammar, began = request.options, request.grammar, perf_counter()
-        prompt, notices = self._fit(request)
+        prompt, notices = self._fit_with_instruction(request)
         prompt, to_spell, guide = self._steer(request, prompt)
         if not prompt:
             raise InputError(f"The prompt is empty, and {self._name} has no template to open it. Give some text.")
@@ -213,6 +221,26 @@ class Prompter:
             (message,) = for_template([from_reply(reply, reply.tool_calls)])
             ids = reply.tokens[: -1 if reply.tokens[-1] in self.end_ids else None]
             self.tokenization_cache.note_reply(request.messages[-1], message, request.options.think, ids)
+
+    def _instruction_tokens(self, request: Request) -> int:
+        return len(self.tokenizer.encode(request.instruction.text)) if request.instruction and request.messages else 0
+
+    def _fit_with_instruction(self, request: Request) -> tuple[list[int], tuple[str, ...]]:
+        """It may take a quarter of the context, and must leave as much room for the reply as it takes."""
+        if not (tokens := self._instruction_tokens(request)):
+            return self._fit(request)
+        with suppress(ContextError):
+            if tokens <= self._max_context // 4:
+                prompt, notices = self._fit(request)
+                if self._max_context - len(prompt) >= min(tokens, request.options.max_tokens or tokens):
+                    return prompt, notices
+        prompt, notices = self._fit(replace(request, instruction=None))
+        what = "choices" if request.options.choices else "schema"
+        return prompt, (
+            *notices,
+            f"The context has no room for the {tokens:,} tokens of the {what}, so the model is constrained by what it "
+            "cannot see. Raise max_context, or say in the prompt what the answer means.",
+        )
 
     def _fit(self, request: Request) -> tuple[list[int], tuple[str, ...]]:
         limit, sizes = self._max_context, [request.too_long]

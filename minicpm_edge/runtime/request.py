@@ -12,6 +12,7 @@ from minicpm_edge.options import ResolvedOptions, Sampling
 from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.text.declarations import Schema
 from minicpm_edge.text.messages import Message
+from minicpm_edge.text.showing import Instruction
 from minicpm_edge.text.writer import ReplyRules
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Request:
     tools: dict[str, Schema]  # that the prompt shows
     callable_tools: dict[str, Schema]
     grammar: "ReplyGrammar | None"
+    instruction: Instruction | None  # shows the model what constrains its answer
     compiled: "Future[Any] | None" = None  # the grammar's matcher, which each request copies
     owner: Owner | None = None  # a chat, whose old turns may be left out
     notices: tuple[str, ...] = ()

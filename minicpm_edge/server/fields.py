@@ -122,6 +122,7 @@ FIELDS: dict[str, Field] = {
     **dict.fromkeys(["n", "n_cmpl"], _COUNT),
     "best_of": _sets("best_of", int),
     **{name: _sets(name, str) for name in ("schedule", "acceptance", "prefix")},
+    "show_schema": _sets("show_schema", bool),
     # Where it ends. Of several limits, the last here wins.
     **dict.fromkeys(["n_predict", "num_predict", "max_new_tokens", "max_tokens"], _MAX_TOKENS),
     **dict.fromkeys(["max_output_tokens", "max_completion_tokens"], _MAX_TOKENS),

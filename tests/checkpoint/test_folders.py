@@ -157,7 +157,7 @@ def test_names_folders_and_bad_arguments(pair, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("bits", "gibibytes", "least", "most"),
-    [(4, 8, 32768, 32768), (8, 8, 8192, 20000), (None, 8, 4096, 4096), (None, 16, 32768, 32768)],
+    [(4, 8, 32768, 32768), (8, 8, 15360, 16384), (None, 8, 4096, 4096), (None, 16, 32768, 32768)],
 )
 def test_the_default_context_follows_memory(tmp_path, bits, gibibytes, least, most):
     config = target_values(**{"quantization": {"group_size": 64, "bits": bits}} if bits else {})

@@ -133,15 +133,32 @@ def test_two_processes_fetch_at_once(hub):
     assert [process.returncode for process in both] == [0, 0]
 
 
-def test_the_default_is_the_official_pair_and_a_missing_draft_is_never_passed_over(hub, tmp_path):
-    for repo, config in (("MLX", target_values()), ("DSpark", draft_values(target_values()))):
+def test_the_default_is_the_8_bit_pair_and_a_missing_draft_is_never_passed_over(hub, tmp_path):
+    for repo, config in (("8bit", target_values()), ("DSpark", draft_values(target_values()))):
         folder = write_hollow_model(tmp_path / repo, config)
         (folder / "model.safetensors").write_text("not the real one")
-        hub.publish(f"openbmb/MiniCPM5-2B-{repo}", folder)
+        hub.publish(f"{'mlx-community' if repo == '8bit' else 'openbmb'}/MiniCPM5-2B-{repo}", folder)
         failed = run("pull", code=1).stderr
         assert "openbmb/MiniCPM5-2B-DSpark" in failed
-        assert ("--draft none" in failed) == (repo == "MLX")
+        assert ("--draft none" in failed) == (repo == "8bit")
     assert "truncated or damaged" in failed
+
+
+def test_whoever_has_only_the_4_bit_build_is_told_and_their_chat_keeps_it(hub, babbler, yes):
+    hub.publish("openbmb/MiniCPM5-2B-MLX", babbler.target)
+    hub.publish("mlx-community/MiniCPM5-2B-8bit", yes.target)
+    assert "4bit" not in run("run", "--offline", "Go", code=1).stderr
+    before = run("run", "--model", "4bit", "--max-tokens", "3", "Go").stdout
+    assert run("run", "--offline", "Go", code=1).stderr.split()[-3:] == ["pass", "--model", "4bit."]
+    hub.requests.clear()
+    assert len(run("run", "--continue", "--max-tokens", "3", "On").stdout) == len(before)
+    assert not hub.requests
+    told = " ".join(run("run", "Go").stderr.split())
+    assert 0 <= told.index("wrong answers") < told.index("--model 4bit") < told.index("Fetching mlx-community/")
+    assert "4bit" not in run("run", "Go").stderr
+    listed = run("models")
+    assert [line.split()[0] for line in listed.stdout.splitlines()] == ["NAME", "4bit", "8bit"]
+    assert all(part in listed.stderr for part in ("8bit (default)", "estimates", "MiniCPM#374"))
 
 
 def test_the_library_downloads_in_silence_and_progress_can_abort_it(hub):

@@ -1,5 +1,6 @@
 """minicpm-edge models"""
 
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -12,13 +13,28 @@ from minicpm_edge.files.sizes import human_size
 from minicpm_edge.options import SOURCE, suggest
 
 _CACHE_DIR = {"cache_dir": SOURCE["cache_dir"]}
+# docs/models.md has the sources.
+_BUILDS = [
+    ("BUILD", "DOWNLOAD", "SPEED", "KL FROM BF16", "HUMANEVAL+"),
+    ("8bit (default)", "2.67 GB", "1x", "0.004", "86.0"),
+    ("4bit", "1.42 GB", "1.1 to 1.25x", "0.32", "34.1"),
+    ("bf16", "5.03 GB", "about 0.55x", "0", "-"),
+]
+_SOURCES = """Speeds are our estimates for a Mac. The rest was measured by others, on other builds of these widths:
+KL in hdae/karume's notes, and HumanEval+ with thinking in OpenBMB/MiniCPM#374.
+`minicpm-edge convert bf16 ./mine` makes a calibrated build of 4bit's size."""
+
+
+def _aligned(rows: Sequence[tuple[str, ...]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return printable("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
 
 
 @click.group(invoke_without_command=True)
 @flags(_CACHE_DIR)
 @click.pass_context
 def models(context: click.Context, /, **given: Any) -> None:
-    """List the downloaded models that can be run, or delete one."""
+    """List the downloaded models and what each build costs, or delete one."""
     from minicpm_edge.checkpoint.hub.inventory import cached_models
 
     context.obj = Settings(given).loading.get("cache_dir")
@@ -35,9 +51,9 @@ def models(context: click.Context, /, **given: Any) -> None:
             model.kind
         ]
         rows.append((model.name, (model.repo if model.repo != model.name else ""), human_size(model.nbytes), note))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    click.echo(printable(table) if found else "No models are downloaded yet. `minicpm-edge pull` fetches one.")
+    click.echo(_aligned(rows) if found else "No models are downloaded yet. `minicpm-edge pull` fetches one.")
+    # On stderr, so that a script reads only what is downloaded.
+    click.echo(f"\n{_aligned(_BUILDS)}\n{_SOURCES}", err=True)
 
 
 @models.command()

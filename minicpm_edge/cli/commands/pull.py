@@ -24,7 +24,7 @@ def pull(name: str | None, **given: Any) -> None:
     wanted, hub = settings.loading, settings.hub(refresh=True)
     with closing(LoadDisplay()) as display:
         pair = fetch_pair(
-            wanted.get("model", "4bit"),
+            wanted.get("model", SOURCE["model"].default),
             wanted.get("draft", "auto"),
             wanted.get("revision"),
             hub,
