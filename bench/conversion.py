@@ -36,9 +36,11 @@ def _convert(kind: str, config: dict[str, object], scratch: Path) -> list[str]:
 @click.command()
 @out_flag
 def conversion(out: Path | None) -> None:
-    """Convert random weights at MiniCPM5's shapes. It needs 8 GB of temporary disk space."""
+    """Convert random weights at MiniCPM5's shapes. It needs 10 GB of temporary disk space, and an hour on two cores."""
     with tempfile.TemporaryDirectory() as scratch:
         configs = {"target": target_values(), "draft": draft_values(target_values())}
         rows = [_convert(kind, config, Path(scratch)) for kind, config in configs.items()]
     header = ["model", "bf16", "4-bit", "peak resident", "seconds"]
-    publish("conversion", [Table("Converting to 4 bits, the target's report included", header, rows)], out)
+    publish(
+        "conversion", [Table("Converting to 4 bits, the target's calibration and report included", header, rows)], out
+    )

@@ -22,9 +22,8 @@ from bench.common import load_session, out_flag, publish
 from minicpm_edge import Engine, Text
 from minicpm_edge.benchmark.arms import in_turn
 from minicpm_edge.benchmark.llama_cpp import ask, free_port, wait_until_healthy
-from minicpm_edge.benchmark.speed_tables import shown
 from minicpm_edge.benchmark.statistics import estimate
-from minicpm_edge.benchmark.tables import Table
+from minicpm_edge.benchmark.tables import Table, shown
 from minicpm_edge.benchmark.workloads import built_in, filler
 from minicpm_edge.runtime.session import Session
 

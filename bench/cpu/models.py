@@ -41,7 +41,9 @@ def demo(work: Path, bits: int) -> Entrant:
 
     def convert(out: Path) -> None:
         flags = [str(pair.target.folder), str(out), "--bits", str(bits), "--no-report", "--force"]
-        subprocess.run([sys.executable, "-m", "minicpm_edge", "convert", *flags], check=True, stdout=sys.stderr)
+        subprocess.run(
+            [sys.executable, "-m", "minicpm_edge", "convert", *flags, "--no-calibrate"], check=True, stdout=sys.stderr
+        )
 
     return Entrant(_once(work / f"demo-{bits}bit", convert), pair.draft.folder, pair.target.folder)
 

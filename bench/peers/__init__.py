@@ -1,1 +1,1 @@
-"""mlx-dspark, in an environment and a process of its own."""
+"""mlx-dspark and mlx-vlm, in an environment and processes of their own."""

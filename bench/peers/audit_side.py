@@ -5,7 +5,7 @@ import sys
 from dataclasses import asdict
 
 from bench.graph import Loop, Script
-from bench.peers.side import Peer
+from bench.peers.dspark import Dspark
 
 
 def main() -> None:
@@ -13,7 +13,7 @@ def main() -> None:
     target, draft, task = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 
     def load() -> Loop:
-        peer = Peer(target, draft, "native")
+        peer = Dspark(target, draft, "native")
         return lambda after_round: peer.generate(task, lambda **_: after_round())
 
     script = Script()

@@ -1,4 +1,4 @@
-"""Us, mlx-dspark and mlx-lm on the same pair, prompts and precision, in alternating order."""
+"""Us, mlx-dspark, mlx-vlm and mlx-lm on the same pair, prompts and precision, in alternating order."""
 
 import tempfile
 from contextlib import closing
@@ -22,13 +22,13 @@ from bench.common import (
     sampling_flag,
     warm_up,
 )
-from bench.peers.process import PEER_VERSION, PeerProcess
+from bench.peers.process import PEER_VERSION, VLM_VERSION, PeerProcess, peer_python
 from minicpm_edge.benchmark.arms import DRAFT_OFF, DRAFT_ON, MLX_LM, Arm, EngineArm, Task
 from minicpm_edge.benchmark.baseline import MlxLmArm
 from minicpm_edge.benchmark.tables import Table
 from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.checkpoint.sources import HubSettings
-from minicpm_edge.cli.commands.convert import Display
+from minicpm_edge.cli.console import LoadDisplay
 from minicpm_edge.conversion.draft import convert_draft
 from minicpm_edge.conversion.job import Job
 from minicpm_edge.conversion.origins import find
@@ -39,10 +39,10 @@ _FINALISTS, _PILOT_PROMPTS, _PILOT_TOKENS = 2, 6, 64
 
 
 def unpacked(draft: Checkpoint[DraftConfig], scratch: Path) -> Path:
-    """The peer reads only 16-bit drafts, and the demo's is stored packed."""
+    """The peers read only 16-bit drafts, and the demo's is stored packed."""
     if not draft.packing:
         return draft.folder
-    job = Job(source=str(draft.folder), out=scratch / "draft", bits=16, display=Display(), hub=HubSettings())
+    job = Job(source=str(draft.folder), out=scratch / "draft", bits=16, display=LoadDisplay(), hub=HubSettings())
     convert_draft(job, *find(job), [])
     return job.out
 
@@ -89,7 +89,7 @@ def peers(
     peer_version: str,
     out: Path | None,
 ) -> None:
-    """Compare decoding speed with mlx-dspark, at its best setting, and with mlx-lm."""
+    """Compare decoding speed with mlx-dspark and mlx-vlm, each at its best setting, and with mlx-lm."""
     with load_session(model, draft, precision) as session, tempfile.TemporaryDirectory() as scratch:
         pair, precision = session.pair, session.peer_precision
         assert pair.draft
@@ -100,18 +100,22 @@ def peers(
             MLX_LM: baseline,
         }
         tables, samples = [], {}
-        with closing(
-            PeerProcess(peer_version, pair.target.folder, unpacked(pair.draft, Path(scratch)), precision)
-        ) as peer:
-            candidates = {f"mlx-dspark {peer_version}, cap {cap}": peer.arm(cap) for cap in caps}
-            for name in samplings:
-                tasks = [
-                    Task(ids, max_tokens, SAMPLINGS[name], seed)
-                    for seed, ids in enumerate(load_prompts(session, prompts, every))
-                ]
-                warm_up(ours | candidates, session, SAMPLINGS[name])
-                finalists, pilot = _best_settings(candidates, tasks)
-                timings = alternate(ours | finalists, tasks, name)
-                tables.append(_table(name, timings))
-                samples[name] = {"pilot": brief(pilot), "run": brief(timings)}
+        python, draft_folder = peer_python(peer_version), unpacked(pair.draft, Path(scratch))
+        for peer, version, own_samplings in (
+            ("mlx-dspark", peer_version, samplings),
+            ("mlx-vlm", VLM_VERSION, ["greedy"]),
+        ):
+            # One at a time, so that there are never more than three copies of the weights.
+            with closing(PeerProcess(python, peer, pair.target.folder, draft_folder, precision)) as process:
+                candidates = {
+                    f"{peer} {version}, cap {cap}": process.arm(cap, session.prompter.end_ids) for cap in caps
+                }
+                for name in filter(own_samplings.__contains__, samplings):
+                    numbered = enumerate(load_prompts(session, prompts, every))
+                    tasks = [Task(ids, max_tokens, SAMPLINGS[name], seed) for seed, ids in numbered]
+                    warm_up(ours | candidates, session, SAMPLINGS[name])
+                    finalists, pilot = _best_settings(candidates, tasks)
+                    timings = alternate(ours | finalists, tasks, label := f"{name}, against {peer}")
+                    tables.append(_table(label, timings))
+                    samples[label] = {"pilot": brief(pilot), "run": brief(timings)}
     publish("peers", tables, out, samples)

@@ -1,7 +1,7 @@
 """The things that a benchmark compares. Each takes the same token ids, and is timed in the same way."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from time import perf_counter
 from typing import Any, TypeVar
@@ -44,6 +44,7 @@ class Timing:
     rounds: list[dict[str, Any]] = field(default_factory=list)
     parsed: Any = None
     accepted: int = 0  # draft tokens, of an arm that does not tell its rounds
+    peak_bytes: int = 0  # in MLX, the weights included
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -104,6 +105,29 @@ class EngineArm:
             waits=waits_between([moment for moment, event in events if isinstance(event, Text)]),
             rounds=[_record(event) for _, event in events if isinstance(event, Round)],
         )
+
+
+def with_peak_memory(arm: EngineArm, session: Session) -> Arm:
+    """Make it before any other arm loads, so that only the session's own weights are counted."""
+    weights = session.inside(lambda _: mx.get_active_memory())
+
+    def start(batcher: Batcher, warm: bool) -> int:
+        if not warm:
+            batcher.forget()
+        mx.synchronize()
+        mx.reset_peak_memory()
+        return mx.get_active_memory()
+
+    def run(task: Task) -> Timing:
+        before = session.inside(lambda batcher: start(batcher, task.warm))
+        timing = arm(task)
+        return (
+            timing
+            if task.warm
+            else replace(timing, peak_bytes=weights + max(0, MLX_THREAD.call(mx.get_peak_memory) - before))
+        )
+
+    return run
 
 
 def with_wired_limit(arm: Arm) -> Arm:

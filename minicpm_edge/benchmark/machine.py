@@ -5,6 +5,8 @@ import platform
 import re
 import subprocess
 import sys
+from contextlib import suppress
+from datetime import date
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +16,7 @@ from minicpm_edge.checkpoint.catalog import MINICPM5_DRAFT, draft_for
 from minicpm_edge.checkpoint.memory import physical_memory
 
 if TYPE_CHECKING:
+    from minicpm_edge.checkpoint.pair import Pair
     from minicpm_edge.runtime.session import Session
 
 
@@ -35,11 +38,44 @@ def _version(package: str) -> str | None:
         return None
 
 
-def power_state(battery: str, settings: str) -> dict[str, Any]:
-    """From the output of `pmset -g batt` and `pmset -g`."""
-    source = re.search(r"drawing from '([^']+)'", battery)
-    mode = re.search(r"^\s*(?:low)?powermode\s+(\d)", settings, re.MULTILINE)
-    return {"source": source and source[1], "low_power_mode": mode and mode[1] == "1"}
+def _first_line(pattern: str) -> str | None:
+    """Of a file of Linux's under /sys."""
+    for file in sorted(Path("/sys").glob(pattern)):
+        with suppress(OSError):
+            return file.read_text().strip()
+    return None
+
+
+def _found(pattern: str, text: str, meanings: tuple[str, ...] = ()) -> str | None:
+    """The pattern's group, or its meaning where it is a number."""
+    match = re.search(pattern, text, re.MULTILINE)
+    return match and (dict(enumerate(meanings)).get(int(match[1]), match[1]) if meanings else match[1])
+
+
+def _power() -> dict[str, Any]:
+    if platform.system() == "Darwin":
+        source = _found(r"drawing from '([^']+)'", _output("pmset", "-g", "batt"))
+        modes = ("automatic", "low power", "high power")
+        mode = _found(r"^\s*(?:low)?powermode\s+(\d)", _output("pmset", "-g"), modes)
+    else:
+        battery = _first_line("class/power_supply/BAT*/status")
+        source = battery and ("Battery Power" if battery == "Discharging" else "AC Power")
+        governor = "devices/system/cpu/cpu0/cpufreq/scaling_governor"
+        mode = _first_line("firmware/acpi/platform_profile") or _first_line(governor)
+    return {"source": source, "mode": mode, "low_power_mode": mode and mode.startswith("low")}
+
+
+def thermal_state() -> str | None:
+    if platform.system() == "Darwin":
+        # The levels are OSThermalPressureLevel's. Unlike powermetrics, this needs no root.
+        level = _output("notifyutil", "-g", "com.apple.system.thermalpressurelevel")
+        return _found(r"level (\d+)$", level, ("nominal", "moderate", "heavy", "trapping", "sleeping"))
+    millidegrees = _first_line("class/thermal/thermal_zone*/temp")
+    return millidegrees and f"{int(millidegrees) // 1000} °C"
+
+
+def _gpu_cores() -> str | None:
+    return _found(r'"gpu-core-count" = (\d+)', _output("/usr/sbin/ioreg", "-rc", "AGXAccelerator", "-d", "1"))
 
 
 def describe_machine() -> dict[str, Any]:
@@ -50,21 +86,29 @@ def describe_machine() -> dict[str, Any]:
         "chip": _sysctl("machdep.cpu.brand_string") if mac else named[1] if named else platform.machine(),
         "architecture": platform.machine(),
         "cores": os.cpu_count(),
+        "gpu_cores": _gpu_cores() if mac else None,
         "memory_bytes": physical_memory(),
         "os": f"macOS {platform.mac_ver()[0]}" if mac else platform.system(),
         "python": sys.version.split()[0],
         "rosetta": mac and _sysctl("sysctl.proc_translated") == "1",
         "blas": blas.preload(),
-        "power": power_state(_output("pmset", "-g", "batt"), _output("pmset", "-g")) if mac else None,
+        "power": _power(),
+        "thermal": thermal_state(),
+        "date": date.today().isoformat(),
         "versions": {"minicpm-edge": __version__, "mlx": _version("mlx"), "mlx-lm": _version("mlx-lm")},
     }
 
 
-def describe_model(session: "Session") -> dict[str, Any]:
+def public_name(pair: "Pair") -> str:
     """A folder is given by its name alone, since results are meant to be shared."""
-    info, target = session.info, session.pair.target
+    return pair.target_source.name if pair.target_source.revision else pair.target.folder.resolve().name
+
+
+def describe_model(session: "Session") -> dict[str, Any]:
+    info, target, adapter = session.info, session.pair.target, session.pair.adapter
     return {
-        "model": info.model if info.revision else target.folder.resolve().name,
+        "model": public_name(session.pair),
+        "adapter": adapter and adapter.file.parent.resolve().name,
         "revision": info.revision,
         "draft": info.draft if info.draft_revision or not info.draft else Path(info.draft).resolve().name,
         "draft_revision": info.draft_revision,

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from minicpm_edge.benchmark.conditions import heading
 from minicpm_edge.benchmark.results import Result
-from minicpm_edge.benchmark.speed_tables import ARMS, decode_rate, heading, values_of
+from minicpm_edge.benchmark.speed_tables import ARMS, decode_rate, values_of
 from minicpm_edge.benchmark.statistics import Estimate, estimate
 from minicpm_edge.errors import InputError
 from minicpm_edge.files.saving import Output
@@ -54,7 +55,7 @@ def _passes(axes: Any, result: Result) -> None:
 
 def _series(axes: Any, result: Result, phase: str) -> None:
     samples = result.select(phase=phase)
-    for arm in values_of(samples, "arm"):
+    for arm in filter(ARMS.__contains__, values_of(samples, "arm")):
         own = [sample for sample in samples if sample.arm == arm]
         along = [
             s.timing.prompt_tokens if phase == "depth" else (s.at_seconds - samples[0].at_seconds) / 60 for s in own
@@ -65,17 +66,24 @@ def _series(axes: Any, result: Result, phase: str) -> None:
     axes.legend(frameon=False)
 
 
-def plot(result: Result, path: Path) -> None:
-    from matplotlib.figure import Figure
-
+def _panels(result: Result) -> list[tuple[Any, ...]]:
     panels: list[tuple[Any, ...]] = [(_decoding, name) for name in values_of(result.select(phase="decode"), "sampling")]
     panels += [(_passes,)] if len(result.pass_seconds) > 1 else []
     panels += [(_series, "depth")] if len(result.settings["depths"]) > 1 and bool(result.select(phase="depth")) else []
     panels += [(_series, "sustained")] if result.select(phase="sustained") else []
-    figure = Figure(figsize=(4.4 * max(len(panels), 2), 4), layout="constrained")
-    figure.suptitle(textwrap.fill(heading(result), 130), fontsize=9, parse_math=False)
-    for index, (draw, *arguments) in enumerate(panels, start=1):
-        draw(figure.add_subplot(1, len(panels), index), result, *arguments)
+    return panels
+
+
+def plot(results: Sequence[Result], path: Path) -> None:
+    """A row for each model."""
+    from matplotlib.figure import Figure
+
+    rows = list(map(_panels, results))
+    figure = Figure(figsize=(4.4 * max(2, *map(len, rows)), 4.4 * len(rows)), layout="constrained")
+    for result, panels, row in zip(results, rows, figure.subfigures(len(rows), squeeze=False)[:, 0], strict=True):
+        row.suptitle(textwrap.fill("; ".join(heading([result])), 150), fontsize=8, parse_math=False)
+        for index, (draw, *arguments) in enumerate(panels, start=1):
+            draw(row.add_subplot(1, len(panels), index), result, *arguments)
     drawn = io.BytesIO()
     figure.savefig(drawn, format=path.suffix[1:].lower(), dpi=110, metadata={"Creator": _CREATOR})
     _PICTURE.write(path, drawn.getvalue())

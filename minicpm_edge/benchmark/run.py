@@ -9,6 +9,7 @@ from itertools import count, product
 from pathlib import Path
 from time import perf_counter
 
+from minicpm_edge.api.engine import Engine
 from minicpm_edge.benchmark.arms import (
     DRAFT_OFF,
     DRAFT_ON,
@@ -23,29 +24,36 @@ from minicpm_edge.benchmark.arms import (
     Task,
     Timing,
     in_turn,
+    take_over,
+    with_peak_memory,
     with_wired_limit,
 )
 from minicpm_edge.benchmark.baseline import MlxLmArm
 from minicpm_edge.benchmark.extraction import EXTRACTIONS, Extraction
 from minicpm_edge.benchmark.footprint import measure_footprint
 from minicpm_edge.benchmark.llama_cpp import LlamaCppArm, draft_flags, instructions
-from minicpm_edge.benchmark.machine import describe_machine, describe_model
+from minicpm_edge.benchmark.machine import describe_machine, describe_model, thermal_state
 from minicpm_edge.benchmark.probes import first_difference, pass_seconds
+from minicpm_edge.benchmark.questions import Question
 from minicpm_edge.benchmark.results import Phase, Result, Sample
 from minicpm_edge.benchmark.together import BatchArm, EngineBatchArm
-from minicpm_edge.benchmark.workloads import WARM_UP, Prompt, built_in, filler
+from minicpm_edge.benchmark.workloads import WARM_UP, Prompt, built_in, of_length
 from minicpm_edge.checkpoint.memory import physical_memory
 from minicpm_edge.errors import ContextError
+from minicpm_edge.files.sizes import human_size
+from minicpm_edge.models.cache import token_bytes
 from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.loaded_models import usable_memory
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
 from minicpm_edge.runtime.prompt_cache.store import Store
+from minicpm_edge.runtime.scheduler import Scheduler
 from minicpm_edge.runtime.session import Session
 from minicpm_edge.runtime.threads import DISK_THREAD, MLX_THREAD
 
 # What a model with no sampling settings of its own is measured at: MiniCPM5's.
 _USUAL_SAMPLING = Sampling(temperature=1.0, top_p=0.95)
 _SHORT_REPLY = 32
+FollowUp = Callable[[Arm, Task, Sample], None]
 Step = tuple[str, Callable[[], object]]
 
 
@@ -59,6 +67,10 @@ class BenchmarkPlan:
     concurrency: tuple[int, ...]
     parts: tuple[str, ...]
     extractions: int
+    prompts: str  # this and the next say, for a reader, which were used
+    questions: str | None
+    think: bool
+    answer_tokens: int
 
 
 class Benchmark:
@@ -68,21 +80,24 @@ class Benchmark:
         self,
         session: Session,
         prompts: list[Prompt],
+        questions: list[Question],
         settings: BenchmarkPlan,
         gguf: Path | None,
         gguf_draft: Path | None,
     ) -> None:
         self._session, self._prompts, self._settings = session, prompts, settings
-        self._prompter, info = session.prompter, session.info
+        self._prompter, info, self._questions = session.prompter, session.info, questions
+        self._prompter.check(WARM_UP.messages, {"think": settings.think})
         own = self._prompter.sampling
         self._samplings = {"greedy": Sampling(), "sampled": _USUAL_SAMPLING if own.greedy else own}
         longest = max([*settings.depths, *(len(self._ids(prompt)) for prompt in prompts)])
         if longest + settings.max_tokens > info.max_context:
             raise ContextError(
                 f"A prompt of {longest:,} tokens and a reply of {settings.max_tokens:,} do not fit the context of "
-                f"{info.max_context:,}. Shorten them, or raise --max-context."
+                f"{info.max_context:,}. Shorten them, or leave out --max-context."
             )
-        self._arms: dict[str, Arm] = {DRAFT_ON: EngineArm(session, "auto"), DRAFT_OFF: EngineArm(session, "off")}
+        drafting = with_peak_memory(EngineArm(session, "auto"), session)
+        self._arms: dict[str, Arm] = {DRAFT_ON: drafting, DRAFT_OFF: EngineArm(session, "off")}
         self._gguf, self._gguf_draft = gguf, gguf_draft
         self._context = min(info.max_context, 2 * (longest + 2 * settings.max_tokens) + 256)
         if sys.platform == "darwin":
@@ -93,9 +108,15 @@ class Benchmark:
         }
         self._fixed: dict[str, Arm] = {FIXED: EngineArm(session, "fixed")} if info.draft else {}
         weights = session.pair.weight_bytes(session.kernels, settings.draft_bits or 4)
+        cache, usable = longest * token_bytes(session.pair.configs, 2), MLX_THREAD.call(usable_memory)
+        if weights + cache > usable:
+            raise ContextError(
+                f"A prompt of {longest:,} tokens needs {human_size(weights + cache)} of memory, and this machine can "
+                f"give it {human_size(usable)}. Use shorter --depths."
+            )
         # mlx-lm holds a second copy of the weights, and a machine that swaps measures nothing.
         theirs = 4 * session.pair.target.parameters if session.peer_precision == "float32" else weights
-        self._room_for_two = weights + theirs < min(0.7 * physical_memory(), 0.9 * MLX_THREAD.call(usable_memory))
+        self._room_for_two = weights + theirs + 2 * cache < min(0.7 * physical_memory(), 0.9 * usable)
         self._trials, self._began = count(), perf_counter()
         samplings = {name: vars(sampling) for name, sampling in self._samplings.items()}
         self.result = Result(
@@ -109,12 +130,13 @@ class Benchmark:
         if self._room_for_two and "footprint" in wanted:
             for arm in (DRAFT_ON, DRAFT_OFF, MLX_LM):
                 yield "Load time and memory", partial(self._footprint, arm)
-        yield "Warming up", self._warm_up
+        if wanted != ("quality",):
+            yield "Warming up", self._warm_up
+        for _, depth in product(range(settings.repeats), settings.depths if "depths" in wanted else ()):
+            yield "Prompt lengths", partial(self._depth, depth)
         for repeat, prompt, sampling in product(range(settings.repeats), self._prompts, self._samplings):
             if "decoding" in wanted:
                 yield "Decoding", partial(self._decode, prompt, sampling, first_time=not repeat)
-        for _, depth in product(range(settings.repeats), settings.depths if "depths" in wanted else ()):
-            yield "Long contexts", partial(self._depth, depth)
         for extraction in (
             EXTRACTIONS[: settings.extractions] if "extraction" in wanted and self._prompter.end_ids else ()
         ):
@@ -127,11 +149,16 @@ class Benchmark:
             yield "The cost of a pass", self._passes
         if settings.sustained_minutes:
             yield f"Sustained, {settings.sustained_minutes:g} minutes", self._sustain
+        for number in range(len(self._questions)):
+            yield "Questions", partial(self._ask, number)
 
     def close(self) -> None:
+        self.result.machine["thermal_after"] = thermal_state()
         for arm in self._arms.values():
             if isinstance(arm, LlamaCppArm):
                 arm.close()
+        self._arms.clear()  # mlx-lm's weights must not stay beside the next model's.
+        self._batch_arms.clear()
 
     def _ids(self, prompt: Prompt) -> list[int]:
         return self._prompter.template.encode(prompt.messages)
@@ -156,7 +183,13 @@ class Benchmark:
             arm(Task(self._ids(WARM_UP), min(_SHORT_REPLY, self._settings.max_tokens), sampling))
 
     def _trial(
-        self, phase: Phase, arms: Mapping[str, Arm], task: Task, sampling: str, prompt: Prompt, follow_up: bool = False
+        self,
+        phase: Phase,
+        arms: Mapping[str, Arm],
+        task: Task,
+        sampling: str,
+        prompt: Prompt,
+        follow_up: FollowUp | None = None,
     ) -> dict[str, Timing]:
         trial, timings = next(self._trials), {}
         for name, arm in in_turn(arms, trial // len(self._samplings) if phase == "decode" else trial):
@@ -172,10 +205,10 @@ class Benchmark:
             timings[name] = sample.timing
             self.result.samples.append(sample)
             if follow_up and name != FIXED:
-                self._later_turns(arm, task, prompt, sample)
+                follow_up(arm, task, sample)
         return timings
 
-    def _later_turns(self, arm: Arm, task: Task, prompt: Prompt, first: Sample) -> None:
+    def _later_turns(self, prompt: Prompt, arm: Arm, task: Task, first: Sample) -> None:
         messages, timing = list(prompt.messages), first.timing
         for turn in prompt.follow_ups:
             answer = self._prompter.tokenizer.decode([t for t in timing.tokens if t not in self._prompter.end_ids])
@@ -189,7 +222,8 @@ class Benchmark:
     def _decode(self, prompt: Prompt, sampling: str, first_time: bool) -> None:
         task = Task(self._ids(prompt), self._settings.max_tokens, self._samplings[sampling], len(self.result.samples))
         arms = {**self._arms, **(self._fixed if first_time else {})}
-        timings = self._trial("decode", arms, task, sampling, prompt, follow_up=sampling == "greedy")
+        follow_up = partial(self._later_turns, prompt) if sampling == "greedy" else None
+        timings = self._trial("decode", arms, task, sampling, prompt, follow_up)
         plain = timings.pop(DRAFT_OFF).tokens
         for arm in (LLAMA_CPP, LLAMA_CPP_DRAFT):
             timings.pop(arm, None)  # It has other weights.
@@ -205,13 +239,18 @@ class Benchmark:
         return self._session.inside(lambda batcher: first_difference(batcher.models.target, task, plain, other))
 
     def _depth(self, depth: int) -> None:
-        prompt = Prompt.of(
-            str(depth), filler(depth // 8 + 8) + "\n\nWhat kind of record is this, and who might have kept it?"
-        )
-        ids = self._ids(prompt)
-        opening = min(depth // 4, 32)  # The cut falls in the filler, and spares the template on both sides.
-        task = Task(ids[:opening] + ids[len(ids) - depth + opening :], min(2 * _SHORT_REPLY, self._settings.max_tokens))
-        self._trial("depth", self._arms, task, "greedy", prompt)
+        """The draft's gain depends on the kind of question, so three follow one filler. Only the first is cold."""
+        cold, *warm = (of_length(depth, question, self._ids) for question in built_in()[:3])
+        prompt, task = Prompt(str(depth), []), Task(cold, self._settings.max_tokens)
+        trials = [next(self._trials) for _ in warm]
+
+        def other_kinds(arm: Arm, task: Task, first: Sample) -> None:
+            for trial, ids in zip(trials, warm, strict=True):
+                self.result.samples.append(
+                    replace(first, trial=trial, timing=arm(replace(task, prompt=ids, warm=True)))
+                )
+
+        self._trial("depth", self._arms, task, "greedy", prompt, other_kinds)
         with tempfile.TemporaryDirectory() as scratch:
             store = Store(CacheFolder(Path(scratch)), 2**40, "", 2**40)
             self._session.inside(lambda batcher: setattr(batcher.models, "store", store))
@@ -244,6 +283,21 @@ class Benchmark:
                 timing = arm(prompts, most if repeat else min(most, _SHORT_REPLY // 4))
                 if repeat:
                     self.result.batches.append({"arm": name, "trial": trial, **asdict(timing)})
+
+    def _ask(self, number: int) -> None:
+        """As a user would: with the model's own sampling, and the draft on."""
+        question, settings = self._questions[number], self._settings
+        if not number:
+            take_over(self._session, Scheduler())
+        began = perf_counter()
+        reply = Engine(self._session).generate(
+            question.prompt.messages, think=settings.think, max_tokens=settings.answer_tokens, seed=number
+        )
+        seconds, ran_away = perf_counter() - began, reply.finish_reason == "length"
+        right = not ran_away and question.is_answered_by(reply.text)
+        self.result.answers.append(
+            {"right": right, "ran_away": ran_away, "tokens": len(reply.tokens), "seconds": seconds}
+        )
 
     def _passes(self) -> None:
         prompt = self._ids(WARM_UP)

@@ -1,13 +1,14 @@
 """A benchmark's samples as tables of how speculation went."""
 
+from collections.abc import Sequence
 from statistics import mean
 from typing import Any
 
 from minicpm_edge.benchmark.arms import DRAFT_ON, FIXED
 from minicpm_edge.benchmark.results import Result
-from minicpm_edge.benchmark.speed_tables import shown, values_of
+from minicpm_edge.benchmark.speed_tables import values_of
 from minicpm_edge.benchmark.statistics import estimate
-from minicpm_edge.benchmark.tables import Table
+from minicpm_edge.benchmark.tables import Figure, Table, figure, shown
 
 # Tokens a round on the model card of openbmb/MiniCPM5-2B-DSpark: bf16, their prompts, up to 4,096 tokens.
 MODEL_CARD = {
@@ -22,8 +23,8 @@ def _rounds(result: Result, arm: str, sampling: str, kind: str = "all") -> list[
     return [played for sample in samples if kind in ("all", sample.kind) for played in sample.timing.rounds]
 
 
-def _mean(values: list[float], form: str = ".2f") -> str:
-    return format(mean(values), form) if values else "-"
+def _mean(values: Sequence[float], form: str = ".2f") -> Figure:
+    return figure(mean(values) if values else None, form)
 
 
 def _yield(result: Result) -> Table:
@@ -34,18 +35,23 @@ def _yield(result: Result) -> Table:
             row = [sampling, kind, _mean([r["accepted"] + 1 for r in auto]), _mean([r["rows"] for r in auto], ".1f")]
             row += [_mean([r["source"] == source for r in auto], ".0%") for source in ("copy", "plain")]
             row.append(_mean([r["accepted"] + 1 for r in fixed]))
-            rows.append(row + ([f"{MODEL_CARD[sampling].get(kind, '-')}"] if theirs else []))
+            rows.append(row + ([figure(MODEL_CARD[sampling].get(kind))] if theirs else []))
     header = [
         "sampling",
-        "prompts",
+        "kind of prompt",
         "tokens a round",
-        "rows verified",
-        "lookup rounds",
-        "plain rounds",
-        "tokens a round, fixed",
+        "tokens checked a round",
+        "rounds copied from the prompt",
+        "rounds with no draft",
+        "tokens a round, checking all",
     ]
-    note = "The model card's figures are OpenBMB's, at bf16 on their own prompts. Compare them only with fixed."
-    return Table("Speculation", header + (["model card (theirs)"] if theirs else []), rows, (note if theirs else ""))
+    note = "The model card's figures are OpenBMB's, at bf16 on their own prompts. Compare them only with checking all."
+    return Table(
+        "What a round of drafting and checking yields",
+        header + (["model card (theirs)"] if theirs else []),
+        rows,
+        (note if theirs else ""),
+    )
 
 
 def _by_position(result: Result) -> Table:
@@ -55,9 +61,12 @@ def _by_position(result: Result) -> Table:
             block = rounds[0]["rows"] - 1
             reached = [[r["accepted"] > at for r in rounds if r["accepted"] >= at] for at in range(block)]
             rows.append([sampling, *(_mean(outcomes, ".0%") for outcomes in reached)])
-    header = ["sampling", *(str(at + 1) for at in range(block))]
+    header = ["sampling", *(f"token {at + 1}" for at in range(block))]
     return Table(
-        "Acceptance by position", header, rows, "With schedule fixed, given that the earlier tokens were accepted."
+        "How often each draft token is accepted",
+        header,
+        rows,
+        "Checking all, and given that the earlier tokens were accepted.",
     )
 
 
@@ -70,8 +79,9 @@ def _calibration(result: Result) -> Table:
                 pair for pair in rated if min(int(pair[0] * _CONFIDENCE_BINS), _CONFIDENCE_BINS - 1) == index
             ]:
                 said, right = zip(*within, strict=True)
-                rows.append([sampling, f"{mean(said):.2f}", f"{mean(right):.2f}", str(len(within))])
-    return Table("The draft's confidence", ["sampling", "expected", "right", "tokens"], rows)
+                span = f"{index / _CONFIDENCE_BINS:.0%} to {(index + 1) / _CONFIDENCE_BINS:.0%}"
+                rows.append([sampling, span, _mean(said, ".0%"), _mean(right, ".0%"), figure(len(within), "d")])
+    return Table("The draft's confidence", ["sampling", "confidence", "expected", "accepted", "tokens"], rows)
 
 
 def _pass_costs(result: Result) -> Table:
@@ -84,24 +94,16 @@ def _pass_costs(result: Result) -> Table:
         ]
         for rows in (timed[0] if timed else ())
     ]
-    return Table("The cost of a pass", ["rows", "ms", "over one row"], rows)
+    return Table("The time to check several tokens in one pass", ["tokens checked", "ms", "over one token"], rows)
 
 
 def _differences(result: Result) -> Table:
-    rows = [
-        [
-            f"{d['arm']}, {d['sampling']}, {d['kind']}",
-            str(d["at"]),
-            f"{d['gap']:.3f}",
-            "yes" if d["near_tie"] else "NO: please report it",
-        ]
-        for d in result.differences
-    ]
-    if result.compared:
-        rows.append([f"{result.compared - len(rows)} of {result.compared} replies", "none", "", ""])
-    return Table("Text against draft off", ["replies", "first difference, token", "gap in logits", "near-tie"], rows)
+    near_ties = sum(found["near_tie"] for found in result.differences)
+    counts = (result.compared - len(result.differences), near_ties, len(result.differences) - near_ties)
+    header = ["the same", "part where two tokens nearly tie", "part elsewhere"]
+    rows: list[list[str]] = [[figure(count, "d") for count in counts]] if result.compared else []
+    return Table("Replies against those with the draft off", header, rows)
 
 
 def speculation_tables(result: Result) -> list[Table]:
-    builders = (_yield, _by_position, _calibration, _pass_costs, _differences)
-    return [table for build in builders if (table := build(result)).rows]
+    return [build(result) for build in (_yield, _by_position, _calibration, _pass_costs, _differences)]

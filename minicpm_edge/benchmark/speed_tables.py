@@ -6,20 +6,15 @@ from itertools import product
 from minicpm_edge.benchmark.arms import DRAFT_OFF, DRAFT_ON, FREE, LLAMA_CPP, LLAMA_CPP_DRAFT, MLX_LM, WIRED, Timing
 from minicpm_edge.benchmark.results import Result, Sample
 from minicpm_edge.benchmark.statistics import Estimate, estimate, percentile
-from minicpm_edge.benchmark.tables import Table
-from minicpm_edge.files.sizes import human_size
+from minicpm_edge.benchmark.tables import Table, figure, gigabytes, shown
 
 ARMS = (DRAFT_ON, DRAFT_OFF, MLX_LM)
 _OTHER_ARMS = (WIRED, LLAMA_CPP, LLAMA_CPP_DRAFT)
 _SUSTAINED_PERIODS = 6
 
 
-def shown(found: Estimate | None, digits: int = 1, scale: float = 1, unit: str = "") -> str:
-    return found.show(digits, scale, unit) if found else "-"
-
-
-def median_of(samples: Iterable[Sample], figure: Callable[[Timing], float | None]) -> Estimate | None:
-    return estimate([value for sample in samples if (value := figure(sample.timing)) is not None])
+def median_of(samples: Iterable[Sample], measure: Callable[[Timing], float | None]) -> Estimate | None:
+    return estimate([value for sample in samples if (value := measure(sample.timing)) is not None])
 
 
 def decode_rate(samples: Iterable[Sample]) -> Estimate | None:
@@ -28,6 +23,10 @@ def decode_rate(samples: Iterable[Sample]) -> Estimate | None:
 
 def cold_first_token(timing: Timing) -> float | None:
     return None if timing.cached_tokens else timing.first_token_seconds
+
+
+def cold_prefill(timing: Timing) -> float | None:
+    return None if timing.cached_tokens else timing.prompt_tokens / timing.first_token_seconds
 
 
 def speedup(ours: Iterable[Sample], theirs: Iterable[Sample]) -> Estimate | None:
@@ -41,26 +40,6 @@ def values_of(samples: Iterable[Sample], name: str) -> list[str]:
     return list(dict.fromkeys(getattr(sample, name) for sample in samples))
 
 
-def heading(result: Result) -> str:
-    machine, model = result.machine, result.model
-    parts = [
-        f"{model['model']} ({model['bits']}-bit, run as {model['precision']}), draft {model['draft'] or 'none'}",
-        f"{machine['chip']}, {machine['memory_bytes'] / 2**30:.0f} GiB, {machine['os']}",
-        ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),
-    ]
-    if "kernels" in model:
-        parts.append(f"Kernels: {model['kernels']}")
-    if LLAMA_CPP in machine:
-        parts.append(f"llama.cpp uses {machine[LLAMA_CPP]}")
-    if model["demo"]:
-        parts.append("This is the demo pair, not MiniCPM5")
-    if not result.settings["room_for_mlx_lm"]:
-        parts.append("Memory is too short for a second copy of the weights, so mlx-lm and load times are left out")
-    if not result.complete:
-        parts.append("The run was interrupted")
-    return ". ".join(parts) + "."
-
-
 def _decoding(result: Result) -> Table:
     rows = []
     for sampling in values_of(result.select(phase="decode"), "sampling"):
@@ -70,10 +49,8 @@ def _decoding(result: Result) -> Table:
             ours, *others = (result.select(arm=arm, **wanted) for arm in ARMS)
             rates = [shown(decode_rate(samples)) for samples in (ours, *others)]
             rows.append([sampling, kind, *rates, *(shown(speedup(ours, theirs), 2, unit="x") for theirs in others)])
-    sampled = result.settings["samplings"]["sampled"]
-    note = "Medians, with 95% intervals from six samples up. "
-    note += f"Sampled: temperature {sampled['temperature']:g}, top-p {sampled['top_p']:g}."
-    return Table("Decoding, tokens a second", ["sampling", "prompts", *ARMS, "on / off", "on / mlx-lm"], rows, note)
+    header = ["sampling", "kind of prompt", *ARMS, "draft's gain", "gain over mlx-lm"]
+    return Table("Decoding, tokens a second", header, rows, "Medians, with 95% intervals from six samples up.")
 
 
 def _latency(result: Result) -> Table:
@@ -86,10 +63,10 @@ def _latency(result: Result) -> Table:
             waits = [wait for sample in samples for wait in sample.timing.waits]
             ranks = [percentile(waits, rank) for rank in (50, 95, 99)]
             first = [shown(found, 0, 1000) for found in (median_of(samples, cold_first_token), warm)]
-            rows.append([arm, *first, *("-" if wait is None else f"{wait * 1000:.1f}" for wait in ranks)])
-    header = ["arm", "first token, cold", "on a warm later turn", "wait p50", "p95", "p99"]
+            rows.append([arm, *first, *(figure(wait and wait * 1000, ".1f") for wait in ranks)])
+    header = ["engine", "first token", "first token of a later turn", "pause, median", "pause, p95", "pause, p99"]
     return Table(
-        "Latency, ms", header, rows, "Waits are between pieces of text. A percentile needs ten samples beyond it."
+        "Latency, ms", header, rows, "Pauses are between pieces of text. A percentile needs ten samples beyond it."
     )
 
 
@@ -100,29 +77,41 @@ def _others(result: Result) -> Table:
         rows += (
             [[arm, sampling, shown(decode_rate(theirs)), shown(speedup(theirs, ours), 2, unit="x")]] if theirs else []
         )
-    return Table("Other arms, decoding", ["arm", "sampling", "tokens/s", "over draft on"], rows)
+    return Table(
+        "Other engines and settings", ["engine", "sampling", "decode tokens/s", "over ours with the draft"], rows
+    )
 
 
 def _depths(result: Result) -> Table:
     rows = []
     for depth, arm in product(values_of(result.select(phase="depth"), "kind"), (*ARMS, *_OTHER_ARMS)):
         if samples := result.select(phase="depth", kind=depth, arm=arm):
-            prefill = median_of(samples, lambda t: (t.prompt_tokens - t.cached_tokens) / t.first_token_seconds)
+            prefill = median_of(samples, cold_prefill)
             stored = result.select(phase="disk", kind=depth, arm=arm)
             warm = median_of(stored, lambda t: t.first_token_seconds if t.cached_tokens else None)
             first = [shown(found, 0, 1000) for found in (median_of(samples, cold_first_token), warm)]
             rows.append([depth, arm, shown(prefill, 0), shown(decode_rate(samples)), *first])
-    header = ["prompt tokens", "arm", "prefill", "decode", "first token, ms: cold", "warm from disk"]
-    return Table("By context length, tokens a second", header, rows)
+    header = [
+        "prompt tokens",
+        "engine",
+        "prefill tokens/s",
+        "decode tokens/s",
+        "first token, ms",
+        "from the disk cache, ms",
+    ]
+    return Table("Each engine by prompt length", header, rows)
 
 
 def _extraction(result: Result) -> Table:
     on, off, free = (result.select(phase="extraction", arm=arm) for arm in (DRAFT_ON, DRAFT_OFF, FREE))
     parsed = sum(sample.timing.parsed is not None for sample in on)
-    row = [f"{parsed} of {len(on)}", *(shown(decode_rate(samples)) for samples in (on, off, free))]
+    row: list[str] = [
+        figure(parsed, text=f"{parsed} of {len(on)}"),
+        *(shown(decode_rate(samples)) for samples in (on, off, free)),
+    ]
     row += [shown(speedup(*pair), 2, unit="x") for pair in ((on, off), (off, free))]
-    header = ["whole within the tokens", DRAFT_ON, DRAFT_OFF, FREE, "on / off", "constrained / free"]
-    return Table("Extraction constrained to a schema, tokens a second", header, ([row] if on else []))
+    header = ["replies that finished", DRAFT_ON, DRAFT_OFF, FREE, "draft's gain", "with a schema over without"]
+    return Table("JSON that fits a schema, tokens a second", header, ([row] if on else []))
 
 
 def _together(result: Result) -> Table:
@@ -140,22 +129,24 @@ def _together(result: Result) -> Table:
             )
             ratios = [rates[b["trial"], arm] / theirs for b in batches if (theirs := rates.get((b["trial"], MLX_LM)))]
             rows.append([str(requests), arm, *figures, shown(estimate(ratios), 2, unit="x")])
-    header = ["requests", "arm", "tokens/s in all", "for each", "first token, ms", "in all, over mlx-lm's batch"]
-    return Table("Several at once", header, rows, "Greedy, from the first request to the last token.")
+    header = ["requests", "engine", "tokens/s in all", "tokens/s for each", "first token, ms", "gain over mlx-lm"]
+    return Table("Several requests at once", header, rows, "Greedy, from the first request to the last token.")
 
 
 def _footprints(result: Result) -> Table:
     rows = [
         [
             arm,
-            f"{used['load_seconds']:.2f}",
-            human_size(used["peak_mlx_bytes"]),
-            human_size(used["peak_resident_bytes"]),
+            figure(used["load_seconds"]),
+            gigabytes(used["peak_mlx_bytes"]),
+            gigabytes(used["peak_resident_bytes"]),
         ]
         for arm, used in result.footprints.items()
     ]
-    note = "One run each, without imports, or mlx-lm's tokenizer. On a Mac, the peak in all is phys_footprint."
-    return Table("Each arm in a process of its own", ["arm", "load, s", "peak in MLX", "peak in all"], rows, note)
+    note = "One process each, without imports, or mlx-lm's tokenizer. On a Mac, its peak is phys_footprint."
+    return Table(
+        "Load time and memory", ["engine", "load, s", "peak in MLX, GB", "peak of the process, GB"], rows, note
+    )
 
 
 def _sustained(result: Result) -> Table:
@@ -172,27 +163,8 @@ def _sustained(result: Result) -> Table:
 
 
 def speed_tables(result: Result) -> list[Table]:
-    return [
-        table
-        for build in (_decoding, _others, _latency, _depths, _extraction, _together, _footprints, _sustained)
-        if (table := build(result)).rows
-    ]
+    return [build(result) for build in (_decoding, _others, _together, _sustained)]
 
 
-def comparison(first: Result, second: Result) -> Table:
-    rows = []
-    for arm in ARMS:
-        figures = {
-            f"{sampling}, tokens/s": [
-                decode_rate(r.select(phase="decode", arm=arm, sampling=sampling)) for r in (first, second)
-            ]
-            for sampling in ("greedy", "sampled")
-        }
-        figures["first token, s"] = [
-            median_of(r.select(phase="decode", arm=arm), cold_first_token) for r in (first, second)
-        ]
-        for name, (a, b) in figures.items():
-            if a and b:
-                rows.append([arm, name, a.show(2), b.show(2), f"{b.median / a.median:.2f}x"])
-    note = f"A: {heading(first)} B: {heading(second)} Trust a difference only where the intervals are apart."
-    return Table("Two results", ["arm", "figure", "A", "B", "B / A"], rows, note)
+def detailed_tables(result: Result) -> list[Table]:
+    return [build(result) for build in (_depths, _latency, _extraction, _footprints)]

@@ -1,6 +1,28 @@
-"""Tables of plain strings, for a terminal or for Markdown."""
+"""Tables, for a terminal, Markdown or a spreadsheet."""
 
 from dataclasses import dataclass
+
+from minicpm_edge.benchmark.statistics import Estimate
+
+
+class Figure(str):
+    """A cell that holds a measurement. A row's other cells say what was measured."""
+
+    value: float | None = None
+
+
+def figure(value: float | None, form: str = ".2f", text: str | None = None) -> Figure:
+    cell = Figure("-" if value is None else text or format(value, form))
+    cell.value = value
+    return cell
+
+
+def shown(found: Estimate | None, digits: int = 1, scale: float = 1, unit: str = "") -> Figure:
+    return figure(found.median * scale, text=found.show(digits, scale, unit)) if found else figure(None)
+
+
+def gigabytes(count: float | None) -> Figure:
+    return figure(count and count / 1e9)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """The prompts of a benchmark: ours, a user's file, and filler for long contexts."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from minicpm_edge.prefixes import common_prefix
 from minicpm_edge.text.messages import Message
 
 _EDITED_CODE = """def summarize(orders):
@@ -73,3 +75,11 @@ def filler(sentences: int) -> str:
         f"On day {day}, the {pick.choice(places)} {pick.choice(verbs)} {pick.randint(2, 99)} {pick.choice(things)}."
         for day in range(1, sentences + 1)
     )
+
+
+def of_length(tokens: int, question: Prompt, encode: Callable[[Prompt], list[int]]) -> list[int]:
+    """Filler and then the question, cut so as to spare the template on both sides."""
+    log = filler(tokens // 8 + 8)
+    ids = encode(Prompt.of("", f"{log}\n\nSet that log aside. {question.messages[-1]['content']}"))
+    end = ids[common_prefix(ids, encode(Prompt.of("", log))) :][-(tokens * 3 // 4) :]
+    return ids[: tokens - len(end)] + end

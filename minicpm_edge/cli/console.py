@@ -4,9 +4,9 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, TextIO, TypeVar
 
 import click
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rich.console import Console
     from rich.progress import Progress as Bar
 
+T = TypeVar("T")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -60,7 +61,7 @@ def progress_bar(*, of_bytes: bool = False) -> Iterator["Bar"]:
 
 
 class LoadDisplay:
-    """A progress callback that prints notices, and draws a bar for each download."""
+    """A progress callback that prints notices, and draws a bar for each download or long step."""
 
     def __init__(self) -> None:
         self._bar: Bar | None = None
@@ -77,6 +78,11 @@ class LoadDisplay:
         self.close()
         if step.stage == "notice":
             say(step.text, "yellow")
+
+    def track(self, items: Collection[T], label: str) -> Iterator[T]:
+        self.close()
+        with progress_bar() as bar:
+            yield from bar.track(items, description=label)
 
     def close(self) -> None:
         self._stack.close()

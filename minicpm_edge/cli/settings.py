@@ -16,9 +16,10 @@ from minicpm_edge.cli.console import LoadDisplay
 from minicpm_edge.cli.flags import DECLARED, from_text, with_flags
 from minicpm_edge.files.text import read_text
 from minicpm_edge.limits import measure
-from minicpm_edge.options import CONSTRAINTS, LOADING, REQUEST, suggest
+from minicpm_edge.options import CONSTRAINTS, LOADING, REQUEST, ResolvedOptions, suggest
 
 if TYPE_CHECKING:
+    from minicpm_edge.checkpoint.pair import Pair
     from minicpm_edge.checkpoint.sources import HubSettings
     from minicpm_edge.runtime.session import Session
 
@@ -125,6 +126,13 @@ class Settings:
                 f"{str(error).partition('. ')[0]}, and a chat's file starts no download. "
                 "Fetch it with `minicpm-edge pull`, or pass --model."
             ) from None
+
+    def fetch(self, refresh: bool = False) -> "Pair":
+        from minicpm_edge.checkpoint.pair import fetch_pair
+
+        wanted = ResolvedOptions(LOADING, self.loading)
+        with closing(LoadDisplay()) as display:
+            return fetch_pair(wanted.model, wanted.draft, wanted.revision, self.hub(refresh), display, wanted.adapter)
 
     def open_session(self) -> "Session":
         """For the commands that measure, and so need more than the public API, and nothing warm from earlier runs."""

@@ -12,7 +12,7 @@ from minicpm_edge.checkpoint.sources import ModelSource
 from minicpm_edge.conversion.job import Job
 from minicpm_edge.conversion.origins import Origin
 from minicpm_edge.conversion.staging import LICENCES, check_destination, staged, without_quantization
-from minicpm_edge.conversion.writing import PackingPlan, planned_bytes, quantization_of, write_weights
+from minicpm_edge.conversion.writing import PackingPlan, plain_matrices, planned_bytes, quantization_of, write_weights
 from minicpm_edge.errors import InputError
 from minicpm_edge.kernels.matrix import GROUP_SIZES
 from minicpm_edge.options import LOADING, ResolvedOptions
@@ -45,9 +45,10 @@ def _tokens_per_round(pair: Pair, prompts: Sequence[Any], job: Job, label: str) 
 def convert_draft(job: Job, source: ModelSource, origin: Origin, prompts: Sequence[Any]) -> dict[str, Any]:
     """Gives the report's figures, which are measured on these prompts."""
     bits = job.bits or 4
-    if bits not in (4, 8, 16) or job.group_size or job.head_bits or job.adapter:
+    if bits not in (4, 8, 16) or job.group_size or job.head_bits or job.adapter or job.calibrate or job.calibration:
         raise InputError(
-            f"{source.name} is a draft. It takes --bits 4, 8 or 16, and no --group-size, --head-bits or --adapter."
+            f"{source.name} is a draft. It takes --bits 4, 8 or 16, and no --group-size, --head-bits, --adapter "
+            "or calibration."
         )
     pair = fetch_pair(job.target, source.folder, None, job.hub, job.display) if job.target else None
     check_destination(job.out, job.force, [pair.target.folder] if pair else [])
@@ -55,7 +56,7 @@ def convert_draft(job: Job, source: ModelSource, origin: Origin, prompts: Sequen
     if any(origin.packing_of(module) not in (None, packing) for module, packing in plan.items()):
         job.tell(f"{source.name} is already quantized. The bf16 source gives a better result.")
     with staged(job.out, job.force, planned_bytes(origin.shapes, plan)) as staging:
-        write_weights(origin, plan, staging.folder, job)
+        write_weights(origin, plain_matrices(origin, plan, job.display), staging.folder)
         staging.copy(source.folder, LICENCES)
         converted = inspect(
             staging.write_config(without_quantization(origin.values) | quantization_of(plan)), origin.config

@@ -27,6 +27,8 @@ class Job:
     bits: int | None = None  # None keeps another format's own codes, and is otherwise 4
     group_size: int | None = None
     head_bits: int | None = None
+    calibrate: bool | None = None  # None: at 4 bits or fewer
+    calibration: Path | None = None
     adapter: str | None = None
     target: str | None = None  # of a draft, to measure it with
     revision: str | None = None

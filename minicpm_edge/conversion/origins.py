@@ -10,12 +10,13 @@ from typing import Any, Protocol
 import mlx.core as mx
 
 from minicpm_edge.checkpoint import gguf_files
+from minicpm_edge.checkpoint.adapters import Adapter
 from minicpm_edge.checkpoint.configs import ConfigFile, draft_config, read_config, target_config
 from minicpm_edge.checkpoint.inspection import Checkpoint, Packing, inspect
 from minicpm_edge.checkpoint.safetensors import local_shards, read_headers, shard_names
 from minicpm_edge.checkpoint.shapes import Shapes
 from minicpm_edge.checkpoint.sources import DRAFT_FILES, TARGET_FILES, TEXT_FILES, FileList, ModelSource, locate
-from minicpm_edge.checkpoint.weights import Weights
+from minicpm_edge.checkpoint.weights import Weights, lora_arrays
 from minicpm_edge.conversion.job import Job
 from minicpm_edge.conversion.readers.awq_gptq import PackedModel
 from minicpm_edge.conversion.staging import LICENCES
@@ -69,6 +70,32 @@ class OwnFormat:
 
     def array(self, name: str) -> mx.array:
         return Weights(self.checkpoint).array(name)
+
+
+class Merged:
+    """Another origin, with an adapter added to its matrices."""
+
+    def __init__(self, base: Origin, adapter: Adapter) -> None:
+        self.values, self.config, self.shapes = base.values, base.config, base.shapes
+        self.files, self.dtype, self._base, self._loras = base.files, base.dtype, base, lora_arrays(adapter)
+
+    def packing_of(self, module: str) -> Packing | None:
+        return self._base.packing_of(module)
+
+    def type_of(self, module: str) -> str | None:
+        return self._base.type_of(module)
+
+    def pieces(self, module: str) -> Iterator[Matrix]:
+        row = 0
+        for piece in self._base.pieces(module):
+            if module in self._loras:
+                down, up = self._loras[module]
+                piece = Matrix(piece.astype(mx.float32).dense() + up[row : row + len(piece.weight)] @ down)
+            row += len(piece.weight)
+            yield piece
+
+    def array(self, name: str) -> mx.array:
+        return self._base.array(name)
 
 
 def fetched(source: ModelSource, job: Job) -> ModelSource:

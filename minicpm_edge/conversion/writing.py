@@ -3,22 +3,22 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
-from minicpm_edge.checkpoint.adapters import Adapter
 from minicpm_edge.checkpoint.inspection import Packing
 from minicpm_edge.checkpoint.safetensors import INDEX
-from minicpm_edge.checkpoint.shapes import Shapes
-from minicpm_edge.checkpoint.weights import lora_arrays
-from minicpm_edge.conversion.job import Job
+from minicpm_edge.checkpoint.shapes import Shapes, is_matrix
+from minicpm_edge.conversion.job import ProgressDisplay
 from minicpm_edge.conversion.origins import Origin
 from minicpm_edge.errors import InputError
 from minicpm_edge.kernels.matrix import Matrix, fuse
 
 SHARD_BYTES = 500_000_000
+TABLES = ("model.embed_tokens", "lm_head")
 # For each matrix, by module; None for 16 bits.
 PackingPlan = dict[str, Packing | None]
 
@@ -74,33 +74,35 @@ class _Shards:
             (self._folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}, indent=2))
 
 
-def write_weights(
-    origin: Origin, plan: PackingPlan, folder: Path, job: Job, adapter: Adapter | None = None
-) -> list[str]:
-    """Gives the modules whose own codes could not be kept."""
-    shards, again, loras = _Shards(folder), [], lora_arrays(adapter) if adapter else {}
-    for name in job.display.track(origin.shapes, "Converting"):
-        module = name.removesuffix(".weight")
-        if module not in plan:
-            shards.add({name: origin.array(name).astype(origin.dtype)})
-            continue
-        packing, pieces, row, kept = plan[module], [], 0, True
-        for piece in origin.pieces(module):
-            rows = piece.weight.shape[0]
-            if module in loras:
-                down, up = loras[module]
-                piece = Matrix(piece.astype(mx.float32).dense() + up[row : row + rows] @ down)
-            if (None if piece.scales is None else (piece.group_size, piece.bits)) != packing:
-                piece, kept = (
-                    Matrix(piece.dense()).packed(packing.bits, (packing.group_size,))
-                    if packing
-                    else Matrix(piece.dense()),
-                    False,
-                )
-            pieces.append(piece.astype(origin.dtype))
-            mx.eval(pieces[-1].arrays)
-            row += rows
-        again += [module] if packing and not kept and origin.type_of(module) else []
-        shards.add(dict(zip((name, f"{module}.scales", f"{module}.biases"), fuse(pieces)[0].arrays, strict=False)))
+def packing_in(matrix: Matrix) -> Packing | None:
+    return None if matrix.scales is None else Packing(matrix.group_size, matrix.bits)
+
+
+def plainly_rounded(origin: Origin, module: str, packing: Packing | None) -> Matrix:
+    """Codes that are already so packed are kept."""
+    pieces = []
+    for piece in origin.pieces(module):
+        if packing_in(piece) != packing:
+            piece = (
+                Matrix(piece.dense()).packed(packing.bits, (packing.group_size,)) if packing else Matrix(piece.dense())
+            )
+        pieces.append(piece.astype(origin.dtype))
+        mx.eval(pieces[-1].arrays)
+    return fuse(pieces)[0]
+
+
+def plain_matrices(
+    origin: Origin, plan: PackingPlan, display: ProgressDisplay, label: str = "Converting"
+) -> Iterator[tuple[str, Matrix]]:
+    return ((module, plainly_rounded(origin, module, plan[module])) for module in display.track(plan, label))
+
+
+def write_weights(origin: Origin, matrices: Iterable[tuple[str, Matrix]], folder: Path) -> None:
+    shards = _Shards(folder)
+    for name in (name for name, shape in origin.shapes.items() if not is_matrix(shape)):
+        shards.add({name: origin.array(name).astype(origin.dtype)})
+    for module, matrix in matrices:
+        shards.add(
+            {f"{module}.{part}": a for part, a in zip(("weight", "scales", "biases"), matrix.arrays, strict=False)}
+        )
     shards.close()
-    return again

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import numpy as np
@@ -8,11 +9,15 @@ from minicpm_edge import InputError
 from minicpm_edge.benchmark.arms import Task, in_turn
 from minicpm_edge.benchmark.probes import first_difference, near_tie_width
 from minicpm_edge.benchmark.prompt_files import read_prompts
-from minicpm_edge.benchmark.results import read_result
+from minicpm_edge.benchmark.results import read_results
 from minicpm_edge.benchmark.speculation_tables import speculation_tables
 from minicpm_edge.benchmark.statistics import estimate, percentile
 from tests.pairs import DATA, inside
-from tests.terminal import run
+from tests.terminal import invoke, run
+
+
+def titles(markdown):
+    return re.findall("### (.*)", markdown)
 
 
 def test_a_run_its_report_its_plot_and_a_comparison(babbler, tmp_path):
@@ -24,6 +29,7 @@ def test_a_run_its_report_its_plot_and_a_comparison(babbler, tmp_path):
         "--concurrency",
         "1,3",
         "--json",
+        "--details",
         "--out",
         tmp_path / "a.json",
         "--plot",
@@ -31,7 +37,7 @@ def test_a_run_its_report_its_plot_and_a_comparison(babbler, tmp_path):
     )
     assert json.loads(done.stdout) == json.loads((tmp_path / "a.json").read_text())
     assert str(babbler.target) not in done.stdout
-    result = read_result(tmp_path / "a.json")
+    (result,) = read_results(tmp_path / "a.json")
     assert (result.complete, result.differences, result.compared) == (True, [], 15)
     assert set(result.footprints) == {"draft on", "draft off", "mlx-lm"}
     assert {sample.timing.cached_tokens for sample in result.select(phase="decode")} == {0}
@@ -39,10 +45,24 @@ def test_a_run_its_report_its_plot_and_a_comparison(babbler, tmp_path):
     assert {sample.timing.prompt_tokens for sample in result.select(phase="depth")} == {64, 200}
     assert all(
         title in done.stderr
-        for title in ("Latency", "Several at once", "Acceptance by position", "Sustained", "cost of a pass")
+        for title in ("Latency", "Several requests at once", "each draft token", "Sustained", "in one pass")
     )
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
-    assert "| 1.00x |" in run("bench", "--compare", tmp_path / "a.json", tmp_path / "a.json", "--markdown").stdout
+    assert [s.timing.cached_tokens > 0 for s in result.select(phase="depth", arm="draft on")] == [False, True, True] * 2
+    short, long = (
+        result.select(phase="depth", arm="draft on", kind=kind)[0].timing.peak_bytes for kind in ("64", "200")
+    )
+    assert (babbler.target / "model.safetensors").stat().st_size < short < long
+    everything = invoke("bench", "--show", tmp_path / "a.json", "--details", "--markdown")
+    compared = invoke("bench", "--compare", *[tmp_path / "a.json"] * 3, "--markdown")
+    assert titles(compared) == titles(everything)
+    assert set(re.findall(r"\| (\S+) \|\n", compared)) == {"---", "1.00x", "-"}
+    assert titles(invoke("bench", "--show", tmp_path / "a.json", "--markdown")) == [
+        "Summary",
+        "Decoding, tokens a second",
+        "Several requests at once",
+        "Sustained, tokens a second",
+    ]
 
 
 @pytest.mark.slow
@@ -52,17 +72,17 @@ import os, signal
 from minicpm_edge.cli.main import main
 from minicpm_edge.benchmark.run import Benchmark
 Benchmark._footprint = lambda *arguments: None
-Benchmark._depth = lambda *arguments: os.kill(os.getpid(), signal.SIGINT)
+Benchmark._extract = lambda *arguments: os.kill(os.getpid(), signal.SIGINT)
 main()
 """
     flags = ["bench", *babbler.flags, "--quick", "--max-tokens", "4", "--json"]
     result = json.loads(run(*flags, command=[sys.executable, "-c", program], code=130).stdout)
-    assert (result["complete"], len(result["samples"]), result["pass_seconds"]) == (False, 33, [])
+    assert (result["complete"], len(result["samples"]), result["pass_seconds"]) == (False, 33 + 20, [])
 
 
 def test_a_version_1_result_opens_and_only_minicpm5_gets_the_model_card(tmp_path):
     assert "Decoding, tokens a second" in run("bench", "--show", DATA / "bench-v1.json").stdout
-    result = read_result(DATA / "bench-v1.json")
+    (result,) = read_results(DATA / "bench-v1.json")
     assert "theirs" not in speculation_tables(result)[0].markdown()
     result.model["minicpm5"] = True
     assert all(part in speculation_tables(result)[0].markdown() for part in ("model card (theirs)", "6.05"))

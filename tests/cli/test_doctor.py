@@ -4,7 +4,7 @@ import shutil
 import mlx.core as mx
 import pytest
 
-from minicpm_edge.benchmark.machine import describe_machine, power_state
+from minicpm_edge.benchmark.machine import describe_machine
 from minicpm_edge.checkpoint.catalog import DEMO_DRAFT
 from minicpm_edge.doctor import checks
 from minicpm_edge.doctor.findings import check_machine
@@ -83,8 +83,3 @@ def test_wrong_arithmetic_fails_the_check_against_mlx_lm(engine):
 def test_macs_that_cannot_run_it(changes, failing):
     mac = describe_machine() | {"os": "macOS 15.1", "architecture": "arm64", "rosetta": False} | changes
     assert [finding.name for finding in check_machine(mac) if finding.status == "fail"] == failing
-
-
-def test_the_power_state_is_read_from_pmset():
-    state = power_state("Now drawing from 'Battery Power'\n", " sleep 1\n lowpowermode         1\n")
-    assert state == {"source": "Battery Power", "low_power_mode": True}

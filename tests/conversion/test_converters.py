@@ -35,9 +35,9 @@ def test_a_target_at_each_width_runs_here_and_in_mlx_lm(babbler, tmp_path, eithe
     for name in ("LICENSE", "b.py", "._model.safetensors", "model-stray.safetensors"):
         (source / name).write_text("text")
     divergences = []
-    for bits in (4, 5, 6, 8, 16):
+    for bits in (2, 3, 4, 5, 6, 8, 16):
         out = tmp_path / f"out{bits}"
-        assert "top-1 agreement" in convert(target, source, out, "--bits", bits)
+        assert "top-1 agreement" in convert(target, source, out, "--bits", bits, "--no-calibrate")
         assert {"LICENSE", "chat_template.jinja", "tokenizer.json"} <= set(os.listdir(out))
         assert not {"b.py", "._model.safetensors", "model-stray.safetensors"} & set(os.listdir(out))
         assert load_model(out)[0].args.rope_theta == 5e6
@@ -49,12 +49,13 @@ def test_a_target_at_each_width_runs_here_and_in_mlx_lm(babbler, tmp_path, eithe
             bits,
         )
         divergences.append(record(out)["report"]["texts"]["Chinese"]["kl_divergence"])
-    assert divergences == sorted(set(divergences), reverse=True)
+    # At 2 and 3 bits, nothing is left of a random model.
+    assert divergences[2:] == sorted(set(divergences[2:]), reverse=True)
     assert divergences[-1] == 0
 
 
 def test_the_reports_figures_are_those_that_mlx_lm_gives(babbler, tmp_path, engine):
-    convert(target, babbler.target, tmp_path / "out")
+    convert(target, babbler.target, tmp_path / "out", "--no-calibrate")
     text = (DATA.parent.parent / "minicpm_edge" / "conversion" / "texts" / "code.txt").read_text()
     ids = mx.array([engine._session.prompter.tokenizer.encode(text)[:384]])
     logs = []
@@ -69,7 +70,7 @@ def test_the_reports_figures_are_those_that_mlx_lm_gives(babbler, tmp_path, engi
 
 def test_group_size_head_bits_and_quantized_sources(babbler, tmp_path):
     first, copy, wider = (tmp_path / name for name in "abc")
-    convert(target, babbler.target, first, "--group-size", 32, "--head-bits", 8, "--no-report")
+    convert(target, babbler.target, first, "--group-size", 32, "--head-bits", 8, "--no-report", "--no-calibrate")
     packing = fetch_pair(first, "none", None, HubSettings(), print).target.packing
     assert packing["lm_head"] == packing["model.embed_tokens"] == (32, 8)
     assert packing["model.layers.0.mlp.up_proj"] == (32, 4)
@@ -171,7 +172,13 @@ def test_a_kill_at_any_file_operation_leaves_no_partial_model_and_the_next_run_s
 def test_the_real_shapes_convert_to_the_published_sizes_and_load(tmp_path):
     for name, module, size, converted in (("bf16", target, 5.03e9, 1.42e9), ("draft", draft, 647_558_522, 182e6)):
         source = write_model(tmp_path / name, json.loads((SHARED / "minicpm5" / name / "config.json").read_text()))
-        run(source, tmp_path / f"{name}-4", "--no-report", command=[sys.executable, "-m", module.__name__])
+        run(
+            source,
+            tmp_path / f"{name}-4",
+            "--no-report",
+            "--no-calibrate",
+            command=[sys.executable, "-m", module.__name__],
+        )
         report = record(tmp_path / f"{name}-4")["report"]
         assert (report["bytes_before"], report["bytes_after"]) == pytest.approx((size, converted), rel=0.01)
     with Engine.load(tmp_path / "bf16-4", draft=tmp_path / "draft-4", precision="native") as engine:

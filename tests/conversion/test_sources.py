@@ -158,7 +158,7 @@ def test_adapters_as_peft_leaves_them_load_with_few_descriptors(babbler, engine,
 
 def test_what_changes_while_an_engine_is_unloaded_is_loaded_whole_or_refused(small, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    convert = ["convert", small, tmp_path / "m", "--force", "--no-report", "--bits"]
+    convert = ["convert", small, tmp_path / "m", "--force", "--no-report", "--no-calibrate", "--bits"]
     invoke(*convert, 4)
     with Engine.load("./m", draft="none") as plain:
         shapes = plain._session.pair.target.shapes

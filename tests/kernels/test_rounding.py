@@ -19,7 +19,15 @@ def log_probabilities(folder, precision, text):
 @pytest.mark.slow
 @pytest.mark.parametrize("bits", [8, 4])
 def test_it_adds_little_divergence_to_float32_on_the_same_weights(demo, tmp_path, bits):
-    run("convert", demo._session.pair.target.folder, tmp_path / "packed", "--bits", bits, "--no-report")
+    run(
+        "convert",
+        demo._session.pair.target.folder,
+        tmp_path / "packed",
+        "--bits",
+        bits,
+        "--no-report",
+        "--no-calibrate",
+    )
     divergences = {}
     for file in sorted((ROOT / "minicpm_edge/conversion/texts").glob("*.txt")):
         p, q = (log_probabilities(tmp_path / "packed", kind, file.read_text()) for kind in ("float32", "native"))

@@ -1,27 +1,30 @@
 """minicpm-edge bench"""
 
-import json
 import re
 import sys
+import time
+import zlib
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from minicpm_edge import Error, InputError
-from minicpm_edge.cli.console import console, printable, progress_bar, say
-from minicpm_edge.cli.flags import flags
+from minicpm_edge.cli.console import LoadDisplay, printable, progress_bar, say
+from minicpm_edge.cli.flags import complete_path, flags
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.options import LOADING
 
 if TYPE_CHECKING:
     from minicpm_edge.benchmark.results import Result
     from minicpm_edge.benchmark.run import Benchmark
-    from minicpm_edge.benchmark.tables import Table
+    from minicpm_edge.runtime.session import Session
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_PARTS = ("footprint", "decoding", "depths", "extraction", "concurrency", "passes")
+_DETAILED = ("footprint", "extraction", "passes")  # These have only tables that --details shows.
+_PARTS = ("depths", "decoding", "quality", "concurrency", *_DETAILED)
 
 
 def _depths(context: click.Context, flag: click.Parameter, value: str | None) -> tuple[int, ...] | None:
@@ -40,93 +43,167 @@ def _counts(context: click.Context, flag: click.Parameter, value: str | None) ->
     return tuple(map(int, value.split(","))) if value else ()
 
 
-def _show(heading: str, tables: list["Table"], markdown: bool, stream: TextIO) -> None:
-    from rich import box
-    from rich.table import Table as RichTable
-
-    from minicpm_edge.benchmark.tables import literal
-
-    if markdown:
-        click.echo(
-            printable("\n".join([literal(heading) + "\n", *(table.markdown() for table in tables)])), file=stream
-        )
-        return
-    screen = console(stream)
-    if not screen.is_terminal:
-        screen.width = 140
-    screen.print(printable(heading))
-    for table in tables:
-        drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for name in table.header:
-            drawn.add_column(name, overflow="fold")
-        for row in table.rows:
-            drawn.add_row(*map(printable, row))
-        screen.print(f"\n{table.title}", style="bold")
-        screen.print(drawn)
-        if table.note:
-            screen.print(printable(table.note), style="dim")
+def _named(path: Path, items: Sequence[object]) -> str:
+    """So that two results show whether they used the same ones."""
+    return f"{len(items):,} of {path.name} ({zlib.crc32(repr(items).encode()):08x})"
 
 
-def _run(benchmark: "Benchmark") -> int:
-    """The exit code. Whatever stops a run, what it measured is kept."""
+def _run(benchmark: "Benchmark") -> None:
     steps = list(benchmark.steps())
+    with closing(benchmark), progress_bar() as bar:
+        task = bar.add_task("", total=len(steps))
+        for label, step in steps:
+            bar.update(task, description=label)
+            step()
+            bar.advance(task)
+
+
+def _run_each(
+    models: Sequence[Settings], start: Callable[["Session"], "Benchmark"], quality: bool, cool_down: float
+) -> tuple[list["Result"], int]:
+    """With the exit code. Whatever stops a run, what it measured is kept."""
+    from minicpm_edge.benchmark.builds import downloaded_builds, fidelity
+
+    pairs, results = [model.fetch() for model in models], list["Result"]()  # A wrong name must not wait its turn.
     try:
-        with progress_bar() as bar:
-            task = bar.add_task("", total=len(steps))
-            for label, step in steps:
-                bar.update(task, description=label)
-                step()
-                bar.advance(task)
+        for model, pair in zip(models, pairs, strict=True):
+            if results and cool_down:
+                say(f"Cooling down for {cool_down:g} s.", dim=True)
+                time.sleep(cool_down)
+            # A context costs nothing until it is filled.
+            model.loading["max_context"] = model.flags.get("max_context", pair.target.config.max_position_embeddings)
+            with model.open_session() as session:
+                results.append((benchmark := start(session)).result)
+                _run(benchmark)
+            if quality:
+                results[-1].fidelity = fidelity(pair, [*pairs, *downloaded_builds(model.hub())], LoadDisplay())
+            results[-1].complete = True
     except KeyboardInterrupt:
-        return 130
+        return results, 130
     except Error as error:
         say(f"Error: {error}", "red")
-        return 1
-    benchmark.result.complete = True
-    return 0
+        return results, 1
+    return results, 0
 
 
-def _report(result: "Result", as_json: bool, markdown: bool, out: Path | None, picture: Path | None) -> None:
-    from minicpm_edge.benchmark.plot import plot
-    from minicpm_edge.benchmark.results import RESULT_FILE
-    from minicpm_edge.benchmark.speculation_tables import speculation_tables
-    from minicpm_edge.benchmark.speed_tables import heading, speed_tables
+def _report(
+    results: Sequence["Result"], form: str, details: bool, as_json: bool, out: Path | None, picture: Path | None
+) -> None:
+    from minicpm_edge.benchmark import plot, report
+    from minicpm_edge.benchmark import results as files
+    from minicpm_edge.cli.render.reports import show_report
 
-    saved, tables = json.dumps(result.to_json()), speed_tables(result) + speculation_tables(result)
+    stream = sys.stderr if as_json else sys.stdout
     # Each is tried whatever becomes of the others: a disk may be full, and a reader of stdout may hang up.
     with ExitStack() as outputs:
-        outputs.callback(_show, heading(result), tables, markdown, sys.stderr if as_json else sys.stdout)
+        if form == "csv":
+            outputs.callback(lambda: click.echo(printable(report.as_csv(results, details)), stream, nl=False))
+        else:
+            outputs.callback(lambda: show_report(report.report(results, details), form == "markdown", stream))
         if as_json:
-            outputs.callback(click.echo, saved)
+            outputs.callback(click.echo, files.as_json(results))
         if picture:
-            outputs.callback(plot, result, picture)
+            outputs.callback(plot.plot, results, picture)
         if out:
-            RESULT_FILE.write(out, saved + "\n")
+            files.RESULT_FILE.write(out, files.as_json(results) + "\n")
+
+
+def _report_saved(files: Sequence[Path], compare: bool, form: str, details: bool, *outputs: Any) -> None:
+    from minicpm_edge.benchmark.report import comparison
+    from minicpm_edge.benchmark.results import read_results
+    from minicpm_edge.cli.render.reports import show_report
+
+    names, results = zip(*((file.name, result) for file in files for result in read_results(file)), strict=True)
+    try:
+        if compare and form != "csv":
+            show_report(comparison(results, names), form == "markdown", sys.stdout)
+        else:
+            _report(results, form, details or compare, *outputs)
+    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as cause:
+        named = " or ".join(map(str, files))
+        raise InputError(f"{named} is damaged ({cause!r}). Pass a file saved from `minicpm-edge bench`.") from None
 
 
 @click.command()
+@click.argument("more", nargs=-1, type=_FILE, metavar="[RESULTS]...")
+@click.option(
+    "--model", "models", multiple=True, shell_complete=complete_path, help="As elsewhere. Repeat it to measure several."
+)
+@click.option(
+    "--cool-down",
+    type=click.FloatRange(0, 3600),
+    default=30,
+    metavar="SECONDS",
+    show_default=True,
+    help="The pause between models.",
+)
 @click.option("--quick", is_flag=True, help="A few short prompts, once each.")
-@click.option("--prompts", type=_FILE, help="Plain lines, or JSON Lines with prompt, turns or messages.")
-@click.option("--max-tokens", type=click.IntRange(2), help="Tokens in a reply.  [default: 96]")
+@click.option("--prompts", type=_FILE, help="Plain lines, CSV, or JSON Lines with prompt, turns or messages.")
+@click.option("--questions", type=_FILE, help="CSV or JSON Lines with question and answer: count the right replies.")
+@click.option("--think", is_flag=True, help="Reason before answering those questions.")
+@click.option(
+    "--answer-tokens",
+    type=click.IntRange(1),
+    default=4096,
+    show_default=True,
+    help="An answer that reaches this has run away.",
+)
+@click.option("--max-tokens", type=click.IntRange(2), help="Tokens in a timed reply.  [default: 96]")
 @click.option("--repeats", type=click.IntRange(1), help="Runs of each prompt.  [default: 2]")
-@click.option("--depths", callback=_depths, help="Context lengths to sweep, such as 512,4k,16k.  [default: 512]")
+@click.option("--depths", callback=_depths, help="Prompt lengths, such as 512,4k,16k.  [default: 512,2k]")
 @click.option("--concurrency", callback=_counts, help="Numbers of requests to run at once, such as 1,2,4,8.")
 @click.option(
     "--sustained", type=click.FloatRange(0, 1440), default=0.0, metavar="MINUTES", help="Then show speed over time."
 )
 @click.option("--only", type=click.Choice(_PARTS), multiple=True, help="Run just this part. May be repeated.")
-@click.option("--gguf", type=_FILE, help="The same model as a GGUF, to add llama.cpp as an arm.")
+@click.option("--gguf", type=_FILE, help="The same model as a GGUF, to measure llama.cpp too.")
 @click.option("--gguf-draft", type=_FILE, help="Its DSpark draft as a GGUF, to add llama.cpp with that draft.")
+@click.option("--details", is_flag=True, help="Show every table, and how the draft fared.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result, with its raw samples; tables go to stderr.")
-@click.option("--markdown", is_flag=True, help="Print the tables as Markdown.")
+@click.option("--markdown", "form", flag_value="markdown", help="Print the tables as Markdown.")
+@click.option("--csv", "form", flag_value="csv", help="Print the tables' rows as CSV, each with its conditions.")
 @click.option("--out", type=_FILE, help="Also save the result as JSON.")
 @click.option("--plot", "picture", type=_FILE, help="Draw the result into a PNG, SVG or PDF file.")
 @click.option("--show", type=_FILE, help="Run nothing: report a saved result.")
-@click.option("--compare", type=_FILE, nargs=2, help="Run nothing: compare two saved results.")
-@flags(LOADING, without=("prompt_cache", "prompt_cache_bytes"))
+@click.option("--compare", type=_FILE, multiple=True, metavar="A B ...", help="Run nothing: compare saved results.")
+@flags(LOADING, without=("model", "prompt_cache", "prompt_cache_bytes"))
 def bench(
+    more: tuple[Path, ...],
+    compare: tuple[Path, ...],
+    show: Path | None,
+    form: str,
+    details: bool,
+    as_json: bool,
+    out: Path | None,
+    picture: Path | None,
+    **asked: Any,
+) -> int:
+    """Measure speed, memory and quality on this machine, beside mlx-lm."""
+    from minicpm_edge.benchmark import plot, results
+
+    if more and not compare:
+        raise click.UsageError(f"{more[0]} follows no flag. Use --compare A B, --show FILE, or --model for each model.")
+    if out:
+        results.RESULT_FILE.check(out)
+    if picture:
+        plot.check_can_plot(picture)
+    if saved := [*compare, *more] or [*filter(None, [show])]:
+        _report_saved(saved, bool(compare), form, details, as_json, out, picture)
+        return 0
+    measured, code = _measure(**asked)
+    if measured:
+        _report(measured, form, details or bool({*asked["only"]} & {*_DETAILED}), as_json, out, picture)
+    return code
+
+
+def _measure(
+    models: tuple[str, ...],
+    cool_down: float,
     quick: bool,
     prompts: Path | None,
+    questions: Path | None,
+    think: bool,
+    answer_tokens: int,
     max_tokens: int | None,
     repeats: int | None,
     depths: tuple[int, ...] | None,
@@ -135,50 +212,39 @@ def bench(
     only: tuple[str, ...],
     gguf: Path | None,
     gguf_draft: Path | None,
-    as_json: bool,
-    markdown: bool,
-    out: Path | None,
-    picture: Path | None,
-    show: Path | None,
-    compare: tuple[Path, Path] | None,
     **given: Any,
-) -> int:
-    """Measure the draft on, the draft off and mlx-lm on this machine."""
-    from minicpm_edge.benchmark import llama_cpp, plot, prompt_files, results, speed_tables, workloads
+) -> tuple[list["Result"], int]:
+    from minicpm_edge.benchmark import llama_cpp, prompt_files, workloads
+    from minicpm_edge.benchmark.questions import read_questions
     from minicpm_edge.benchmark.run import Benchmark, BenchmarkPlan
 
-    if out:
-        results.RESULT_FILE.check(out)
-    if picture:
-        plot.check_can_plot(picture)
-    try:
-        if compare:
-            _show("", [speed_tables.comparison(*map(results.read_result, compare))], markdown, sys.stdout)
-            return 0
-        if show:
-            _report(results.read_result(show), as_json, markdown, out, picture)
-            return 0
-    except (KeyError, TypeError, AttributeError, ZeroDivisionError) as cause:
-        named = show or " or ".join(map(str, compare or ()))
-        raise InputError(f"{named} is damaged ({cause!r}). Pass a file saved from `minicpm-edge bench`.") from None
     if gguf or gguf_draft:
         llama_cpp.check_installed(gguf, gguf_draft)
-    chosen = prompt_files.read_prompts(prompts) if prompts else workloads.built_in()
-    settings = Settings(given)
-    settings.loading.setdefault("max_concurrent", max([8, *concurrency]))
+    if think and not questions:
+        raise click.UsageError("--think applies to --questions. Pass a file of them, or leave it out.")
+    chosen = (prompt_files.read_prompts(prompts) if prompts else workloads.built_in())[: 3 if quick else None]
+    asked = read_questions(questions)[: 10 if quick else None] if questions else []
+    settings = [Settings(given | {"model": model}) for model in models or [None]]
+    for model in settings:
+        model.loading.setdefault("max_concurrent", max([8, *concurrency]))
+    manner = f", {'with' if think else 'without'} thinking, in up to {answer_tokens:,} tokens"
     plan = BenchmarkPlan(
         max_tokens=max_tokens or (48 if quick else 96),
         repeats=repeats or (1 if quick else 2),
-        depths=depths or ((128,) if quick else (512,)),
+        depths=depths or ((128, 512) if quick else (512, 2048)),
         concurrency=concurrency,
         parts=only or _PARTS,
         extractions=2 if quick else 12,
         sustained_minutes=sustained,
-        draft_bits=settings.loading.get("draft_bits"),
+        draft_bits=settings[0].loading.get("draft_bits"),
+        prompts=_named(prompts, chosen) if prompts else f"{len(chosen)} built in",
+        questions=_named(questions, asked) + manner if questions else None,
+        think=think,
+        answer_tokens=answer_tokens,
     )
-    with settings.open_session() as session:
-        running = Benchmark(session, chosen[:3] if quick else chosen, plan, gguf, gguf_draft)
-        with closing(running):
-            code = _run(running)
-        _report(running.result, as_json, markdown, out, picture)
-    return code
+    return _run_each(
+        settings,
+        lambda session: Benchmark(session, chosen, asked, plan, gguf, gguf_draft),
+        "quality" in plan.parts,
+        cool_down,
+    )

@@ -3,33 +3,27 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from minicpm_edge import InputError, ModelError
-from minicpm_edge.cli.console import LoadDisplay, printable, progress_bar
+from minicpm_edge.cli.console import LoadDisplay, printable
 from minicpm_edge.cli.flags import complete_path, flags
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.files.sizes import human_size
 from minicpm_edge.options import SOURCE
 
-T = TypeVar("T")
-_BITS = click.Choice([4, 5, 6, 8, 16])
-
-
-class Display(LoadDisplay):
-    def track(self, items: Collection[T], label: str) -> Iterator[T]:
-        self.close()
-        with progress_bar() as bar:
-            yield from bar.track(items, description=label)
+_BITS = click.Choice([2, 3, 4, 5, 6, 8, 16])
 
 
 def _report(out: Path, figures: dict[str, Any], flag: str) -> Iterator[str]:
     yield f"Wrote {out}\nSize: {human_size(figures['bytes_before'])} -> {human_size(figures['bytes_after'])}"
+    if "calibration" in figures:
+        yield f"Calibrated on {figures['calibration']['tokens']:,} tokens"
     for name, text in figures.get("texts", {}).items():
         agreement = f"top-1 agreement {text['top1_agreement']:.1%}, over {text['tokens']} tokens"
         yield f"{name}: KL divergence {text['kl_divergence']:.4f}, {agreement}"
@@ -51,6 +45,12 @@ def converter(only: str | None = None) -> click.Command:
     @click.option("--bits", type=_BITS, help="Default: 4; a GGUF, AWQ or GPTQ source keeps its own.")
     @click.option("--group-size", type=click.Choice([32, 64, 128]), help="Weights that share a scale. Default: 64.")
     @click.option("--head-bits", type=_BITS, help="More bits for the head and the embedding.")
+    @click.option(
+        "--calibrate/--no-calibrate", default=None, help="Round to suit real text. Default: at 4 bits or fewer."
+    )
+    @click.option(
+        "--calibration", type=click.Path(path_type=Path), help="Calibrate on this text, or on chats in JSON Lines."
+    )
     @click.option("--adapter", shell_complete=complete_path, help="Merge this LoRA adapter in.")
     @click.option("--target", help="For a draft: its target, to report tokens a round before and after.")
     @click.option("--force", is_flag=True, help="Replace OUT if it is an earlier conversion.")
@@ -70,9 +70,9 @@ def converter(only: str | None = None) -> click.Command:
         from minicpm_edge.models.config import DraftConfig
 
         hub = Settings({"cache_dir": cache_dir, "offline": offline}).hub()
-        with closing(Display()) as display:
+        with closing(LoadDisplay()) as display:
             job = Job(**given, display=display, hub=hub.telling(display))
-            check_destination(job.out, job.force, [Path(job.source)])
+            check_destination(job.out, job.force, [Path(job.source), *filter(None, [job.calibration])])
             source, origin = find(job)
             check_destination(job.out, job.force, origin.files)
             kind = "draft" if isinstance(origin.config, DraftConfig) else "target"

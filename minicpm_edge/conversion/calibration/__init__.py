@@ -1,0 +1,1 @@
+"""Rounding that keeps a model's outputs, and not its weights, near the source's."""

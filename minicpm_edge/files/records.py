@@ -1,0 +1,64 @@
+"""A data set's records, each with where it stands in its file."""
+
+import csv
+import io
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from minicpm_edge.errors import InputError
+from minicpm_edge.files.text import parse_json, read_text
+
+MAX_DATA_BYTES = 100_000_000
+Records = list[tuple[str, Any]]
+
+
+def _lines(text: str) -> Records:
+    return [(f"Line {number}", line.strip()) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
+
+
+def holds_json(path: Path, text: str) -> bool:
+    return path.suffix.lower() in (".jsonl", ".ndjson", ".json") or "".join(text[:200].split()).startswith(
+        ('{"', '[{"')
+    )
+
+
+def json_records(path: Path, text: str) -> Records:
+    """Of an array, or of JSON Lines."""
+    with suppress(ValueError, RecursionError):
+        whole = json.loads(text)
+        return [
+            (f"Item {number}", item) for number, item in enumerate(whole if isinstance(whole, list) else [whole], 1)
+        ]
+    return [
+        (where, parse_json(line, f"{where} of {path}", "Put one object on each line.")) for where, line in _lines(text)
+    ]
+
+
+def _csv_records(path: Path, text: str, columns: tuple[str, ...]) -> Records:
+    """The header is the first row that names one of the columns. A title, or Excel's `sep=`, may stand above it."""
+    readings = []
+    for delimiter in ",;\t|":
+        try:
+            rows = list(csv.reader(io.StringIO(text), delimiter=delimiter))
+        except csv.Error as cause:
+            raise InputError(f"{path} is not valid CSV ({cause}). Save it as JSON Lines.") from None
+        for at, header in enumerate(rows[:20]):
+            if {name.strip().lower() for name in header}.intersection(columns):
+                readings.append((len(header), at, rows))
+    if not readings:
+        raise InputError(f"{path} has no column named {' or '.join(columns)}. Name one so, in a header row.")
+    _, at, rows = max(readings, key=lambda reading: reading[0])
+    numbered = [(number, row) for number, row in enumerate(rows[at + 1 :], start=at + 2) if "".join(row).strip()]
+    if long := next((number for number, row in numbered if "".join(row[len(rows[at]) :]).strip()), None):
+        raise InputError(f"Row {long} of {path} has more cells than its header. Quote the text that holds a separator.")
+    return [(f"Row {number}", dict(zip(rows[at], row, strict=False))) for number, row in numbered]
+
+
+def read_records(path: Path, columns: tuple[str, ...]) -> Records:
+    """Rows of a CSV that has one of these columns, JSON values, or else lines."""
+    text = read_text(path, MAX_DATA_BYTES)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return _csv_records(path, text, columns)
+    return json_records(path, text) if holds_json(path, text) else _lines(text)
