@@ -28,6 +28,11 @@ def cells(command, flag):
     return [f"`{spelling}`", " ".join(meaning.split())]
 
 
+def is_shared(command, flag):
+    """A command may have a flag of its own by the same name."""
+    return any((own.name, own.help) == (flag.name, flag.help) for own in flags_of(command))
+
+
 def table(title, header, rows):
     lines = ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in [header, *rows]]
     return "\n".join([f"## {title}\n", lines[0], "|---" * len(header) + "|", *lines[1:], ""])
@@ -40,7 +45,7 @@ def page():
         rows = [
             [
                 *cells(every["run"], flag),
-                ", ".join(n for n, c in every.items() if flag.name in {f.name for f in c.params}),
+                ", ".join(n for n, c in every.items() if is_shared(c, flag)),
             ]
             for flag in flags_of(every["run"])
             if flag.name in declared

@@ -5,7 +5,7 @@ on:
     inputs:
       model:
         description: A model's name or hub id
-        default: 4bit
+        default: 8bit
 
 permissions:
   contents: read

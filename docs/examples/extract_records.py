@@ -11,20 +11,14 @@ from minicpm_edge import Engine
 
 
 class Task(BaseModel):
-    owner: str = Field(max_length=30)
-    action: str = Field(max_length=60)
+    owner: str = Field(max_length=30, description="The person who must act")
+    action: str = Field(max_length=60, description="What they must do, in a few words")
     urgency: Literal["low", "high"]
-
-
-# The model never sees the schema, so the prompt says what each field means.
-SYSTEM = """Read the note, and answer in JSON with these fields.
-owner: the person who must act. action: what they must do, in a few words. urgency: low or high."""
 
 
 async def extract(engine: Engine, note: Path) -> str:
     text = note.read_text(encoding="utf-8-sig")
-    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": text}]
-    reply = await engine.agenerate(messages, schema=Task, temperature=0, max_tokens=200)
+    reply = await engine.agenerate(f"{text}\n\nWhat task does this note give?", schema=Task, temperature=0, max_tokens=200)
     return f"{note.name}: {reply.parsed!r}"  # None if it was cut short
 
 

@@ -140,7 +140,7 @@ def _report_saved(files: Sequence[Path], compare: bool, form: str, details: bool
 @click.option("--quick", is_flag=True, help="A few short prompts, once each.")
 @click.option("--prompts", type=_FILE, help="Plain lines, CSV, or JSON Lines with prompt, turns or messages.")
 @click.option("--questions", type=_FILE, help="CSV or JSON Lines with question and answer: count the right replies.")
-@click.option("--think", is_flag=True, help="Reason before answering those questions.")
+@click.option("--think", is_flag=True, help="Reason before answering --questions.")
 @click.option(
     "--answer-tokens",
     type=click.IntRange(1),
