@@ -35,6 +35,7 @@ def _words(text: str) -> str:
 
 def _of_schema(given: Any) -> Instruction | None:
     from minicpm_edge.text.grammars.schemas import unwrapped
+    from minicpm_edge.text.outline import outline
 
     schema = unwrapped(given)
     if schema in (True, {}, {"type": "object"}):
@@ -42,7 +43,8 @@ def _of_schema(given: Any) -> Instruction | None:
     # Libraries that write a schema into the prompt often leave out what surrounds its properties.
     core = schema.get("properties") or schema
     spellings = [json.dumps(core, ensure_ascii=a, sort_keys=s) for a, s in product((False, True), repeat=2)]
-    return Instruction(f"Answer in JSON that fits this schema:\n{json.dumps(schema, ensure_ascii=False)}", spellings)
+    text = outline(schema) or f"Answer in JSON that fits this schema:\n{json.dumps(schema, ensure_ascii=False)}"
+    return Instruction(text, spellings)
 
 
 def _of_choices(choices: Sequence[str]) -> Instruction:

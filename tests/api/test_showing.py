@@ -1,11 +1,14 @@
 """The model is shown what constrains its answer."""
 
 import json
+from typing import Literal
 
 import pydantic
 import pytest
 
 from minicpm_edge.runtime.prompter import Prompter
+from minicpm_edge.text.outline import outline
+from tests.pairs import SHARED, needs_shared
 from tests.terminal import invoke
 
 
@@ -36,10 +39,10 @@ def test_the_schema_and_the_choices_follow_the_question_as_text(engine, prompts)
     reply = engine.generate("Where?", schema=Town, max_tokens=1)
     engine.generate("Where?", choices=["here", "那里"], max_tokens=1)
     _, with_schema, with_choices = map(engine.detokenize, prompts)
-    assert json.JSONDecoder().raw_decode(with_schema, with_schema.index("{"))[0]["properties"] == {
-        "name": {k: v for k, v in SCHEMA["properties"]["name"].items() if k != "title"}
-    }
-    assert "中文" in with_schema
+    assert (
+        "Where?\n\nAnswer in JSON with these fields:\n- name (string, maxLength 4): Its name in 中文, with"
+        in with_schema
+    )
     assert with_choices.index("Where?") < with_choices.index('"here", "那里"')
     end = engine._session.prompter.tokenizer.added["<|im_end|>"]
     assert prompts[1].count(end) == prompts[0].count(end)
@@ -107,3 +110,39 @@ def test_the_flag(babbler):
         for flag in ([], ["--no-show-schema"])
     )
     assert shown["prompt_tokens"] > hidden["prompt_tokens"]
+
+
+def test_an_outline_says_all_or_gives_way_to_the_json():
+    class Trip(pydantic.BaseModel):
+        """A journey."""
+
+        stops: list[Town] = pydantic.Field(description="In order")
+        mode: Literal["car", "火车"] | None = None
+
+    class Tree(pydantic.BaseModel):
+        children: list["Tree"]
+
+    class Either(pydantic.BaseModel):
+        place: Town | Trip
+
+    assert outline(Trip.model_json_schema()).splitlines() == [
+        "Answer in JSON (object): A journey.",
+        "- stops (array, of (object)): In order",
+        "  - name (string, maxLength 4): Its name in 中文, with no <|im_end|>",
+        '- mode (string, optional, enum ["car", "火车"], default null, nullable true)',
+    ]
+    assert [outline(s) for s in (Tree.model_json_schema(), Either.model_json_schema(), {"type": "integer"})] == [
+        None
+    ] * 3
+
+
+@needs_shared
+def test_no_public_schema_loses_its_fields_descriptions():
+    outlined = 0
+    for line in (SHARED / "schemas" / "sample.jsonl").read_text().splitlines():
+        schema = json.loads(line)["schema"]
+        if isinstance(schema, dict) and (text := outline(schema)):
+            outlined += 1
+            fields = [field for field in schema.get("properties", {}).values() if isinstance(field, dict)]
+            assert all(field.get("description", "") in text for field in fields)
+    assert outlined > 200
