@@ -50,7 +50,7 @@ def _fields(root: Schema, schema: Schema, depth: int) -> Iterator[str]:
 
 
 def outline(schema: Schema) -> str | None:
-    """None where a list cannot say it all: there are no fields, or it refers to itself, or to other parts in a union."""
+    """None where a list cannot say it all: it has no fields, or refers to itself, or to other parts in a union."""
     whole, inner = _described(schema, schema, 0)
     lines = list(islice(_fields(schema, inner, 0), _MAX_LINES))
     opening = "Answer in JSON with these fields:" if whole == "(object)" else f"Answer in JSON {whole}"
