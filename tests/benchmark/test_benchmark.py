@@ -49,10 +49,8 @@ def test_a_run_its_report_its_plot_and_a_comparison(babbler, tmp_path):
     )
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     assert [s.timing.cached_tokens > 0 for s in result.select(phase="depth", arm="draft on")] == [False, True, True] * 2
-    short, long = (
-        result.select(phase="depth", arm="draft on", kind=kind)[0].timing.peak_bytes for kind in ("64", "200")
-    )
-    assert (babbler.target / "model.safetensors").stat().st_size < short < long
+    peaks = [s.timing.peak_bytes for s in result.select(phase="depth", arm="draft on") if not s.timing.cached_tokens]
+    assert min(peaks) > 2 * (babbler.target / "model.safetensors").stat().st_size  # In float32.
     everything = invoke("bench", "--show", tmp_path / "a.json", "--details", "--markdown")
     compared = invoke("bench", "--compare", *[tmp_path / "a.json"] * 3, "--markdown")
     assert titles(compared) == titles(everything)

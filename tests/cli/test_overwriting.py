@@ -85,7 +85,7 @@ def test_the_tables_are_printed_when_the_result_cannot_be_saved(tmp_path, monkey
 
     shown = []
     monkeypatch.setattr("os.fsync", full)
-    monkeypatch.setattr("minicpm_edge.cli.commands.bench._show", lambda heading, tables, *rest: shown.extend(tables))
+    monkeypatch.setattr("minicpm_edge.cli.render.reports.show_report", lambda report, *_: shown.extend(report.tables))
     with pytest.raises(InputError, match="No space"):
         invoke("bench", "--show", DATA / "bench-v1.json", "--out", tmp_path / "r.json")
     assert shown
