@@ -97,7 +97,8 @@ def test_what_came_before_stays_cached_and_the_history_stays_as_it_was(engine, p
 
 def test_a_prompt_that_fits_never_fails_for_the_schema(babbler):
     with babbler.load(max_context=400) as engine:
-        for prompt, choices in (("Which?", [f"label {n}" for n in range(90)]), ("x" * 350, ["a", "b"])):
+        labels = [f"label {n}" for n in range(90)]
+        for prompt, choices in (("Which?", labels), ("Which?", labels[:9]), ("x" * 350, ["a", "b"])):
             reply = engine.generate(prompt, choices=choices)
             assert reply.text in choices
             assert reply.stats.prompt_tokens == engine.count_tokens(prompt)
