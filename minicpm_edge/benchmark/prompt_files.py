@@ -5,7 +5,7 @@ from typing import Any
 
 from minicpm_edge.benchmark.workloads import Prompt
 from minicpm_edge.errors import InputError
-from minicpm_edge.files.records import read_records
+from minicpm_edge.files.records import each_read, read_records
 from minicpm_edge.text.call_order import for_template
 from minicpm_edge.text.values import valid_text
 
@@ -50,12 +50,7 @@ def prompt_of(record: Any) -> Prompt:
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    prompts = []
-    for where, record in read_records(path, QUESTIONS):
-        try:
-            prompts.append(prompt_of(record))
-        except InputError as error:
-            raise InputError(f"{where} of {path} is not a prompt. {error}") from None
+    prompts = each_read(path, read_records(path, QUESTIONS), prompt_of, "a prompt")
     if not prompts:
         raise InputError(f"{path} has no prompts. Put one on each line.")
     return prompts

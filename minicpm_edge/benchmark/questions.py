@@ -10,7 +10,7 @@ from typing import Any
 from minicpm_edge.benchmark.prompt_files import QUESTIONS, fields_of, prompt_of
 from minicpm_edge.benchmark.workloads import Prompt
 from minicpm_edge.errors import InputError
-from minicpm_edge.files.records import read_records
+from minicpm_edge.files.records import each_read, read_records
 from minicpm_edge.text.values import valid_text
 
 _ANSWERS = ("answer", "answers", "expected", "target", "solution")
@@ -82,12 +82,7 @@ def _question(record: Any) -> Question:
 
 
 def read_questions(path: Path) -> list[Question]:
-    questions = []
-    for where, record in read_records(path, QUESTIONS):
-        try:
-            questions.append(_question(record))
-        except InputError as error:
-            raise InputError(f"{where} of {path} is not a question with an answer. {error}") from None
+    questions = each_read(path, read_records(path, QUESTIONS), _question, "a question with an answer")
     if not questions:
         raise InputError(f"{path} has no questions. Give CSV or JSON Lines, with a question and an answer in each row.")
     return questions

@@ -3,13 +3,15 @@
 import csv
 import io
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from minicpm_edge.errors import InputError
 from minicpm_edge.files.text import parse_json, read_text
 
+T = TypeVar("T")
 MAX_DATA_BYTES = 100_000_000
 Records = list[tuple[str, Any]]
 
@@ -62,3 +64,14 @@ def read_records(path: Path, columns: tuple[str, ...]) -> Records:
     if path.suffix.lower() in (".csv", ".tsv"):
         return _csv_records(path, text, columns)
     return json_records(path, text) if holds_json(path, text) else _lines(text)
+
+
+def each_read(path: Path, records: Records, read: Callable[[Any], T], kind: str) -> list[T]:
+    """An error says which record is not of this kind."""
+    found = []
+    for where, record in records:
+        try:
+            found.append(read(record))
+        except InputError as error:
+            raise InputError(f"{where} of {path} is not {kind}. {error}") from None
+    return found

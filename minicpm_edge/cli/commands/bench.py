@@ -2,25 +2,20 @@
 
 import re
 import sys
-import time
-import zlib
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from minicpm_edge import Error, InputError
-from minicpm_edge.cli.console import LoadDisplay, printable, progress_bar, say
+from minicpm_edge import InputError
+from minicpm_edge.cli.console import printable
 from minicpm_edge.cli.flags import complete_path, flags
-from minicpm_edge.cli.settings import Settings
 from minicpm_edge.options import LOADING
 
 if TYPE_CHECKING:
     from minicpm_edge.benchmark.results import Result
-    from minicpm_edge.benchmark.run import Benchmark
-    from minicpm_edge.runtime.session import Session
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _DETAILED = ("footprint", "extraction", "passes")  # These have only tables that --details shows.
@@ -41,49 +36,6 @@ def _counts(context: click.Context, flag: click.Parameter, value: str | None) ->
     if value and not re.fullmatch(r"[1-9]\d?(, ?[1-9]\d?)*", value):
         raise click.BadParameter("give numbers of requests from 1 to 99, such as 1,2,4,8.")
     return tuple(map(int, value.split(","))) if value else ()
-
-
-def _named(path: Path, items: Sequence[object]) -> str:
-    """So that two results show whether they used the same ones."""
-    return f"{len(items):,} of {path.name} ({zlib.crc32(repr(items).encode()):08x})"
-
-
-def _run(benchmark: "Benchmark") -> None:
-    steps = list(benchmark.steps())
-    with closing(benchmark), progress_bar() as bar:
-        task = bar.add_task("", total=len(steps))
-        for label, step in steps:
-            bar.update(task, description=label)
-            step()
-            bar.advance(task)
-
-
-def _run_each(
-    models: Sequence[Settings], start: Callable[["Session"], "Benchmark"], quality: bool, cool_down: float
-) -> tuple[list["Result"], int]:
-    """With the exit code. Whatever stops a run, what it measured is kept."""
-    from minicpm_edge.benchmark.builds import downloaded_builds, fidelity
-
-    pairs, results = [model.fetch() for model in models], list["Result"]()  # A wrong name must not wait its turn.
-    try:
-        for model, pair in zip(models, pairs, strict=True):
-            if results and cool_down:
-                say(f"Cooling down for {cool_down:g} s.", dim=True)
-                time.sleep(cool_down)
-            # A context costs nothing until it is filled.
-            model.loading["max_context"] = model.flags.get("max_context", pair.target.config.max_position_embeddings)
-            with model.open_session() as session:
-                results.append((benchmark := start(session)).result)
-                _run(benchmark)
-            if quality:
-                results[-1].fidelity = fidelity(pair, [*pairs, *downloaded_builds(model.hub())], LoadDisplay())
-            results[-1].complete = True
-    except KeyboardInterrupt:
-        return results, 130
-    except Error as error:
-        say(f"Error: {error}", "red")
-        return results, 1
-    return results, 0
 
 
 def _report(
@@ -180,6 +132,7 @@ def bench(
 ) -> int:
     """Measure speed, memory and quality on this machine, beside mlx-lm."""
     from minicpm_edge.benchmark import plot, results
+    from minicpm_edge.cli.measuring import measure
 
     if more and not compare:
         raise click.UsageError(f"{more[0]} follows no flag. Use --compare A B, --show FILE, or --model for each model.")
@@ -190,61 +143,9 @@ def bench(
     if saved := [*compare, *more] or [*filter(None, [show])]:
         _report_saved(saved, bool(compare), form, details, as_json, out, picture)
         return 0
-    measured, code = _measure(**asked)
+    details |= not set(_DETAILED).isdisjoint(asked["only"])
+    asked["only"] = asked["only"] or _PARTS
+    measured, code = measure(**asked)
     if measured:
-        _report(measured, form, details or bool({*asked["only"]} & {*_DETAILED}), as_json, out, picture)
+        _report(measured, form, details, as_json, out, picture)
     return code
-
-
-def _measure(
-    models: tuple[str, ...],
-    cool_down: float,
-    quick: bool,
-    prompts: Path | None,
-    questions: Path | None,
-    think: bool,
-    answer_tokens: int,
-    max_tokens: int | None,
-    repeats: int | None,
-    depths: tuple[int, ...] | None,
-    concurrency: tuple[int, ...],
-    sustained: float,
-    only: tuple[str, ...],
-    gguf: Path | None,
-    gguf_draft: Path | None,
-    **given: Any,
-) -> tuple[list["Result"], int]:
-    from minicpm_edge.benchmark import llama_cpp, prompt_files, workloads
-    from minicpm_edge.benchmark.questions import read_questions
-    from minicpm_edge.benchmark.run import Benchmark, BenchmarkPlan
-
-    if gguf or gguf_draft:
-        llama_cpp.check_installed(gguf, gguf_draft)
-    if think and not questions:
-        raise click.UsageError("--think applies to --questions. Pass a file of them, or leave it out.")
-    chosen = (prompt_files.read_prompts(prompts) if prompts else workloads.built_in())[: 3 if quick else None]
-    asked = read_questions(questions)[: 10 if quick else None] if questions else []
-    settings = [Settings(given | {"model": model}) for model in models or [None]]
-    for model in settings:
-        model.loading.setdefault("max_concurrent", max([8, *concurrency]))
-    manner = f", {'with' if think else 'without'} thinking, in up to {answer_tokens:,} tokens"
-    plan = BenchmarkPlan(
-        max_tokens=max_tokens or (48 if quick else 96),
-        repeats=repeats or (1 if quick else 2),
-        depths=depths or ((128, 512) if quick else (512, 2048)),
-        concurrency=concurrency,
-        parts=only or _PARTS,
-        extractions=2 if quick else 12,
-        sustained_minutes=sustained,
-        draft_bits=settings[0].loading.get("draft_bits"),
-        prompts=_named(prompts, chosen) if prompts else f"{len(chosen)} built in",
-        questions=_named(questions, asked) + manner if questions else None,
-        think=think,
-        answer_tokens=answer_tokens,
-    )
-    return _run_each(
-        settings,
-        lambda session: Benchmark(session, chosen, asked, plan, gguf, gguf_draft),
-        "quality" in plan.parts,
-        cool_down,
-    )

@@ -8,7 +8,7 @@ from minicpm_edge.api.engine import Engine, open_session
 from minicpm_edge.api.stream import collect
 from minicpm_edge.conversion.job import ProgressDisplay
 from minicpm_edge.errors import InputError
-from minicpm_edge.files.records import MAX_DATA_BYTES, holds_json, json_records
+from minicpm_edge.files.records import MAX_DATA_BYTES, each_read, holds_json, json_records
 from minicpm_edge.files.text import read_text
 from minicpm_edge.text.call_order import for_template
 from minicpm_edge.text.messages import Message
@@ -38,12 +38,9 @@ def _passages(record: Any) -> list[Passage]:
 
 
 def read_passages(path: Path) -> list[Passage]:
-    text, passages = read_text(path, MAX_DATA_BYTES), []
-    for where, record in json_records(path, text) if holds_json(path, text) else [("", text)]:
-        try:
-            passages += _passages(record)
-        except InputError as error:
-            raise InputError(f"{where} of {path} cannot be calibrated on. {error}") from None
+    text = read_text(path, MAX_DATA_BYTES)
+    records = json_records(path, text) if holds_json(path, text) else [("", text)]
+    passages = [passage for own in each_read(path, records, _passages, "text to calibrate on") for passage in own]
     if not passages:
         raise InputError(f"{path} holds no text to calibrate on. Pass another file, or leave out --calibration.")
     return passages
