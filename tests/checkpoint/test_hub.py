@@ -63,7 +63,7 @@ def test_each_refusal_has_its_own_message_and_suggests_the_demo(hub, status, adv
     hub.status = status
     failed = run("run", "Hello", code=1)
     (line,) = failed.stderr.splitlines()
-    assert all(part in line for part in ("openbmb/MiniCPM5-2B-MLX", f"({status})", advice, "--model demo"))
+    assert all(part in line for part in ("mlx-community/MiniCPM5-2B-8bit", f"({status})", advice, "--model demo"))
     assert not failed.stdout
 
 
