@@ -4,7 +4,7 @@ from minicpm_edge import blas as _blas
 from minicpm_edge.api.chat import Chat
 from minicpm_edge.api.engine import Engine
 from minicpm_edge.api.stream import Stream
-from minicpm_edge.errors import ContextError, DownloadError, Error, InputError, ModelError
+from minicpm_edge.errors import ContextError, DownloadError, Error, InputError, ModelError, ServiceError
 from minicpm_edge.events import (
     Done,
     Event,
@@ -20,6 +20,7 @@ from minicpm_edge.events import (
     Text,
     TokenLogprob,
     ToolCall,
+    ToolCallDelta,
 )
 from minicpm_edge.options import Options
 
@@ -44,11 +45,13 @@ __all__ = [
     "Reasoning",
     "Reply",
     "Round",
+    "ServiceError",
     "Stats",
     "Stream",
     "Text",
     "TokenLogprob",
     "ToolCall",
+    "ToolCallDelta",
 ]
 
 # None of the imports above loads MLX, so this still comes before it.

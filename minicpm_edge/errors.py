@@ -2,6 +2,8 @@
 
 import shlex
 
+CLOSED = "This engine is closed. Make another with Engine.load() or Engine.connect()."
+
 
 class Error(Exception):
     """The base of everything that minicpm-edge raises."""
@@ -25,6 +27,14 @@ class FileChangedError(InputError):
 
 class ContextError(Error):
     """A prompt does not fit the context."""
+
+
+class ServiceError(Error):
+    """The service cannot be used: none is running, it is not the one that is wanted, or it has stopped."""
+
+
+class NoServiceError(ServiceError):
+    pass
 
 
 class ForeignFormatError(ModelError):

@@ -34,6 +34,15 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class ToolCallDelta:
+    """More of a call's arguments as JSON text, for a request with `deltas`. Only a `ToolCall` says it is whole."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
 class TokenLogprob:
     """The model's own odds of a token. The entries of `top` are its likeliest tokens there, and have no `top`."""
 
@@ -100,7 +109,7 @@ class Done:
     reply: Reply
 
 
-Event = Prefill | Reasoning | Text | ToolCall | Notice | Round | Done
+Event = Prefill | Reasoning | Text | ToolCall | ToolCallDelta | TokenLogprob | Notice | Round | Done
 
 
 @dataclass(frozen=True)
@@ -128,6 +137,10 @@ class ModelInfo:
     can_think: bool
     can_call_tools: bool
     notices: tuple[str, ...]
+    vocab_size: int = 0
+    parameters: int = 0
+    bits: int = 0
+    file_bytes: int = 0  # of the model's weights, without the draft's
     sampling: dict[str, Any] = field(default_factory=dict, hash=False)  # the defaults of the sampling options
 
 

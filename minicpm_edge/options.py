@@ -111,6 +111,12 @@ _STOPS = Rule(
     lambda value: (value,) if isinstance(value, str) else tuple(value),
     list,
 )
+# A star stands for any origin, any host, any subdomain or any port, and never for a part of a name.
+_ORIGIN = re.compile(r"\*|null|[a-z][\w+.-]*://(\*|(\*\.)?[^\s*/:]+|\[[\da-f:]+\]|)(:(\*|\d+))?/?", re.IGNORECASE)
+_ORIGINS = _STOPS._replace(
+    wanted="origins such as https://app.example, http://localhost:* or vscode-webview://*",
+    holds=lambda value: _are_stops(value) and all(map(_ORIGIN.fullmatch, _STOPS.plain(value))),
+)
 _TOOLS = Rule("a list of schemas or functions", lambda value: isinstance(value, list | tuple), tuple)
 _TOOL_CHOICE = Rule(
     "auto, none, required, a tool's name, or OpenAI's object for one",
@@ -192,6 +198,12 @@ class Options(SamplingOptions, total=False):
         Acceptance | None,
         Option(_one_of("coupled", "rejection"), "How sampled drafts are judged. Default: coupled.", "coupled"),
     ]
+    deltas: Annotated[
+        bool | None,
+        Option(
+            _SWITCH._replace(flag_type=None), "Stream a call's arguments, and logprobs, as they are written.", False
+        ),
+    ]
     trace: Annotated[
         bool | None, Option(_SWITCH, "Report each round: what was proposed, verified and accepted.", False)
     ]
@@ -232,6 +244,19 @@ SYSTEM = {"system": Option(_TEXT, "The system prompt: a file, or the text itself
 # These belong to the commands, and the API has no use for them.
 ENCODING = {"encoding": Option(_ENCODING, "Of text files and piped text. Default: detected; UTF-8 line by line.")}
 HISTORY = {"history": Option(_SWITCH, "Keep chats, runs and the prompt cache on disk. Default: on.", True)}
+SERVING = {
+    "host": Option(_TEXT, "The address to listen on. Default: 127.0.0.1.", "127.0.0.1"),
+    "port": Option(whole(0, 65535), "0 takes any that is free. Default: 30000.", 30000),
+    "api_key": Option(_TEXT, "Require this key, or set MINICPM_EDGE_API_KEY. Beyond loopback, one is needed."),
+    "allow_origin": Option(_ORIGINS, "Let in web pages from this origin, or http://localhost:*. May be repeated.", ()),
+    "served_model_name": Option(_TEXT, "The model's name in lists and replies."),
+    "max_queue": Option(whole(0), "Requests that may wait. Default: 64.", 64),
+    "idle_unload": Option(
+        _number(-1, 1e9),
+        "Give the memory back after this many idle seconds; -1 is never. Default: 300 for the service.",
+    ),
+    "log_prompts": Option(_SWITCH, "Write each HTTP request's body into the log.", False),
+}
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

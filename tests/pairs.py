@@ -54,9 +54,14 @@ class Folders:
         return Folders(shutil.copytree(self.target, folder / "target"), shutil.copytree(self.draft, folder / "draft"))
 
 
+def session_of(engine):
+    """The one that runs the model, on whichever side of the socket."""
+    return getattr(engine, "hosted", engine)._session
+
+
 def inside(engine, look):
     """Look at an engine's runtime from the MLX thread, once its queue is empty."""
-    return engine._session.inside(look)
+    return session_of(engine).inside(look)
 
 
 def edit_json(path, **changes):

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -172,3 +173,11 @@ def test_the_csv_recipe_finds_its_column_or_names_those_that_there_are(scripted,
     assert run(*recipe, scripted(["bug"]).target, command=PYTHON).stdout.splitlines()[1:] == ['"\'=1, or 2",bug,1.00']
     (tmp_path / "t.csv").write_text("Id,Body\n1,Hello\n")
     assert "'Id,Body'" in run(*recipe, command=PYTHON, code=1).stderr
+
+
+@pytest.mark.skipif(not shutil.which("node"), reason="Node is not installed")
+def test_the_server_as_a_child_of_node(yes, monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
+    script = ROOT / "docs" / "examples" / "child_server.mjs"
+    assert run(*yes.flags, command=["node", script]).stdout == "Yes.\n"
+    assert "does not exist" in run("--model", "./absent", command=["node", script], code=1).stderr

@@ -4,9 +4,10 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast
+from typing import Any, TypeVar, Unpack, cast
 
 from minicpm_edge.api.request_options import RequestOptions
+from minicpm_edge.api.seam import Session
 from minicpm_edge.api.stream import Stream, acollect, collect
 from minicpm_edge.api.turn import ChatState, Turn
 from minicpm_edge.errors import Error, InputError
@@ -17,10 +18,8 @@ from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.system_prompt import replace_system
 from minicpm_edge.text.call_order import NOT_RUN, arrange, unanswered
 from minicpm_edge.text.messages import Entry, Message, entries_of
+from minicpm_edge.text.prompts import Prompt
 from minicpm_edge.text.saved import ChatFile, SavedChat
-
-if TYPE_CHECKING:
-    from minicpm_edge.runtime.session import Session
 
 T = TypeVar("T")
 # What a question is asked with, as against how its answer is sampled.
@@ -41,7 +40,7 @@ def _as_messages(said: Any) -> list[Message]:
 class Chat:
     """Make one with `Engine.chat` or `Engine.load_chat`. It takes one turn at a time."""
 
-    def __init__(self, session: "Session", *, system: str | None = None, messages: Sequence[Any] | None = None) -> None:
+    def __init__(self, session: Session, *, system: str | None = None, messages: Sequence[Any] | None = None) -> None:
         self._session = session
         history = _copied([] if messages is None else messages)
         if system is not None:
@@ -55,7 +54,7 @@ class Chat:
         self.metadata: dict[str, Any] = {}
 
     @classmethod
-    def opened(cls, session: "Session", path: str | os.PathLike[str]) -> "Chat":
+    def opened(cls, session: Session, path: str | os.PathLike[str]) -> "Chat":
         file = ChatFile(path)
         messages, extras = file.read()
         chat = cls(session, messages=messages)
@@ -63,7 +62,8 @@ class Chat:
             chat.metadata = extras["metadata"]
         if is_whole(extras.get("left_out")) and extras.get("max_context") == session.info.max_context:
             chat._state.owner.window.left_out = max(0, extras["left_out"])
-        session.prompter.tokenization_cache.adopt(chat._arranged(), extras.get("spellings"))
+        if extras.get("spellings"):
+            session.adopt(chat._arranged(), extras["spellings"])
         chat._note_file(located(path), file)
         return chat
 
@@ -107,9 +107,9 @@ class Chat:
         """Read the chat so far, and the start of the next message, while nothing else needs the model."""
         with self._lock:
             entries = self._state.checked.entries(self._idle_messages() + _as_messages(message))
-            request = self._session.prompter.check_history(entries, RequestOptions(options).options, self._state.owner)
+            request = self._session.check(Prompt(entries), RequestOptions(options).options, self._state.owner)
             self._stop_warming()
-            self._warming = self._session.submit(request.only_read(), Channel())
+            self._warming = self._session.submit(request, Channel(), writes=False)
             return Stream(self._warming, outlives_us=True)
 
     def undo(self) -> list[Message]:
@@ -125,7 +125,7 @@ class Chat:
         messages, info, left_out = list(self.messages), self._session.info, self._state.owner.window.left_out
         extras = {
             "metadata": self.metadata,
-            "spellings": self._session.prompter.tokenization_cache.unusual_spellings(self._arranged()),
+            "spellings": self._session.spellings(self._arranged()),
             "left_out": left_out,
             "max_context": left_out and info.max_context,
         }
@@ -148,8 +148,7 @@ class Chat:
         owner, self._files[path] = self._state.owner, file
         if str(path) not in owner.files:
             owner.files.append(str(path))
-            if self._session.cache_folder:
-                self._session.cache_folder.link(owner.name, path)
+            self._session.link(owner)
 
     def _arranged(self) -> list[Message]:
         return arrange(self._state.checked.entries(self._state.messages))

@@ -6,22 +6,24 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack
 
 from minicpm_edge.api.chat import Chat
 from minicpm_edge.api.request_options import RequestOptions
+from minicpm_edge.api.seam import Checked, Session
 from minicpm_edge.api.stream import Stream, acollect, collect
 from minicpm_edge.errors import InputError, ModelError
 from minicpm_edge.events import Memory, ModelInfo, Progress, Reply
-from minicpm_edge.limits import check_option_size
+from minicpm_edge.limits import MAX_VALUES, check_option_size
 from minicpm_edge.options import LOADING, Options, ResolvedOptions, check_options, check_text
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.runtime.threads import check_not_forked
+from minicpm_edge.text.prompts import check_ids, read_prompt
 
 if TYPE_CHECKING:
-    from minicpm_edge.runtime.session import Session
+    from minicpm_edge.runtime.session import Session as LocalSession
 
 T = TypeVar("T")
 Prompt = str | Sequence[Any]
 
 
-def open_session(options: Mapping[str, Any], progress: Callable[[Progress], object] | None = None) -> "Session":
+def open_session(options: Mapping[str, Any], progress: Callable[[Progress], object] | None = None) -> "LocalSession":
     check_not_forked()
     try:
         from minicpm_edge.runtime.loading import load
@@ -33,9 +35,9 @@ def open_session(options: Mapping[str, Any], progress: Callable[[Progress], obje
 
 
 class Engine:
-    """A loaded model and its draft. Make one with `Engine.load`."""
+    """A loaded model and its draft. Make one with `Engine.load` or `Engine.connect`."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
 
     @classmethod
@@ -61,6 +63,13 @@ class Engine:
         given = locals()
         return cls(open_session({name: given[name] for name in LOADING}, progress))
 
+    @classmethod
+    def connect(cls) -> Self:
+        """An engine on the running service, with whatever model that has. It waits while the service is starting."""
+        from minicpm_edge.api.remote.session import RemoteSession
+
+        return cls(RemoteSession())
+
     @property
     def info(self) -> ModelInfo:
         return self._session.info
@@ -75,9 +84,12 @@ class Engine:
     async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
         return await acollect(self.stream(prompt, **options))
 
+    def _check(self, prompt: Prompt, asked: RequestOptions) -> Checked:
+        return self._session.check(read_prompt(prompt, asked.options.get("raw", False), self.info), asked.options)
+
     def _ask(self, prompt: Prompt, options: Options, use: Callable[[Stream], T]) -> T:
         asked, channel = RequestOptions(options), Channel()
-        request = self._session.prompter.check(prompt, asked.options)
+        request = self._check(prompt, asked)
         asked.prefix = request.prefix
         try:
             return use(Stream(self._session.submit(request, channel), asked.with_parsed))
@@ -87,22 +99,23 @@ class Engine:
 
     def warm(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Read a prompt while nothing else needs the model, and write nothing. It goes on if the stream is dropped."""
-        request = self._session.prompter.check(prompt, RequestOptions(options).options)
-        return Stream(self._session.submit(request.only_read(), Channel()), outlives_us=True)
+        request = self._check(prompt, RequestOptions(options))
+        return Stream(self._session.submit(request, Channel(), writes=False), outlives_us=True)
 
     def count_tokens(self, prompt: Prompt, **options: Unpack[Options]) -> int:
         """The length of the prompt as the model would read it, with its template, `think`, `tools` and `prefix`."""
-        return self._session.prompter.count(prompt, RequestOptions(options).options)
+        checked = RequestOptions(options).options
+        return self._session.count(read_prompt(prompt, checked.get("raw", False), self.info, MAX_VALUES), checked)
 
     def tokenize(self, text: str) -> list[int]:
         """With no template. Text that spells a control token stays text."""
         check_option_size(text, "The text")
-        return self._session.prompter.tokenizer.encode(check_text(text, "The text"))
+        return self._session.tokenize(check_text(text, "The text"))
 
     def detokenize(self, ids: Sequence[int]) -> str:
         if isinstance(ids, str) or not isinstance(ids, Iterable):
             raise InputError("detokenize takes a list of token ids.")
-        return self._session.prompter.tokenizer.decode(self._session.prompter.check_ids(list(ids), "The list"))
+        return self._session.detokenize(check_ids(list(ids), self.info.vocab_size, "The list"))
 
     def chat(self, *, system: str | None = None, messages: Sequence[Any] | None = None) -> Chat:
         return Chat(self._session, system=system, messages=messages)
@@ -118,7 +131,7 @@ class Engine:
         self._session.unload()
 
     def close(self) -> None:
-        """Cancel all requests, and give the memory back."""
+        """Cancel all its requests, and give the memory back. A service keeps its model loaded."""
         self._session.close()
 
     def __enter__(self) -> Self:

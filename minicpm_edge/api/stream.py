@@ -1,10 +1,8 @@
 """A reply as it is written, for `for` and `async for` alike."""
 
-import asyncio
 import inspect
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, Self
 
@@ -21,6 +19,9 @@ async def _outcome(result: Awaitable[Any]) -> Any:
 
 
 def _await_here(result: Awaitable[Any]) -> Any:
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -107,6 +108,8 @@ class Stream:
         return _AsyncEvents(self._anext, self.cancel)
 
     async def _anext(self) -> Event:
+        import asyncio
+
         try:
             while event := self._last.popleft() if self._last else await self._channel.aget():
                 if self._done or not isinstance(event, Done):

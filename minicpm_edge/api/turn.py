@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minicpm_edge.api.request_options import RequestOptions
+from minicpm_edge.api.seam import Session
 from minicpm_edge.events import Reply, ToolCall
 from minicpm_edge.options import suggest
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.text.call_order import CheckedHistory
 from minicpm_edge.text.messages import Message, from_reply
-
-if TYPE_CHECKING:
-    from minicpm_edge.runtime.session import Session
+from minicpm_edge.text.prompts import Prompt
 
 
 @dataclass
@@ -27,7 +26,7 @@ class ChatState:
 
 
 class Turn:
-    def __init__(self, session: "Session", state: ChatState, asked: RequestOptions, tool_steps: int) -> None:
+    def __init__(self, session: Session, state: ChatState, asked: RequestOptions, tool_steps: int) -> None:
         self._session, self._state, self._asked, self._steps_left = session, state, asked, tool_steps
         self._channel: Channel | None = None
         self._before: list[Message] = []
@@ -36,8 +35,7 @@ class Turn:
 
     def ask(self, messages: list[Message]) -> Channel:
         entries = self._state.checked.entries(messages)
-        request = self._session.prompter.check_history(entries, self._asked.options, self._state.owner)
-        self._session.check_open()
+        request = self._session.check(Prompt(entries), self._asked.options, self._state.owner)
         self._asked.prefix, self._declared = request.prefix, set(request.tools)
         self._before, self._done = messages[: -1 if entries[-1].continued else None], []
         self._channel = self._state.channel = Channel(self._record)

@@ -45,7 +45,6 @@ from minicpm_edge.models.cache import token_bytes
 from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.loaded_models import usable_memory
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
-from minicpm_edge.runtime.prompt_cache.store import Store
 from minicpm_edge.runtime.scheduler import Scheduler
 from minicpm_edge.runtime.session import Session
 from minicpm_edge.runtime.threads import DISK_THREAD, MLX_THREAD
@@ -87,7 +86,7 @@ class Benchmark:
     ) -> None:
         self._session, self._prompts, self._settings = session, prompts, settings
         self._prompter, info, self._questions = session.prompter, session.info, questions
-        self._prompter.check(WARM_UP.messages, {"think": settings.think})
+        Engine(session).count_tokens("", think=settings.think)  # A model that cannot think must say so now.
         own = self._prompter.sampling
         self._samplings = {"greedy": Sampling(), "sampled": _USUAL_SAMPLING if own.greedy else own}
         longest = max([*settings.depths, *(len(self._ids(prompt)) for prompt in prompts)])
@@ -252,14 +251,13 @@ class Benchmark:
 
         self._trial("depth", self._arms, task, "greedy", prompt, other_kinds)
         with tempfile.TemporaryDirectory() as scratch:
-            store = Store(CacheFolder(Path(scratch)), 2**40, "", 2**40)
-            self._session.inside(lambda batcher: setattr(batcher.models, "store", store))
+            self._session.cache_folder = CacheFolder(Path(scratch))
             try:
                 self._arms[DRAFT_ON](replace(task, max_tokens=1))
                 DISK_THREAD.call(lambda: None)
                 self._trial("disk", {DRAFT_ON: self._arms[DRAFT_ON]}, replace(task, max_tokens=1), "greedy", prompt)
             finally:
-                self._session.inside(lambda batcher: setattr(batcher.models, "store", None))
+                self._session.cache_folder = None
                 DISK_THREAD.call(lambda: None)
 
     def _extract(self, extraction: Extraction) -> None:

@@ -154,10 +154,13 @@ def locate(
 
 
 def is_cached(name: str, hub: HubSettings, revision: str | None = None) -> bool:
-    """Whether the model with this name of ours can be loaded with no network."""
+    """Whether the model with this name of ours, or this hub id, can be loaded with no network."""
     from minicpm_edge.checkpoint.hub.cache import CachedRepo
 
-    return not CachedRepo(TARGETS[name], revision or "main", hub.cache_dir).missing(TARGET_FILES.required)
+    repo = TARGETS.get(name, name)
+    return bool(_HUB_ID.fullmatch(repo)) and not CachedRepo(repo, revision or "main", hub.cache_dir).missing(
+        TARGET_FILES.required
+    )
 
 
 def _on_hub(repo: str, revision: str, wanted: FileList, hub: HubSettings) -> ModelSource:

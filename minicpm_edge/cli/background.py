@@ -9,20 +9,22 @@ from typing import Any
 from minicpm_edge import Engine, Progress
 from minicpm_edge.cli.console import LoadDisplay
 
+OpenEngine = Callable[[Callable[[Progress], object]], Engine]
+
 
 class BackgroundLoad:
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, open_engine: OpenEngine) -> None:
         self._engine: Future[Engine] = Future()
         self._reading_weights: Future[None] = Future()
         self._abandoned = False
         self._display = LoadDisplay()
-        self._thread = threading.Thread(target=self._load, args=(options,), daemon=True)
+        self._thread = threading.Thread(target=self._load, args=(open_engine,), daemon=True)
         self._thread.start()
 
-    def _load(self, options: dict[str, Any]) -> None:
+    def _load(self, open_engine: OpenEngine) -> None:
         try:
             with closing(self._display):
-                self._engine.set_result(Engine.load(**options, progress=self._progress))
+                self._engine.set_result(open_engine(self._progress))
         except BaseException as error:
             self._engine.set_exception(error)
 

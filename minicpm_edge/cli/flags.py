@@ -11,11 +11,12 @@ from click.shell_completion import CompletionItem
 from minicpm_edge import InputError
 from minicpm_edge.checkpoint.catalog import TARGETS
 from minicpm_edge.files.text import parse_json, read_text
-from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SYSTEM, Option
+from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SERVING, SYSTEM, Option
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-DECLARED = LOADING | REQUEST | SYSTEM | ENCODING | HISTORY
+DECLARED = LOADING | REQUEST | SYSTEM | ENCODING | HISTORY | SERVING
 _NAMES = {"model": tuple(TARGETS), "draft": ("auto", "none")}
+_OTHER_NAMES = {"max_queue": ("--max-queued-requests",)}
 _PATHS = ("model", "draft", "adapter", "cache_dir", "schema", "grammar", "system")
 _FILE_NAME = re.compile(r"\S+\.(md|txt)", re.IGNORECASE)
 
@@ -75,6 +76,8 @@ def _flag(name: str, option: Option) -> Callable[[Command], Command]:
         return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=option.help)
     return click.option(
         flag,
+        *_OTHER_NAMES.get(name, ()),
+        envvar="MINICPM_EDGE_API_KEY" if name == "api_key" else None,
         type=_click_type(option),
         multiple=option.rule.flag_type is list,
         callback=check,

@@ -11,15 +11,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-import platformdirs
-
-from minicpm_edge import Chat, InputError
+from minicpm_edge import Chat, InputError, ServiceError
 from minicpm_edge.cli.attachments import decompose
 from minicpm_edge.cli.console import say
-from minicpm_edge.cli.settings import APP, Settings
+from minicpm_edge.cli.settings import Settings
 from minicpm_edge.errors import FileChangedError
+from minicpm_edge.files.home import home
 from minicpm_edge.files.saving import locked, remove_unfinished, replacing, write_atomically
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder, default_folder
+from minicpm_edge.service.process import clear_log, delete_from_memory
 from minicpm_edge.text.call_order import for_template
 from minicpm_edge.text.saved import read_chat
 
@@ -57,7 +57,7 @@ def _folder_in(settings: Settings) -> Path:
 
 class History:
     def __init__(self) -> None:
-        self.home = Path(os.environ.get("MINICPM_EDGE_HOME") or platformdirs.user_data_path(APP))
+        self.home = home()
         self._cache_list = self.home / "prompt-caches.jsonl"
         # What was typed in all chats, from a release that kept it in one file. It is read, and never added to.
         self._typed_in_any = self.home / "typed.txt"
@@ -107,6 +107,8 @@ class History:
             say(f"The chat was not saved to the history{way_out}. {error}", "yellow")
             return None
         for old in self.newest_first("runs")[_RUNS_KEPT:]:
+            with suppress(ServiceError):  # One that hangs must not cost the answer.
+                delete_from_memory(old, "file")
             self._remove(old)
         return path
 
@@ -154,6 +156,7 @@ class History:
 
     def delete(self, path: Path) -> None:
         """With all in the prompt cache that no saved chat uses, since that may be a part of it that was never saved."""
+        delete_from_memory(path, "unsaved")
         self._remove(path)
         for cache in self.caches():
             cache.forget_unsaved()
@@ -161,11 +164,13 @@ class History:
 
     def delete_all(self) -> None:
         self.clear_caches()
+        clear_log()  # It holds text only with --log-prompts.
         for file in [*self.newest_first(*KINDS), *(self.home / "chats").glob(f"*{_TYPED}"), self._typed_in_any]:
             file.unlink(missing_ok=True)
         self._remove_unfinished()
 
     def clear_caches(self) -> None:
+        delete_from_memory(None, "all")
         for cache in self.caches(with_servers=True):
             cache.remove(cache.names())
 

@@ -16,6 +16,7 @@ from minicpm_edge.cli.commands.models import models
 from minicpm_edge.cli.commands.pull import pull
 from minicpm_edge.cli.commands.run import run
 from minicpm_edge.cli.commands.serve import serve
+from minicpm_edge.cli.commands.service import service
 from minicpm_edge.cli.console import run_command
 
 
@@ -40,7 +41,7 @@ class _ChatByDefault(click.Group):
 
 @click.group(
     cls=_ChatByDefault,
-    commands=[chat, run, serve, bench, pull, models, converter(), cache, doctor, completion],
+    commands=[chat, run, serve, service, bench, pull, models, converter(), cache, doctor, completion],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="minicpm-edge %(version)s")

@@ -1,5 +1,6 @@
 """Runs the benchmark on each model in turn, behind a progress bar."""
 
+import sys
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -89,6 +90,7 @@ def measure(
     settings = [Settings(given | {"model": model}) for model in models or [None]]
     for model in settings:
         model.loading.setdefault("max_concurrent", max([8, *concurrency]))
+        model.loading["prompt_cache_bytes"] = sys.maxsize  # for the longest prompt, in a passing folder
     manner = f", {'with' if think else 'without'} thinking, in up to {answer_tokens:,} tokens"
     plan = BenchmarkPlan(
         max_tokens=max_tokens or (48 if quick else 96),

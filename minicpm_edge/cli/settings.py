@@ -2,28 +2,30 @@
 
 import os
 import tomllib
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import platformdirs
 
-from minicpm_edge import DownloadError, Engine, InputError
+from minicpm_edge import DownloadError, Engine, InputError, Progress, ServiceError
 from minicpm_edge.api.engine import open_session
+from minicpm_edge.api.remote.address import socket_path
 from minicpm_edge.checkpoint.catalog import TARGETS
 from minicpm_edge.cli.console import LoadDisplay
 from minicpm_edge.cli.flags import DECLARED, from_text, with_flags
+from minicpm_edge.errors import NoServiceError
+from minicpm_edge.files.home import APP
 from minicpm_edge.files.text import read_text
 from minicpm_edge.limits import measure
-from minicpm_edge.options import CONSTRAINTS, LOADING, REQUEST, ResolvedOptions, suggest
+from minicpm_edge.options import CONSTRAINTS, LOADING, REQUEST, SERVING, ResolvedOptions, suggest
 
 if TYPE_CHECKING:
     from minicpm_edge.checkpoint.pair import Pair
     from minicpm_edge.checkpoint.sources import HubSettings
     from minicpm_edge.runtime.session import Session
 
-APP = "minicpm-edge"
 _KNOWN = with_flags(DECLARED)
 _OF_THE_MODEL = ("revision", "draft", "adapter")
 # A saved chat remembers what it ran on, and not where this machine keeps things.
@@ -80,6 +82,12 @@ def _located(name: Any) -> Any:
     return os.path.abspath(os.path.expanduser(name)) if is_folder else name
 
 
+def with_whole_paths(values: Mapping[str, Any]) -> dict[str, Any]:
+    folder = values.get("cache_dir")
+    whole = {name: _located(values[name]) for name in values.keys() & {"model", "draft", "adapter"}}
+    return {**values, **whole} | ({"cache_dir": os.path.abspath(os.path.expanduser(folder))} if folder else {})
+
+
 def _names(values: Mapping[str, Any]) -> list[Any]:
     return [_located(values.get(name, LOADING[name].default)) for name in ("model", *_OF_THE_MODEL)]
 
@@ -95,6 +103,7 @@ class Settings:
         values = _overridden(_overridden(defaults, _checked(kept, "the saved chat")), self.flags)
         self.loading = {name: value for name, value in values.items() if name in LOADING}
         self.request = {name: value for name, value in values.items() if name in REQUEST}
+        self.serving = {name: value for name, value in values.items() if name in SERVING}
         self.system: str | None = values.get("system")
         self.encoding: str | None = values.get("encoding")
         self.history: bool = values.get("history", True)
@@ -114,11 +123,30 @@ class Settings:
             if name in _REMEMBERED
         } | self.request
 
+    def located_loading(self) -> dict[str, Any]:
+        """As the service and its clients compare them."""
+        return with_whole_paths({name: value for name, value in self.loading.items() if name != "prompt_cache"})
+
     def load_engine(self) -> Engine:
+        with closing(LoadDisplay()) as display:
+            return self.engine(display)
+
+    def engine(self, report: Callable[[Progress], object]) -> Engine:
+        """On the service, if one is running that fits."""
+        if os.path.exists(socket_path()):
+            from minicpm_edge.api.remote.session import RemoteSession
+
+            try:
+                return Engine(
+                    RemoteSession(self.located_loading(), self.loading.get("prompt_cache"), not self.history, report)
+                )
+            except NoServiceError:
+                pass
+            except ServiceError as error:
+                report(Progress("notice", f"{error} This command loads its own model."))
         options = self.loading | {"offline": True} if self._may_not_fetch else self.loading
         try:
-            with closing(LoadDisplay()) as display:
-                return Engine.load(**options, progress=display)
+            return Engine.load(**options, progress=report)
         except DownloadError as error:
             if not self._may_not_fetch:
                 raise

@@ -27,6 +27,7 @@ class Context:
         self.target, self.draft = target, draft
         self.tokens: list[int] = []  # those that the target has processed
         self.drafting = draft is not None  # whether new tokens also extend the draft's context
+        self.partition = ""  # only requests of this one may reuse it
         self.caches = [KVCache(model.config, target.cache_dtype) for model in (target, draft) if model]
         self._projected = 0
         self._aux_states: list[mx.array] = []  # of the tokens past those

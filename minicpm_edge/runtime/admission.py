@@ -63,27 +63,32 @@ class Admission:
 
     def _take(self, generation: Generation, pool: Pool, free: int) -> Context:
         busy = [_context(other) for other in self.running]
-        return pool.take(generation.tokens, generation.prepared.request.owner, generation.drafting, busy, free)
+        owner = generation.prepared.request.owner
+        return pool.take(generation.tokens, owner, generation.partition, generation.drafting, busy, free)
 
     def _should_follow(self, generation: Generation, pool: Pool) -> bool:
         """Whether a running request is about to prefill much of this one's prompt."""
         prefilling = [
             g
             for g in self.running
-            if g.sequence and g.sequence.prefill_left and (g.drafting or not generation.drafting)
+            if g.sequence
+            and g.sequence.prefill_left
+            and g.partition == generation.partition
+            and (g.drafting or not generation.drafting)
         ]
         if not prefilling:
             return False
         tokens = generation.tokens
         coming = max(min(common_prefix(other.prepared.prompt, tokens), len(tokens) - 1) for other in prefilling)
-        here = max(reusable(c, tokens, generation.drafting) for c in [*pool.idle, *map(_context, self.running)])
+        contexts = [*pool.idle, *map(_context, self.running)]
+        here = max(reusable(context, tokens, generation.drafting, generation.partition) for context in contexts)
         generation.following = coming - here >= (1 if generation.following else _WORTH_WAITING)
         return generation.following
 
     def release(self, generation: Generation, models: LoadedModels) -> None:
         """Its context stays warm for as long as there is room."""
         if context := generation.leave():
-            owner = generation.prepared.request.owner
-            models.pool.give_back(context, owner)
-            if models.store:
-                models.store.save(context, owner)
+            request = generation.prepared.request
+            models.pool.give_back(context, request.owner)
+            if request.cache_folder:
+                models.store(request.cache_folder).save(context, request.owner)

@@ -1,5 +1,6 @@
 """Continuous batching: requests join and leave between steps. Each step is one job of the MLX thread."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -20,8 +21,8 @@ from minicpm_edge.runtime.threads import MLX_THREAD, without_locals
 class Batcher:
     def __init__(self, name: str, load: Callable[[], LoadedModels], admission: Admission, scheduler: Scheduler) -> None:
         self._name, self._load, self.admission, self.scheduler = name, load, admission, scheduler
-        self._recent = RecentReplies()
-        self._whitespace = WhitespacePredictor()
+        self._recent = defaultdict[str, RecentReplies](RecentReplies)  # this and the next by partition
+        self._whitespace = defaultdict[str, WhitespacePredictor](WhitespacePredictor)
         self.loaded: LoadedModels | None = None
         self._stepping = self._unloading = False
         self._next_job = 0
@@ -50,7 +51,7 @@ class Batcher:
         if not self.loaded:
             return Memory(0, 0)
         running = [generation.sequence.context for generation in self.admission.running if generation.sequence]
-        contexts = {*self.loaded.pool.idle, *running, *(self.loaded.store.waiting if self.loaded.store else ())}
+        contexts = {*self.loaded.pool.idle, *running}.union(*(store.waiting for store in self.loaded.stores.values()))
         return Memory(self.loaded.weight_bytes, sum(context.nbytes for context in contexts))
 
     def unload(self) -> None:
@@ -60,15 +61,17 @@ class Batcher:
         if not self.admission.generations:
             self._rest()
 
-    def drop(self, owner: Owner) -> None:
-        self._recent = RecentReplies()
+    def drop(self, partition: str, is_doomed: Callable[[Owner | None], bool], thoroughly: bool) -> None:
+        self._recent.pop(partition, None)
+        if thoroughly:
+            self._whitespace.pop(partition, None)
         if self.loaded:
-            self.loaded.pool.drop(lambda other: isinstance(other, Owner) and other.is_same_chat(owner))
+            self.loaded.pool.drop(partition, is_doomed)
 
     def forget(self) -> None:
         """For benchmarks: the next request finds nothing warm, and no earlier reply to look up."""
         self.models.pool.clear()
-        self._recent = RecentReplies()
+        self._recent.clear()
 
     def _post_step(self) -> None:
         try:
@@ -106,9 +109,10 @@ class Batcher:
     def _start(self, generation: Generation, take_context: Callable[[], Context]) -> None:
         self.scheduler.stopwatch.interrupt()
         try:
-            generation.start(take_context(), self.scheduler.planner, self._recent, self._whitespace)
-            if store := self.models.store:
-                generation.restore_from(store, self.scheduler.chunker.row_seconds)
+            learned = self._recent[generation.partition], self._whitespace[generation.partition]
+            generation.start(take_context(), self.scheduler.planner, *learned)
+            if folder := generation.prepared.request.cache_folder:
+                generation.restore_from(self.models.store(folder), self.scheduler.chunker.row_seconds)
         except Exception as cause:
             self._fail(generation, cause)
 
@@ -116,7 +120,7 @@ class Batcher:
         for generation in [generation for generation in self.admission.generations if generation.over]:
             try:
                 generation.channel.finish(generation.reply())
-                self._recent.add(generation.writer.tokens)
+                self._recent[generation.partition].add(generation.writer.tokens)
                 if self.loaded:
                     self.admission.release(generation, self.loaded)
             except Exception as cause:
@@ -153,6 +157,7 @@ class Batcher:
     def _rest(self) -> None:
         self.scheduler.rest()
         if self._unloading:
-            self.loaded, self._unloading, self._recent = None, False, RecentReplies()
+            self.loaded, self._unloading = None, False
+            self._recent.clear()
         with suppress(RuntimeError):  # A step that ran ahead for nobody may have failed.
             clear_memory()

@@ -3,7 +3,6 @@
 Only the engine's threads end a channel, and no lock is taken, so no interrupt can leave one half ended.
 """
 
-import asyncio
 import queue
 from collections import deque
 from collections.abc import Callable
@@ -26,6 +25,7 @@ class Channel:
         self._last: list[Event] = []
         self._cancelled = False
         self.handed_over = False  # to the MLX thread, which then is the one to end it
+        self.on_cancel: Callable[[], object] = lambda: None  # for a service, which cannot look at `cancelled`
         self.finished = False
         self.reply: Reply | None = None
         self.error: BaseException | None = None
@@ -54,6 +54,8 @@ class Channel:
 
     def cancel(self) -> None:
         self._cancelled = True
+        if not self.finished:
+            self.on_cancel()
         if not (self.finished or self.handed_over):
             with suppress(Error):  # The process is exiting, or is a fork.
                 TEXT_THREAD.post(lambda: None if self.handed_over else self.finish(cancelled_reply()))
@@ -94,6 +96,8 @@ class Channel:
                 changed.get()
 
     async def _auntil(self, ready: Callable[[], bool]) -> None:
+        import asyncio  # It would add 40 ms to every command's start.
+
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
         while not ready():
             check_not_forked()

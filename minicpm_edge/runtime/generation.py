@@ -22,7 +22,7 @@ from minicpm_edge.text.writer import ReplyWriter
 
 class Generation:
     def __init__(self, prepared: PreparedRequest, channel: Channel, tokenizer: Tokenizer, has_draft: bool) -> None:
-        self.prepared, self.channel = prepared, channel
+        self.prepared, self.channel, self.partition = prepared, channel, prepared.request.partition
         self.writer = ReplyWriter(tokenizer, prepared.rules, channel.put)
         self._tokenizer = tokenizer
         self._logprobs: list[TokenLogprob] | None = None if prepared.request.options.logprobs is None else []
@@ -125,6 +125,11 @@ class Generation:
             found = read_logprobs(verdict.output.logits, tokens, self.prepared.request.options.logprobs)
             for token, (logprob, top) in zip(tokens, found, strict=True):
                 self._logprobs.append(self._odds(token, logprob, [self._odds(*other, []) for other in top]))
+                is_answer = (
+                    len(self._logprobs) > self.writer.reasoning_tokens and token not in self.prepared.rules.end_ids
+                )
+                if is_answer and self.prepared.rules.deltas:
+                    self.channel.put(self._logprobs[-1])
         return self._stood
 
     def steer(self, sampler: Sampler) -> None:

@@ -1,5 +1,7 @@
 """The models while they are in memory, and the contexts that go with them."""
 
+from pathlib import Path
+
 import mlx.core as mx
 
 from minicpm_edge.checkpoint.memory import physical_memory
@@ -31,17 +33,21 @@ def clear_memory() -> None:
 
 
 class LoadedModels:
-    def __init__(
-        self, pair: Pair, kernels: Kernels, draft_bits: int, cache_bytes: int, disk: tuple[CacheFolder, int] | None
-    ) -> None:
-        """`disk` is the prompt cache's folder and its budget."""
-        self.store = Store(*disk, pair.identity(kernels, draft_bits), cache_bytes // 2) if disk else None
+    def __init__(self, pair: Pair, kernels: Kernels, draft_bits: int, cache_bytes: int, disk_bytes: int) -> None:
+        """`disk_bytes` is the budget of a prompt cache's folder."""
+        self.identity, self._disk_bytes, self._cache_bytes = pair.identity(kernels, draft_bits), disk_bytes, cache_bytes
+        self.stores: dict[Path, Store] = {}
         self.target, self.draft, self._raw = pair.build_in_parts(kernels, draft_bits)
         self.pool = Pool(self.target, self.draft, cache_bytes)
         parts = self.target.parts() | (self.draft.parts() if self.draft else {})
         self.unloaded = {name: arrays_in(part) for name, part in parts.items()}
         self.total_bytes = sum(array.nbytes for part in self.unloaded.values() for array in part)
         self.weight_bytes = 0
+
+    def store(self, folder: CacheFolder) -> Store:
+        if folder.path not in self.stores:
+            self.stores[folder.path] = Store(folder, self._disk_bytes, self.identity, self._cache_bytes // 2)
+        return self.stores[folder.path]
 
     def load_more(self) -> None:
         """One part of the weights, so that other engines get their turns in between."""

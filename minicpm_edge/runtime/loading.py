@@ -75,6 +75,10 @@ def load_pair(pair: Pair, options: ResolvedOptions, report: Report) -> Session:
         demo=pair.demo,
         can_think=prompter.template.can_think,
         can_call_tools=prompter.template.can_call_tools,
+        vocab_size=pair.target.config.vocab_size,
+        parameters=pair.target.parameters,
+        bits=pair.target.bits,
+        file_bytes=pair.target.nbytes,
         sampling=dict(vars(prompter.sampling)),
         notices=(*filter(None, [fallback]), *notices),
     )
@@ -83,15 +87,23 @@ def load_pair(pair: Pair, options: ResolvedOptions, report: Report) -> Session:
     asked = options.prompt_cache
     folder = CacheFolder(default_folder() if asked is True else Path(asked).expanduser().absolute()) if asked else None
     admission = Admission(options.max_concurrent, max(cache_bytes, capacity_for(max_context + SPARE_ROWS) * a_token))
-    text_files, disk = pair.text_files(), (folder, options.prompt_cache_bytes) if folder else None
+    text_files = pair.text_files()
 
     def models() -> LoadedModels:
         now = pair.as_it_is_now(text_files)
         check_weights_fit(name, now.weight_bytes(kernels, draft_bits), usable_memory())
-        return LoadedModels(now, kernels, draft_bits, cache_bytes, disk)
+        return LoadedModels(now, kernels, draft_bits, cache_bytes, options.prompt_cache_bytes)
 
     batcher = Batcher(name, models, admission, Scheduler(chunker=Chunker(steady)))
-    session = Session(info, pair, kernels, prompter, batcher, folder)
+    session = Session(
+        info,
+        pair,
+        kernels,
+        prompter,
+        batcher,
+        folder,
+        lambda: pair.as_it_is_now(text_files).identity(kernels, draft_bits),
+    )
     try:
         done, total = 0, 1
         while done < total:

@@ -1,7 +1,7 @@
 """Warm contexts under one byte budget. Reuse is decided on token ids, never on text."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minicpm_edge.decoding.context import Context
 from minicpm_edge.models.cache import STEP, capacity_for, token_bytes
@@ -20,9 +20,9 @@ class _Entry(NamedTuple):
     worth: float
 
 
-def reusable(context: Context, prompt: list[int], drafting: bool) -> int:
+def reusable(context: Context, prompt: list[int], drafting: bool, partition: str) -> int:
     """The last token is always read again, for its logits."""
-    shared = min(common_prefix(context.tokens, prompt), len(prompt) - 1)
+    shared = min(common_prefix(context.tokens, prompt), len(prompt) - 1) if context.partition == partition else 0
     return min(shared, context.draft_length) if drafting else shared
 
 
@@ -42,18 +42,20 @@ class Pool:
     def bytes_for(self, tokens: int) -> int:
         return capacity_for(tokens) * self._token_bytes
 
-    def take(self, prompt: list[int], owner: Hashable, drafting: bool, busy: Sequence[Context], free: int) -> Context:
+    def take(
+        self, prompt: list[int], owner: Hashable, partition: str, drafting: bool, busy: Sequence[Context], free: int
+    ) -> Context:
         """A context of at most `free` bytes that holds as much of the prompt as is cached, or is `busy` elsewhere.
 
         An owner, such as a chat, rewinds its own context. What belongs to another is copied from.
         """
 
         def expendable(context: Context) -> bool:
-            if context not in self.idle or self.idle[context].owner != owner:
+            if context not in self.idle or (self.idle[context].owner, context.partition) != (owner, partition):
                 return False
             return owner is not None or common_prefix(context.tokens, prompt) == min(context.length, len(prompt))
 
-        lengths = {context: reusable(context, prompt, drafting) for context in [*self.idle, *busy]}
+        lengths = {context: reusable(context, prompt, drafting, partition) for context in [*self.idle, *busy]}
         source = max(lengths, key=lambda context: (lengths[context], expendable(context)), default=None)
         for context in [context for context in self.idle if (owner or context is source) and expendable(context)]:
             del self.idle[context]
@@ -66,7 +68,7 @@ class Pool:
         else:
             context = source  # It is the owner's own or has just been evicted, and is about the right size.
             context.rewind(lengths[source])
-        context.drafting = drafting
+        context.drafting, context.partition = drafting, partition
         return context
 
     def give_back(self, context: Context, owner: Hashable) -> None:
@@ -81,8 +83,11 @@ class Pool:
         while self.idle and (self.nbytes > budget or len(self.idle) > _MAX_CONTEXTS):
             self._floor = self.idle.pop(min(self.idle, key=lambda context: self.idle[context].worth)).worth
 
-    def drop(self, is_doomed: Callable[[Hashable], bool]) -> None:
-        self.idle = {context: entry for context, entry in self.idle.items() if not is_doomed(entry.owner)}
+    def drop(self, partition: str, is_doomed: Callable[[Any], bool]) -> None:
+        """Those whose owners are doomed."""
+        self.idle = {
+            c: entry for c, entry in self.idle.items() if c.partition != partition or not is_doomed(entry.owner)
+        }
 
     def clear(self) -> None:
         self.idle.clear()

@@ -5,19 +5,20 @@ import reprlib
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, Self
 
 from minicpm_edge.checkpoint.configs import generation_defaults
 from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.decoding.sampling.guide import Guide
 from minicpm_edge.errors import ContextError, InputError, ModelError
 from minicpm_edge.events import Reply
-from minicpm_edge.limits import MAX_CHARACTERS_PER_TOKEN, MAX_OPTION_CHARACTERS, MAX_VALUES
+from minicpm_edge.limits import MAX_CHARACTERS_PER_TOKEN, MAX_OPTION_CHARACTERS
 from minicpm_edge.models.config import TargetConfig
-from minicpm_edge.options import REQUEST, THINKING_PENALTY, ResolvedOptions, Sampling, check_text, is_whole
+from minicpm_edge.options import REQUEST, THINKING_PENALTY, ResolvedOptions, Sampling
 from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.runtime.request import PreparedRequest, Request
 from minicpm_edge.text.call_order import arrange, for_template
@@ -25,12 +26,13 @@ from minicpm_edge.text.calls import OPEN
 from minicpm_edge.text.constraints import choose_tools, grammar_for
 from minicpm_edge.text.declarations import as_shown, tool_schemas
 from minicpm_edge.text.folder import TextFiles
-from minicpm_edge.text.messages import Entry, Message, entries_of, from_reply
+from minicpm_edge.text.messages import Entry, Message, from_reply
+from minicpm_edge.text.prompts import Prompt, check_ids
 from minicpm_edge.text.showing import instruction_for
 from minicpm_edge.text.template import Template
 from minicpm_edge.text.tokenization_cache import TokenizationCache
 from minicpm_edge.text.vocabulary import Vocabulary
-from minicpm_edge.text.window import LEAST_TOKENS, weight
+from minicpm_edge.text.window import weight
 from minicpm_edge.text.writer import ReplyRules
 
 _MAX_NOTICES = 8
@@ -56,30 +58,19 @@ class Prompter:
         self.end_ids = frozenset(end_ids | self.template.end_ids)
         self.vocabulary = Vocabulary(self.tokenizer, self._vocab_size, self.end_ids)
 
-    def check(self, prompt: Any, options: Mapping[str, Any], most_items: int | None = None) -> Request:
+    def apart(self) -> Self:
+        """One that remembers no text of this one's."""
+        other = copy(self)
+        other.tokenization_cache = TokenizationCache(self.template, self.tokenizer)
+        return other
+
+    def check(self, prompt: Prompt, options: Mapping[str, Any], owner: Owner | None = None) -> Request:
         """Quick enough for a UI thread: nothing is tokenized here. The options have been checked one by one."""
-        if isinstance(prompt, str):
-            check_text(prompt, "The prompt")
-            if options.get("raw"):
-                return replace(self._question(options), text=prompt)
-            prompt = [{"role": "user", "content": prompt}]
-        if not isinstance(prompt, list | tuple) or not prompt:
-            raise InputError(f"The prompt is {reprlib.repr(prompt)}. Give a string, messages or token ids.")
-        if len(prompt) >= (most_items or max(2, self._max_context // (1 if is_whole(prompt[0]) else LEAST_TOKENS))):
-            return replace(
-                self._question(options), too_long=f"{len(prompt):,} {'tokens' if is_whole(prompt[0]) else 'messages'}"
-            )
-        if is_whole(prompt[0]):
-            return replace(self._question(options), ids=self.check_ids(prompt, "The prompt"))
-        return self.check_history(entries_of(prompt), options, None)
+        if prompt.entries:
+            return self._check_history(prompt.entries, options, owner)
+        return replace(self._question(options), text=prompt.text, ids=list(prompt.ids), too_long=prompt.too_long)
 
-    def check_ids(self, ids: Sequence[Any], what: str) -> list[int]:
-        for item in ids:
-            if not is_whole(item) or not 0 <= item < self._vocab_size:
-                raise InputError(f"{what} holds {reprlib.repr(item)}. Token ids are 0 to {self._vocab_size - 1}.")
-        return list(map(int, ids))
-
-    def check_history(self, entries: Sequence[Entry], options: Mapping[str, Any], owner: Owner | None) -> Request:
+    def _check_history(self, entries: Sequence[Entry], options: Mapping[str, Any], owner: Owner | None) -> Request:
         if options.get("raw"):
             raise InputError("raw continues a string, and these are messages. Leave it out, or use prefix.")
         if self._lacks_its_template:
@@ -114,7 +105,7 @@ class Prompter:
             raise InputError("raw has no template, and think and tools need one. Leave out one or the other.")
         advised = {"repetition_penalty": THINKING_PENALTY} if options.think else {}
         sampling = Sampling(**vars(self.sampling) | advised | dict(given))
-        self.check_ids(list(sampling.logit_bias or ()), "logit_bias")
+        check_ids(list(sampling.logit_bias or ()), self._vocab_size, "logit_bias")
         tools = tool_schemas(options.tools)
         callable_tools, choice = choose_tools(tools, options.tool_choice)
         if tools and not callable_tools and OPEN in self.tokenizer.added:
@@ -150,9 +141,9 @@ class Prompter:
             messages = request.instruction.added_to(messages)
         return request.ids or self.tokenization_cache.encode(messages, tools, request.options.think)
 
-    def count(self, prompt: Any, options: Mapping[str, Any]) -> int:
+    def count(self, prompt: Prompt, options: Mapping[str, Any]) -> int:
         """A prompt may be counted that does not fit, up to a size that tokenizing can bear."""
-        request = self.check(prompt, options, most_items=MAX_VALUES)
+        request = self.check(prompt, options)
         characters = _besides_messages(request) + sum(map(weight, request.messages))
         if request.too_long or characters > max(
             MAX_OPTION_CHARACTERS + 1000, self._max_context * MAX_CHARACTERS_PER_TOKEN
@@ -183,6 +174,7 @@ class Prompter:
                 tools=request.callable_tools,
                 constrained_tools=grammar.constrained_tools if grammar else frozenset(),
                 constrained_answer=bool(grammar and grammar.constrained_answer),
+                deltas=options.deltas,
                 steered=guide is not None,
                 given=self.tokenizer.decode(to_spell),
             ),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from minicpm_edge.decoding.sampling.guide import Guide
 from minicpm_edge.events import Reply
 from minicpm_edge.options import ResolvedOptions, Sampling
 from minicpm_edge.runtime.owner import Owner
+from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
 from minicpm_edge.text.declarations import Schema
 from minicpm_edge.text.messages import Message
 from minicpm_edge.text.showing import Instruction
@@ -36,12 +37,11 @@ class Request:
     instruction: Instruction | None  # shows the model what constrains its answer
     compiled: "Future[Any] | None" = None  # the grammar's matcher, which each request copies
     owner: Owner | None = None  # a chat, whose old turns may be left out
+    partition: str = ""  # nothing that is warm or learned is shared between two
+    cache_folder: CacheFolder | None = None
     notices: tuple[str, ...] = ()
     writes: bool = True
     asked_at: float = field(default_factory=perf_counter)
-
-    def only_read(self) -> "Request":
-        return replace(self, writes=False, grammar=None)
 
 
 @dataclass(frozen=True, kw_only=True)

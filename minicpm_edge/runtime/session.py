@@ -1,13 +1,14 @@
 """One loaded pair. `Engine` and `Chat` are handles on it, and any thread may use it."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from minicpm_edge.checkpoint.pair import Pair
-from minicpm_edge.errors import Error
+from minicpm_edge.errors import CLOSED, Error
 from minicpm_edge.events import Memory, ModelInfo
 from minicpm_edge.kernels.interface import Kernels
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
@@ -20,6 +21,8 @@ from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
 from minicpm_edge.runtime.prompter import Prompter
 from minicpm_edge.runtime.request import Request
 from minicpm_edge.runtime.threads import DISK_THREAD, MLX_THREAD, TEXT_THREAD, Process, check_not_forked, on_a_worker
+from minicpm_edge.text.messages import Message
+from minicpm_edge.text.prompts import Prompt
 
 T = TypeVar("T")
 
@@ -38,10 +41,11 @@ class Session:
         prompter: Prompter,
         batcher: Batcher,
         cache_folder: CacheFolder | None,
+        identity_on_disk: Callable[[], str],
     ) -> None:
-        self.kernels, self.cache_folder = kernels, cache_folder
+        self.kernels, self.cache_folder, self._identity_on_disk = kernels, cache_folder, identity_on_disk
         self.info, self.pair, self.prompter, self._batcher = info, pair, prompter, batcher
-        self._closed = False
+        self._partition, self._closed = "", False
         weakref.finalize(self, _unload_later, batcher)
 
     @property
@@ -53,13 +57,36 @@ class Session:
         """Run a function on the MLX thread, between two passes."""
         return MLX_THREAD.call(lambda: look(self._batcher))
 
-    def check_open(self) -> None:
+    def apart(self, partition: str) -> Self:
+        """A session on the same weights, whose requests share passes with this one's and nothing else."""
+        other = self.keeping(None)
+        other.prompter, other._partition = self.prompter.apart(), partition
+        return other
+
+    def keeping(self, cache_folder: CacheFolder | None) -> Self:
+        """The same, with another prompt cache. Only the first session is closed."""
+        other = copy(self)
+        other.cache_folder = cache_folder
+        return other
+
+    def is_as_on_disk(self) -> bool:
+        loaded = self._batcher.loaded
+        return self._identity_on_disk() == (loaded and loaded.identity) or not loaded
+
+    def check(self, prompt: Prompt, options: Mapping[str, Any], owner: Owner | None = None) -> Request:
         check_not_forked()
         if self._closed:
-            raise Error("This engine is closed. Load another with Engine.load().")
+            raise Error(CLOSED)
+        return self.prompter.check(prompt, options, owner)
 
-    def submit(self, request: Request, channel: Channel) -> Channel:
-        self.check_open()
+    def submit(self, request: Request, channel: Channel, writes: bool = True) -> Channel:
+        request = replace(
+            request,
+            partition=self._partition,
+            cache_folder=self.cache_folder,
+            writes=writes,
+            grammar=request.grammar if writes else None,
+        )
         if request.grammar:
             # Compiling may be slow, and must hold up no other request.
             compiling = self.prompter.vocabulary.compiling(request.grammar.source)
@@ -92,13 +119,36 @@ class Session:
         else:
             self._batcher.add(generation)
 
+    def count(self, prompt: Prompt, options: Mapping[str, Any]) -> int:
+        return self.prompter.count(prompt, options)
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.prompter.tokenizer.encode(text)
+
+    def detokenize(self, ids: list[int]) -> str:
+        return self.prompter.tokenizer.decode(ids)
+
+    def spellings(self, messages: list[Message]) -> dict[str, list[Any]]:
+        return self.prompter.tokenization_cache.unusual_spellings(messages)
+
+    def adopt(self, messages: list[Message], spellings: Any) -> None:
+        self.prompter.tokenization_cache.adopt(messages, spellings)
+
+    def link(self, owner: Owner) -> None:
+        if self.cache_folder:
+            self.cache_folder.link(owner.name, owner.files[-1])
+
     def forget(self, owner: Owner) -> None:
         """Drop all that is cached for a chat, and for others that were opened from the same files."""
-        self.prompter.tokenization_cache.clear()
-        self.inside(lambda batcher: batcher.drop(owner))
-        if folder := self.cache_folder:
-            # On the thread that writes, and so after whatever of the chat waits to be written.
-            DISK_THREAD.call(lambda: folder.forget({owner.name}.union(*map(folder.owners_of, owner.files))))
+        self.drop(lambda other: other is not None and other.is_same_chat(owner))
+        if self.cache_folder:
+            self.cache_folder.forget_chat(owner.name, owner.files)
+
+    def drop(self, is_doomed: Callable[[Owner | None], bool], thoroughly: bool = False) -> None:
+        """From memory. Nothing of it waits to be written afterwards."""
+        self.prompter.tokenization_cache.clear(spellings=thoroughly)
+        self.inside(lambda batcher: batcher.drop(self._partition, is_doomed, thoroughly))
+        DISK_THREAD.call(lambda: None)
 
     def memory(self) -> Memory:
         return self.inside(Batcher.memory)
@@ -123,7 +173,7 @@ class Session:
         MLX_THREAD.post(self._batcher.unload)
         if not on_a_worker():  # A finalizer on one of our threads would be waiting for itself.
             MLX_THREAD.call(lambda: None)
-            if self.cache_folder:
+            if DISK_THREAD.thread:
                 DISK_THREAD.call(lambda: None)
                 MLX_THREAD.call(clear_memory)
 

@@ -16,6 +16,7 @@ from minicpm_edge.errors import Error
 
 T = TypeVar("T")
 Job = Callable[[], object]
+THREAD_PREFIX = "minicpm-edge "
 
 
 class Process:
@@ -29,7 +30,7 @@ class Worker:
 
     def __init__(self, name: str, last_job: Job = lambda: None) -> None:
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._name, self._last_job = name, last_job
+        self._name, self._last_job = THREAD_PREFIX + name, last_job
         self._claim: dict[str, threading.Thread] = {}
         self._stopped = False
         self.jobs_done = 0
@@ -105,15 +106,14 @@ def _release_mlx() -> None:
         mx.clear_streams()
 
 
-TEXT_THREAD = Worker("minicpm-edge text")
-DISK_THREAD = Worker("minicpm-edge disk")
-MLX_THREAD = Worker("minicpm-edge MLX", _release_mlx)
-_WORKERS = (TEXT_THREAD, DISK_THREAD, MLX_THREAD)
+TEXT_THREAD = Worker("text")
+DISK_THREAD = Worker("disk")
+MLX_THREAD = Worker("MLX", _release_mlx)
 
 
 def on_a_worker() -> bool:
     """A caller's code gets there only as a finalizer, which the garbage collector runs on any thread."""
-    return any(worker.thread is threading.current_thread() for worker in _WORKERS)
+    return threading.current_thread().name.startswith(THREAD_PREFIX)
 
 
 def check_not_forked() -> None:

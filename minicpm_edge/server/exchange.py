@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,15 +20,18 @@ from minicpm_edge import (
     Reasoning,
     Reply,
     Stream,
+    TokenLogprob,
     ToolCall,
+    ToolCallDelta,
 )
-from minicpm_edge.server.dialects.base import Dialect
+from minicpm_edge.server.dialects.base import Ask, Dialect
+from minicpm_edge.server.log import note, outcome
 from minicpm_edge.server.refusal import RefusalError, json_response
 
 KEEP_ALIVE_SECONDS = 5.0
 # A request that has no place by then is told that its stream has begun.
 _PATIENCE_SECONDS = 1.0
-_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 class _GoneError(Exception):
@@ -43,13 +47,14 @@ class Exchange:
         self._streams: list[Stream] = []
         self._replies: dict[int, Reply] = {}
         self._streaming = False
+        self._notices: dict[str, None] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         dialect, service = self._dialect, self._service
         tasks = [asyncio.create_task(self._watch_client(receive))]
         service.on_close.add(self._shut_down)
         try:
-            service.enter(len(dialect.asks))
+            service.enter(len(dialect.asks), dialect.keep_alive_seconds)
             tasks.append(asyncio.create_task(self._work()))
             replies = await self._relay(send)
             if self._streaming:
@@ -57,18 +62,20 @@ class Exchange:
             else:
                 list(dialect.closing(replies))
                 await json_response(dialect.whole(replies))(scope, receive, send)
-            service.log(f"{dialect.path} 200 {_figures(replies)}")
+            note(scope, outcome(replies))
         except _GoneError:
-            service.log(f"{dialect.path} was dropped by its client")
+            note(scope, "dropped by its client")
         except Exception as error:
             service.doubtful |= isinstance(error, ModelError)
             refusal = RefusalError.of(error)
             if self._streaming:
                 await self._send(send, dialect.failure(refusal), last=True)
+                note(scope, f"failed with {refusal.status}: {refusal.reason}")
             else:
                 await refusal.response(dialect.path)(scope, receive, send)
-            service.log(f"{dialect.path} {refusal.summary}")
         finally:
+            for notice in self._notices:
+                note(scope, notice[:500])
             service.on_close.discard(self._shut_down)
             for task in tasks:
                 task.cancel()
@@ -93,9 +100,8 @@ class Exchange:
         try:
             if len(asks) > 1:
                 await run_in_threadpool(self._check_fit)
-            engine = self._service.engine
             # Checking a request may compile its grammar. A stream that nobody takes cancels itself.
-            self._streams = await run_in_threadpool(lambda: [engine.stream(ask.prompt, **ask.options) for ask in asks])
+            self._streams = await run_in_threadpool(lambda: list(map(self._start, asks)))
             await asyncio.gather(*(self._pump(index, stream) for index, stream in enumerate(self._streams)))
         except Exception as error:
             self._end(
@@ -106,11 +112,30 @@ class Exchange:
                 stream.cancel()
             self._service.leave(len(asks))
 
+    def _start(self, ask: Ask) -> Stream:
+        """A chat leaves old turns out. It has a context of its own, so one is made only where that may be needed."""
+        engine = self._service.engine
+        if "trims" in self._dialect.asked and not self._is_short(ask):
+            return engine.chat().stream(ask.prompt, **ask.options)
+        return engine.stream(ask.prompt, **ask.options)
+
+    def _is_short(self, ask: Ask) -> bool:
+        with suppress(ContextError):
+            return (
+                self._service.engine.count_tokens(ask.prompt, **ask.options)
+                < self._service.engine.info.max_context // 2
+            )
+        return False
+
     async def _pump(self, index: int, stream: Stream) -> None:
         called, hides_reasoning = False, self._dialect.asked.get("hides_reasoning")
+        is_layout = self._dialect.asks[index].options.get("think")  # the newlines that follow the reasoning
         async for event in stream:
+            self._service.note_resident()
             if isinstance(event, Notice):
-                self._service.log(f"{self._dialect.path}: {' '.join(event.text.split())[:500]}")
+                self._notices[event.text] = None
+            if isinstance(event, TokenLogprob) and (is_layout := is_layout and not event.text.strip("\n")):
+                continue
             if isinstance(event, Notice) or (hides_reasoning and isinstance(event, Reasoning)):
                 continue
             if hides_reasoning and isinstance(event, Done):
@@ -119,14 +144,15 @@ class Exchange:
                 event = Done(replace(event.reply, tool_calls=event.reply.tool_calls[:1]))
             if isinstance(event, Done) and event.reply.finish_reason == "cancelled":
                 raise self._service.unavailable()
-            if not (self._dialect.one_call and called and isinstance(event, ToolCall)):
+            if not (self._dialect.one_call and called and isinstance(event, ToolCall | ToolCallDelta)):
                 self._news.put_nowait((index, event))
             called |= isinstance(event, ToolCall)
 
     def _check_fit(self) -> int:
         """Gives the last prompt's tokens."""
         engine, tokens = self._service.engine, 0
-        for ask in {id(ask.prompt): ask for ask in self._dialect.asks}.values():
+        asks = [] if "trims" in self._dialect.asked else self._dialect.asks
+        for ask in {id(ask.prompt): ask for ask in asks}.values():
             if (tokens := engine.count_tokens(ask.prompt, **ask.options)) >= engine.info.max_context:
                 raise ContextError(
                     f"It has {tokens:,} tokens, and the context holds {engine.info.max_context:,}. Shorten it."
@@ -142,7 +168,13 @@ class Exchange:
             if dialect.streamed and not self._streaming:
                 if not news:  # A prompt that does not fit must be refused before its stream starts.
                     self._translate([(0, Prefill(0, await run_in_threadpool(self._check_fit)))])
-                await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+                await send(
+                    {
+                        "type": "http.response.start",
+                        "status": 200,
+                        "headers": [(b"content-type", dialect.media_type.encode()), *_HEADERS],
+                    }
+                )
                 self._streaming, frames = True, [*dialect.opening(), *frames]
             frames += self._translate(news[1:])
             if self._streaming and (frames or loop.time() >= due):
@@ -174,12 +206,3 @@ class Exchange:
     @staticmethod
     async def _send(send: Send, frames: Iterable[str], last: bool = False) -> None:
         await send({"type": "http.response.body", "body": "".join(frames).encode(), "more_body": not last})
-
-
-def _figures(replies: list[Reply]) -> str:
-    stats, written = replies[0].stats, sum(reply.stats.completion_tokens for reply in replies)
-    return (
-        f"{stats.prompt_tokens:,} in ({stats.cached_tokens:,} cached), {written:,} out, "
-        f"queued {stats.queued_seconds:.2f} s, "
-        f"first token {stats.first_token_seconds:.2f} s, {stats.tokens_per_second:.1f} tok/s"
-    )

@@ -153,6 +153,7 @@ FIELDS: dict[str, Field] = {
     **dict.fromkeys(["n_probs", "top_logprobs"], _TOP_LOGPROBS),
     "include": _sets("logprobs", list[str], lambda parts: 0 if "message.output_text.logprobs" in parts else None),
     "echo": _sets("echo", bool, lambda on: on or None),
+    "truncation": _sets("trims", Literal["auto", "disabled"], {"auto": True}.get),
     "model": _sets("model", str),
     "stream": _sets("stream", bool),
     "stream_options.include_usage": _sets("with_usage", bool),
@@ -182,8 +183,9 @@ FIELDS: dict[str, Field] = {
 }
 # They are known to change nothing here, so the log need not name them.
 _IDLE = """user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention cache_control
-    client_metadata context_management truncation prediction keep_alive thinking.display reasoning.summary
-    output_config.effort stream_options.include_obfuscation""".split()  # noqa: SIM905
+    client_metadata context_management prediction keep_alive thinking.display reasoning.summary
+    output_config.effort stream_options.include_obfuscation truncate shift num_ctx num_keep num_batch num_gpu main_gpu
+    num_thread numa low_vram f16_kv use_mmap use_mlock""".split()  # noqa: SIM905
 _GROUPS = {name.partition(".")[0] for name in FIELDS if "." in name}
 # Their keys mean what they would at the top.
 _WRAPPERS = ("options", "extra_body", "sampling_params")

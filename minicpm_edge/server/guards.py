@@ -4,6 +4,8 @@ import asyncio
 import hmac
 import ipaddress
 import json
+import re
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -55,14 +57,23 @@ class Guards:
     def around(self, app: ASGIApp) -> ASGIApp:
         """A browser's preflight carries no key, so it is answered before the key is asked for."""
         inner = _checking(app, self._check_key)
-        shared = CORSMiddleware(inner, self.origins, ["*"], ["*"], allow_private_network=True)
+        shared = CORSMiddleware(inner, (), ["*"], ["*"], allow_origin_regex=self._allowed, allow_private_network=True)
         return _checking(shared, self._check_sender)
+
+    @property
+    def _allowed(self) -> str:
+        """A pattern that fits no origin at all, if there are none."""
+        origins = (re.escape(re.sub("(?<!/)/$", "", origin)) for origin in self.origins)
+        patterns = (origin.replace(r":\*", r"(:\d+)?").replace(r"\*", ".*") for origin in origins)
+        return f"(?i)(?:{'|'.join(patterns) or '(?!)'})"
 
     def _check_sender(self, scope: Scope, headers: Headers) -> None:
         if self.on_loopback and not all(map(_is_local, headers.getlist("host"))):
             raise RefusalError("The Host header is not this machine's. Use 127.0.0.1 or localhost.", 403)
-        if "*" not in self.origins and not set(headers.getlist("origin")) <= set(self.origins):
-            raise RefusalError("Web pages may not use this server. Start it with --allow-origin for this Origin.", 403)
+        for origin in headers.getlist("origin"):
+            if not re.fullmatch(self._allowed, origin):
+                way_out = f"If you trust this one, start it with --allow-origin {shlex.quote(origin[:200])}"
+                raise RefusalError(f"Web pages may not use this server. {way_out}", 403)
 
     def _check_key(self, scope: Scope, headers: Headers) -> None:
         if self.api_key and scope["path"] != "/health":
@@ -91,8 +102,9 @@ def _parse(data: bytes) -> dict[str, Any]:
 
 
 async def read_body(request: Request) -> dict[str, Any]:
-    # Any page can send a form or plain text without a preflight.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    # Any page can send a form or plain text without a preflight. Ollama's examples send a form, but with no Origin.
+    any_type = request.scope["path"].startswith("/api/") and "origin" not in request.headers
+    if not any_type and request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise RefusalError("The body must be sent as JSON. Set Content-Type: application/json.", 415)
     too_large = RefusalError(f"The body is larger than the limit of {MAX_BODY_BYTES:,} bytes. Send less.", 413)
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:

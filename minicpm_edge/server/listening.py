@@ -7,7 +7,7 @@ import resource
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,7 +18,7 @@ from minicpm_edge.server.app import build_app
 from minicpm_edge.server.guards import Guards
 from minicpm_edge.server.service import Service
 
-_GRACE_SECONDS = 2
+_GRACE_SECONDS, _TICKS_A_SECOND = 2, 10
 SILENT_SECONDS = 5.0
 # A Mac starts a process with 256, and allows this many.
 _DESCRIPTORS = 10240
@@ -51,7 +51,7 @@ class Server(uvicorn.Server):
             )
         shown = "127.0.0.1" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
         self.url = f"http://{shown}:{port}"
-        app = build_app(service, Guards(address.is_loopback, [origin.rstrip("/") for origin in origins], api_key))
+        app = build_app(service, Guards(address.is_loopback, origins, api_key))
         quiet: dict[str, Any] = {
             "log_config": None,
             "log_level": "critical",
@@ -64,6 +64,8 @@ class Server(uvicorn.Server):
         self._listener, self._service = listener, service
         self._silent: dict[tuple[Any, Any], float] = {}  # since when, by connection and its last request
         self._complained_at = 0.0
+        self.on_start: list[Callable[[], Awaitable[None]]] = []
+        self.each_second: list[Callable[[], object]] = []
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def serve_until_stopped(self) -> None:
@@ -83,7 +85,13 @@ class Server(uvicorn.Server):
         for (connection, _), since in self._silent.items():
             if now - since > SILENT_SECONDS:
                 connection.transport.close()
+        for work in self.each_second if counter % _TICKS_A_SECOND == 0 else ():
+            work()
         return await super().on_tick(counter)
+
+    def stop(self) -> None:
+        """From any thread."""
+        self.should_exit = True
 
     def _log_failure(self, loop: asyncio.AbstractEventLoop, failure: dict[str, Any]) -> None:
         """asyncio reports each connection that it has no descriptor for, thousands of times a second."""
@@ -103,6 +111,8 @@ class Server(uvicorn.Server):
         self._loop.set_exception_handler(self._log_failure)
         self._service.leave(0)  # It is idle from the start.
         await super().startup(sockets)
+        for start in self.on_start:
+            await start()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.close()

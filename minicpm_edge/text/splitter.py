@@ -40,23 +40,23 @@ class StopFilter:
         self._by_start: dict[str, list[str]] = {}
         for stop in stops:
             self._by_start.setdefault(stop[0], []).append(stop)
-        self._held = ""
+        self.held = ""
         self.stop_string: str | None = None
 
     def feed(self, text: str) -> str:
-        text = self._held + text
+        text = self.held + text
         stops = [stop for start in self._by_start.keys() & text for stop in self._by_start[start]]
         found = [(at + len(stop), at) for stop in stops if (at := text.find(stop)) >= 0]
         if found:
             end, start = min(found)
-            self.stop_string, self._held = text[start:end], ""
+            self.stop_string, self.held = text[start:end], ""
             return text[:start]
         safe = min((_before_partial(text, stop) for stop in stops), default=len(text))
-        self._held = text[safe:]
+        self.held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held, self.held = self.held, ""
         return held
 
 
@@ -73,6 +73,7 @@ class Splitter:
         self._held = ""
         self._after_tag = thinking  # newlines that follow a tag are layout, not text
         self._after_call = False
+        self.open_call = ""  # in the answer, with nothing held back before it
         self._searched: int | None = None  # in an open call, how far there is no closing tag
         # Reads on from a call in the reasoning, which counts only if nothing but calls follows it.
         self._trial: Splitter | None = None
@@ -99,7 +100,7 @@ class Splitter:
     def feed(self, text: str, final: bool = False, reasoning_only: bool = False) -> list[Said]:
         """`final` ends the reply: whatever was held back comes out as what it is, which is text."""
         self._held += text
-        said: list[Said] = []
+        self.open_call, said = "", list[Said]()
         if self.thinking:
             said += self._reasoning(final)
             if reasoning_only and not self.thinking:
@@ -168,6 +169,7 @@ class Splitter:
                 yield Text(self._stops.flush())
                 yield new_call(call.name, call.arguments)
             elif call is not None:
+                self.open_call = self._held[at:] if call == "open" and not self._stops.held else ""
                 return
             else:
                 self._after_call = False

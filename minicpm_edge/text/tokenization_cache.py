@@ -62,9 +62,12 @@ class TokenizationCache:
         self._tools: OrderedDict[str, list[Any]] = OrderedDict()
         self._spellings: OrderedDict[str, _Spelling] = OrderedDict()
 
-    def clear(self) -> None:
-        """The replies' spellings stay, since other chats need theirs to find their caches."""
+    def clear(self, spellings: bool = False) -> None:
+        """The replies' spellings usually stay, since other chats need theirs to find their caches."""
         self._recent.clear()
+        if spellings:
+            self._spellings.clear()
+            self._tools.clear()
 
     def note_reply(self, before: Message, reply: Message, think: bool, ids: Sequence[int]) -> None:
         _remember(self._spellings, _key(before, reply), _Spelling(think, array("I", ids)), _MAX_SPELLINGS)

@@ -27,13 +27,13 @@ class Window:
     """
 
     left_out: int = 0
-    _messages: int = 0
+    messages: int = 0  # in the last prompt
 
     def fit(self, messages: list[Message], most: int, encode: Callable[[list[Message]], list[int]]) -> list[int] | None:
         """The prompt within `most` tokens; or else the last turn alone, or None if `encode` refuses even that."""
-        if len(messages) < self._messages:
+        if len(messages) < self.messages:
             self.left_out = 0
-        self._messages = len(messages)
+        self.messages = len(messages)
         if not self.left_out and 0 < len(whole := encode(messages)) <= most:
             return whole
         starts = [index for index, message in enumerate(messages) if message["role"] == "user"] or [0]

@@ -1,9 +1,10 @@
 """The one place that commits tokens, one at a time. Of all the reasons to end a reply, the earliest wins."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from minicpm_edge.events import Event, FinishReason, Notice, Reasoning, Reply, Stats, Text, TokenLogprob, ToolCall
+from minicpm_edge.text.call_deltas import CallDeltas
 from minicpm_edge.text.calls import MISCALL, OPEN, is_miscall
 from minicpm_edge.text.declarations import Schema
 from minicpm_edge.text.loop_guard import LoopGuard
@@ -22,6 +23,7 @@ class ReplyRules:
     constrained_tools: Set[str] = frozenset()  # whose arguments a grammar constrains
     constrained_answer: bool = False  # so the reply is either calls, or text in which nothing is a tag
     steered: bool = False  # a grammar or a prefix takes over where the answer begins
+    deltas: bool = False
     given: str = ""  # the answer's first tokens spell this again, and the caller has it already
 
 
@@ -30,6 +32,7 @@ class ReplyWriter:
         self._tokenizer, self._rules, self._emit = tokenizer, rules, emit
         self._detokenizer = Detokenizer(tokenizer)
         self._splitter = Splitter(rules.think, rules.tools, rules.stop, rules.constrained_tools)
+        self._deltas = CallDeltas(rules.tools, rules.constrained_tools) if rules.deltas else None
         self._guard = LoopGuard()
         self._why_close: str | None = None  # the reasoning
         self._forced: list[int] = []
@@ -112,9 +115,17 @@ class ReplyWriter:
         return self._splitter.feed(text, reasoning_only=self._rules.steered)
 
     def _publish(self, events: Sequence[Event]) -> None:
-        self._events += events
-        for event in events:
+        for event in self._with_deltas(events, self._deltas) if self._deltas else events:
+            self._events.append(event)
             self._emit(event)
+
+    def _with_deltas(self, events: Sequence[Event], deltas: CallDeltas) -> Iterator[Event]:
+        for event in events:
+            if isinstance(event, Text):
+                deltas.abandon()
+            yield from deltas.ended(event) if isinstance(event, ToolCall) else [event]
+        if self._splitter.open_call:
+            yield from deltas.grew(self._splitter.open_call)
 
     def finish(self, stats: Stats, logprobs: list[TokenLogprob] | None) -> Reply:
         """A reply that has not ended by now was cancelled."""

@@ -26,11 +26,16 @@ RECORD = {
 
 
 @pytest.fixture(scope="module")
-def wild(tmp_path_factory):
+def wild_pair(tmp_path_factory):
     folder, config = tmp_path_factory.mktemp("wild"), narrow_values(num_hidden_layers=2)
     pair = Folders(write_model(folder / "target", config), write_model(folder / "draft", draft_values(config)))
     shutil.copy(DATA / "template.jinja", pair.target / "chat_template.jinja")
-    with pair.load() as engine:
+    return pair
+
+
+@pytest.fixture
+def wild(wild_pair):
+    with wild_pair.load() as engine:
         yield engine
 
 

@@ -34,6 +34,7 @@ def test_threads_that_ask_at_once_each_get_their_solo_reply(babbler):
         assert list(threads.map(ask, range(8))) == list(map(ask, range(8)))
 
 
+@pytest.mark.local
 def test_cancel_takes_effect_within_a_round_and_keeps_the_partial_reply(engine, monkeypatch):
     chat, ready, rounds = engine.chat(), threading.Event(), []
 
@@ -116,6 +117,7 @@ def test_a_failure_leaves_the_engine_and_the_chat_usable(engine, monkeypatch, fa
     assert chat.send("Go", seed=1, **SAMPLED).tokens == expected
 
 
+@pytest.mark.local
 @pytest.mark.parametrize("way", ["close", "drop"])
 def test_the_memory_comes_back(babbler, way):
     def held():
@@ -138,6 +140,7 @@ def test_the_memory_comes_back(babbler, way):
     assert held() < before + 20_000
 
 
+@pytest.mark.local
 def test_progress_runs_on_the_callers_thread_and_can_abort(babbler):
     seen = []
     babbler.load(progress=lambda step: seen.append((threading.current_thread(), step))).close()
@@ -147,6 +150,7 @@ def test_progress_runs_on_the_callers_thread_and_can_abort(babbler):
         babbler.load(progress=lambda step: 1 / 0)
 
 
+@pytest.mark.local
 @pytest.mark.parametrize(
     "ending",
     ["pass", "s = [e.stream('Go') for _ in range(3)]; i = iter(s[0]); [next(i) for _ in range(9)]", "e.close()"],
@@ -212,6 +216,15 @@ def test_a_saved_chat_goes_on_as_it_would_have(engine, tmp_path):
     with pytest.raises(InputError, match="Cannot save"):
         chat.save(tmp_path / "chat.json")
     assert (tmp_path / "chat.json").read_text() == before
+
+
+def test_a_long_chat_keeps_its_window_from_turn_to_turn_and_in_its_file(babbler, tmp_path):
+    with babbler.load(max_context=400) as engine:
+        chat = engine.chat()
+        replies = [chat.send(f"Question {n}", max_tokens=20) for n in range(16)]
+        chat.save(tmp_path / "chat.json")
+    assert json.loads((tmp_path / "chat.json").read_text())["left_out"] > 5
+    assert sum(reply.stats.cached_tokens < 50 for reply in replies[8:]) <= 4
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

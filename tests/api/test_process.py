@@ -44,6 +44,7 @@ def test_an_interrupt_at_any_call_leaves_the_chat_usable(scripted):
     assert at > 30
 
 
+@pytest.mark.local
 def test_a_finalizer_may_close_an_engine_on_the_mlx_thread(babbler, engine):
     class Holder:
         def __del__(self):
@@ -60,6 +61,7 @@ def test_a_finalizer_may_close_an_engine_on_the_mlx_thread(babbler, engine):
     assert other.memory().weights == 0
 
 
+@pytest.mark.local
 def test_a_forked_child_is_told_to_spawn(babbler):
     program = f"""
 import os, sys, minicpm_edge as m

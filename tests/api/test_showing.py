@@ -8,7 +8,7 @@ import pytest
 
 from minicpm_edge.runtime.prompter import Prompter
 from minicpm_edge.text.outline import outline
-from tests.pairs import SHARED, needs_shared
+from tests.pairs import SHARED, needs_shared, session_of
 from tests.terminal import invoke
 
 
@@ -44,7 +44,7 @@ def test_the_schema_and_the_choices_follow_the_question_as_text(engine, prompts)
         in with_schema
     )
     assert with_choices.index("Where?") < with_choices.index('"here", "那里"')
-    end = engine._session.prompter.tokenizer.added["<|im_end|>"]
+    end = session_of(engine).prompter.tokenizer.added["<|im_end|>"]
     assert prompts[1].count(end) == prompts[0].count(end)
     assert engine.count_tokens("Where?", schema=Town) == reply.stats.prompt_tokens > plain.stats.prompt_tokens
 

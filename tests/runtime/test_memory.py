@@ -28,7 +28,10 @@ def test_contexts_that_wait_for_a_slow_disk_are_few_and_counted(babbler, tmp_pat
         DISK_THREAD.post((gate := threading.Event()).wait)
         for n in range(12):
             engine.generate([20 + n] * 400, max_tokens=1)
-        waiting, held = inside(engine, lambda batcher: len(batcher.models.store.waiting)), engine.memory().caches
+        waiting, held = (
+            inside(engine, lambda batcher: len(batcher.models.stores[tmp_path / "cache"].waiting)),
+            engine.memory().caches,
+        )
         gate.set()
     assert (waiting, held) == (2, 6 * one)
 

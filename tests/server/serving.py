@@ -16,7 +16,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 class Served:
-    def __init__(self, server, engine, log):
+    def __init__(self, server, service, engine, log):
+        self.service = service
         self.server, self.engine, self.log, self.url = server, engine, log, server.url
         self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=60)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
@@ -33,13 +34,13 @@ class Served:
 def serving(engine, origins=(), api_key=None, ready=True, **settings):
     log = []
     with engine, listen("127.0.0.1", 0) as listener:
-        server = Server(listener, Service(log=log.append, **settings), origins, api_key)
+        server = Server(listener, service := Service(log=log.append, **settings), origins, api_key)
         if ready:
             server.ready(engine)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            yield Served(server, engine, log)
+            yield Served(server, service, engine, log)
         finally:
             server.should_exit = True
             thread.join()

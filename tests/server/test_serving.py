@@ -177,7 +177,7 @@ def test_the_model_cards_command_serves_and_a_signal_ends_its_streams_properly(b
         ExitStack() as cleanup,
     ):
         cleanup.callback(process.kill)  # or a failure would wait for it for ever
-        url = process.stdout.readline().split()[2].rstrip(".")
+        url = next(line for line in process.stdout if line.startswith("Serving on")).split()[2].rstrip(".")
         if not code:
             assert "is in use" in run("serve", "--model", "./absent", "--port", httpx.URL(url).port, code=1).stderr
         with httpx.stream(

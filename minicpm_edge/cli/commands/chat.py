@@ -122,7 +122,7 @@ def chat(
     except InputError as error:
         say(str(error), "yellow")
         kept = None
-    with closing(BackgroundLoad(settings.loading)) as load:
+    with closing(BackgroundLoad(settings.engine)) as load:
         read = _line_reader(kept, settings.encoding)
         load.wait_until_checked()
         talk = Conversation(load, settings, kept)

@@ -132,6 +132,10 @@ class CacheFolder:
         """Delete what these owners used, but for what another saved chat uses too."""
         self._remove_unless_saved(set[str]().union(*map(self._claimed, owners)), owners)
 
+    def forget_chat(self, owner: str, files: Iterable[str]) -> None:
+        """With other chats that were opened from the same files."""
+        self.forget({owner}.union(*map(self.owners_of, files)))
+
     def forget_unsaved(self) -> None:
         """Delete all that no saved chat uses."""
         saved = set(map(_holder, self.names(_CHAT)))

@@ -46,6 +46,24 @@ def frame(data: Body | str, event: str | None = None) -> str:
     return (f"event: {event}\n" if event else "") + f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
 
 
+def timings(replies: list[Reply]) -> Body:
+    """The first reply's speed, and how its draft fared, by llama-server's names."""
+    stats = replies[0].stats
+    read = stats.prompt_tokens - stats.cached_tokens
+    figures = {
+        "cache_n": stats.cached_tokens,
+        "prompt_n": read,
+        "prompt_ms": 1000 * stats.prefill_seconds,
+        "prompt_per_second": read / stats.prefill_seconds if stats.prefill_seconds else 0.0,
+        "predicted_n": stats.completion_tokens,
+        "predicted_ms": 1000 * stats.decode_seconds,
+        "predicted_per_second": stats.tokens_per_second,
+        "draft_n": stats.drafted_tokens,
+        "draft_n_accepted": stats.accepted_tokens,
+    }
+    return {"timings": figures}
+
+
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
@@ -55,13 +73,14 @@ class Dialect(ABC):
 
     path: ClassVar[str]
     lacking: ClassVar[frozenset[str]]  # what fields may ask for, and this route cannot do
+    media_type, only_our_model = "text/event-stream", False
+    keep_alive_seconds: float | None = None
 
     def __init__(self, body: Body, service: Service) -> None:
         self.body, self.service, self.created = body, service, int(time.time())
-        self.asked, unknown = read_fields(body, self.lacking, self.path)
-        if unknown:
-            service.log(f"{self.path} ignores the unknown fields {json.dumps(unknown)[:300]}")
+        self.asked, self.unknown = read_fields(body, self.lacking, self.path)
         self.model: str = self.asked.get("model", "")[:200] or service.name
+        service.check_model(self.model, self.only_our_model)
         self.streamed: bool = self.asked.get("stream", False)
         self.one_call: bool = self.asked.get("one_call", False)
         self.asks = self.translate()
@@ -73,7 +92,8 @@ class Dialect(ABC):
 
     def options(self, **own: Any) -> Body:
         """The server's defaults, then the request's fields, then the dialect's own reading of some."""
-        return self.service.options({name: value for name, value in self.asked.items() if name in REQUEST} | own)
+        asked = {name: value for name, value in self.asked.items() if name in REQUEST}
+        return self.service.options({"deltas": self.streamed} | asked | own)
 
     def with_system(self, messages: list[Body]) -> list[Body]:
         given = self.asked.get("system", [])

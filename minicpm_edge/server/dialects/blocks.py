@@ -1,9 +1,10 @@
 """For the dialects whose reply is a list of blocks: runs of text, runs of reasoning, and tool calls."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Iterator
 
-from minicpm_edge import Event, Reasoning, Text, ToolCall
+from minicpm_edge import Event, Reasoning, Text, ToolCall, ToolCallDelta
 from minicpm_edge.server.dialects.base import Dialect
 from minicpm_edge.server.fields import Body
 from minicpm_edge.server.service import Service
@@ -16,7 +17,7 @@ class BlockDialect(Dialect):
 
     def __init__(self, body: Body, service: Service) -> None:
         self.blocks: list[Body] = []
-        self._open: Run | None = None
+        self._open: Run | str | None = None  # or a call's id
         self._texts: list[str] = []
         super().__init__(body, service)
 
@@ -28,13 +29,26 @@ class BlockDialect(Dialect):
                 yield from self.run_opened(type(event))
             self._texts.append(event.text)
             yield self.run_grew(type(event), event.text)
+        elif isinstance(event, ToolCallDelta):
+            if self._open != event.id:
+                yield from self.close_run()
+                self._open, self._texts = event.id, []
+                yield self.call_opened(event.id, event.name)
+            self._texts.append(event.arguments)
+            yield self.call_grew(event.arguments)
         elif isinstance(event, ToolCall):
-            yield from self.close_run()
-            yield from self.called(event)
+            if self._open != event.id:
+                yield from self.event(
+                    index, ToolCallDelta(event.id, event.name, json.dumps(event.arguments, ensure_ascii=False))
+                )
+            self._open = None
+            yield from self.call_closed("".join(self._texts), event)
 
     def close_run(self, complete: bool = True) -> Iterator[str]:
-        if kind := self._open:
-            self._open = None
+        kind, self._open = self._open, None
+        if isinstance(kind, str):
+            yield from self.call_closed("".join(self._texts), None)
+        elif kind:
             yield from self.run_closed(kind, "".join(self._texts), complete)
 
     @abstractmethod
@@ -47,4 +61,11 @@ class BlockDialect(Dialect):
     def run_closed(self, kind: Run, text: str, complete: bool) -> Iterator[str]: ...
 
     @abstractmethod
-    def called(self, call: ToolCall) -> Iterator[str]: ...
+    def call_opened(self, call_id: str, name: str) -> str: ...
+
+    @abstractmethod
+    def call_grew(self, arguments: str) -> str: ...
+
+    @abstractmethod
+    def call_closed(self, arguments: str, call: ToolCall | None) -> Iterator[str]:
+        """With no call, the model never finished it."""

@@ -1,11 +1,11 @@
 """OpenAI's chat completions, with SGLang's extras."""
 
 import json
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from minicpm_edge import Done, Event, Reasoning, Reply, Text, TokenLogprob, ToolCall
+from minicpm_edge import Done, Event, Reasoning, Reply, Text, TokenLogprob, ToolCall, ToolCallDelta
 from minicpm_edge.server.dialects.base import (
     Ask,
     Dialect,
@@ -14,6 +14,7 @@ from minicpm_edge.server.dialects.base import (
     frame,
     new_id,
     objects,
+    timings,
 )
 from minicpm_edge.server.fields import Body
 from minicpm_edge.server.refusal import RefusalError
@@ -28,12 +29,8 @@ def _odds(entry: TokenLogprob) -> Body:
     return {"token": entry.text, "logprob": max(entry.logprob, -9999.0), "bytes": entry.bytes}
 
 
-def _logprobs(reply: Reply) -> Body | None:
-    if reply.logprobs is None:
-        return None
-    return {
-        "content": [_odds(entry) | {"top_logprobs": list(map(_odds, entry.top))} for entry in answer_logprobs(reply)]
-    }
+def _logprobs(entries: list[TokenLogprob]) -> Body:
+    return {"content": [_odds(entry) | {"top_logprobs": list(map(_odds, entry.top))} for entry in entries]}
 
 
 def allowed(tools: list[Body], choice: Any) -> tuple[list[Body], Any]:
@@ -62,21 +59,23 @@ class Choices(Dialect):
             self.envelope(self.chunk_kind, [{"index": index, "logprobs": None, "finish_reason": None} | fields])
         )
 
+    def last_chunk(self, index: int, reply: Reply, **fields: Any) -> str:
+        choice = {"index": index, "logprobs": None, "finish_reason": reply.finish_reason} | fields
+        return frame(self.envelope(self.chunk_kind, [choice]) | timings([reply]))
+
     def usage(self, replies: list[Reply]) -> Body:
         """A prompt counts once, however many choices it has."""
         prompts = [reply.stats for reply in replies[:: self.asked.get("n", 1)]]
         read, written = sum(s.prompt_tokens for s in prompts), sum(reply.stats.completion_tokens for reply in replies)
         cached = {"cached_tokens": sum(stats.cached_tokens for stats in prompts)}
-        return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
-            "prompt_tokens_details": cached,
-        }
+        reasoning = {"reasoning_tokens": sum(reply.stats.reasoning_tokens for reply in replies)}
+        counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        details = {"prompt_tokens_details": cached, "completion_tokens_details": reasoning}
+        return {"usage": counts | reasoning | details} | timings(replies)
 
     def closing(self, replies: list[Reply]) -> Iterator[str]:
         if self.asked.get("with_usage"):
-            yield frame(self.envelope(self.chunk_kind, []) | {"usage": self.usage(replies)})
+            yield frame(self.envelope(self.chunk_kind, []) | self.usage(replies))
         yield frame("[DONE]")
 
     def failure(self, refusal: RefusalError) -> Iterator[str]:
@@ -91,7 +90,7 @@ class ChatCompletions(Choices):
     def translate(self) -> list[Ask]:
         messages = self.required("messages")
         self.begin()
-        self._calls: Counter[int] = Counter()
+        self._calls = defaultdict[int, list[str]](list)  # each choice's ids
         if "continues" in self.asked:
             if messages[-1].get("role") != "assistant":
                 raise RefusalError("continue_final_message needs a last message from the assistant.", param="messages")
@@ -110,11 +109,16 @@ class ChatCompletions(Choices):
     def event(self, index: int, event: Event) -> Iterator[str]:
         if isinstance(event, Text | Reasoning):
             yield self.chunk(index, delta={"content" if isinstance(event, Text) else "reasoning_content": event.text})
-        elif isinstance(event, ToolCall):
-            yield self.chunk(index, delta={"tool_calls": [{"index": self._calls[index]} | _call(event)]})
-            self._calls[index] += 1
+        elif isinstance(event, ToolCallDelta):
+            call: Body = {"function": {"arguments": event.arguments}}
+            if event.id not in (ids := self._calls[index])[-1:]:
+                ids.append(event.id)
+                call = {"id": event.id, "type": "function", "function": {"name": event.name} | call["function"]}
+            yield self.chunk(index, delta={"tool_calls": [{"index": len(ids) - 1} | call]})
+        elif isinstance(event, TokenLogprob):
+            yield self.chunk(index, delta={}, logprobs=_logprobs([event]))
         elif isinstance(event, Done):
-            yield self.chunk(index, delta={}, finish_reason=event.reply.finish_reason, logprobs=_logprobs(event.reply))
+            yield self.last_chunk(index, event.reply, delta={})
 
     def whole(self, replies: list[Reply]) -> Body:
         choices = []
@@ -122,7 +126,6 @@ class ChatCompletions(Choices):
             message: Body = {"role": "assistant", "content": reply.text or (None if reply.tool_calls else "")}
             message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
             message |= {"tool_calls": list(map(_call, reply.tool_calls))} if reply.tool_calls else {}
-            choices.append(
-                {"index": index, "message": message, "logprobs": _logprobs(reply), "finish_reason": reply.finish_reason}
-            )
-        return self.envelope(self.kind, choices) | {"usage": self.usage(replies)}
+            odds = None if reply.logprobs is None else _logprobs(answer_logprobs(reply))
+            choices.append({"index": index, "message": message, "logprobs": odds, "finish_reason": reply.finish_reason})
+        return self.envelope(self.kind, choices) | self.usage(replies)

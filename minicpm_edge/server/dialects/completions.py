@@ -1,9 +1,10 @@
 """OpenAI's plain completions: raw text or token ids, with no template."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
 
-from minicpm_edge import Done, Event, Reply, Text
+from minicpm_edge import Done, Event, Reply, Text, TokenLogprob
 from minicpm_edge.server.dialects.base import (
     Ask,
     answer_logprobs,
@@ -15,28 +16,25 @@ from minicpm_edge.server.refusal import RefusalError
 _OPENAIS_DEFAULT_TOKENS = 16
 
 
-def _logprobs(reply: Reply) -> Body | None:
-    if reply.logprobs is None:
-        return None
-    entries = answer_logprobs(reply)
+def _logprobs(entries: list[TokenLogprob], offset: int = 0) -> Body:
     return {
         "tokens": [entry.text for entry in entries],
         "token_logprobs": [entry.logprob for entry in entries],
         "top_logprobs": [
             {other.text: max(other.logprob, -9999.0) for other in reversed(entry.top)} for entry in entries
         ],
-        "text_offset": list(accumulate((len(entry.text) for entry in entries), initial=0))[:-1],
+        "text_offset": list(accumulate((len(entry.text) for entry in entries), initial=offset))[:-1],
     }
 
 
 class Completions(Choices):
-    path, lacking = "/v1/completions", frozenset({"system", "continues", "tools", "think"})
+    path, lacking = "/v1/completions", frozenset({"system", "continues", "tools", "think", "trims"})
     id_prefix, kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
     def translate(self) -> list[Ask]:
         given = self.required("prompt")
         self.begin()
-        self._echo = "echo" in self.asked
+        self._echo, self._offsets = "echo" in self.asked, Counter[int]()
         if self._echo and "logprobs" in self.asked:
             raise RefusalError("echo with logprobs cannot be honoured by this server. Leave one out.", param="echo")
         prompts = given if isinstance(given, list) and not isinstance(given[0], int) else [given]
@@ -56,17 +54,20 @@ class Completions(Choices):
     def event(self, index: int, event: Event) -> Iterator[str]:
         if isinstance(event, Text):
             yield self.chunk(index, text=event.text)
+        elif isinstance(event, TokenLogprob):
+            yield self.chunk(index, text="", logprobs=_logprobs([event], self._offsets[index]))
+            self._offsets[index] += len(event.text)
         elif isinstance(event, Done):
-            yield self.chunk(index, text="", finish_reason=event.reply.finish_reason, logprobs=_logprobs(event.reply))
+            yield self.last_chunk(index, event.reply, text="")
 
     def whole(self, replies: list[Reply]) -> Body:
         choices = [
             {
                 "index": i,
                 "text": self._echoed(i) + reply.text,
-                "logprobs": _logprobs(reply),
+                "logprobs": None if reply.logprobs is None else _logprobs(answer_logprobs(reply)),
                 "finish_reason": reply.finish_reason,
             }
             for i, reply in enumerate(replies)
         ]
-        return self.envelope(self.kind, choices) | {"usage": self.usage(replies)}
+        return self.envelope(self.kind, choices) | self.usage(replies)

@@ -1,11 +1,10 @@
 """Anthropic's Messages."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from minicpm_edge import Event, Prefill, Reasoning, Reply, Stats, Text, ToolCall
-from minicpm_edge.server.dialects.base import Ask, field, frame, new_id
+from minicpm_edge.server.dialects.base import Ask, field, frame, new_id, timings
 from minicpm_edge.server.dialects.blocks import BlockDialect, Run
 from minicpm_edge.server.fields import Body
 from minicpm_edge.server.refusal import RefusalError
@@ -27,6 +26,7 @@ def _usage(stats: Stats) -> Body:
         "cache_read_input_tokens": stats.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": stats.completion_tokens,
+        "reasoning_tokens": stats.reasoning_tokens,
     }
 
 
@@ -94,18 +94,22 @@ class Messages(BlockDialect):
         else:
             yield self._stop(text=text)
 
-    def called(self, call: ToolCall) -> Iterator[str]:
-        yield self._start({"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
-        yield self._delta("input_json", partial_json=json.dumps(call.arguments, ensure_ascii=False))
-        yield self._stop(input=call.arguments)
+    def call_opened(self, call_id: str, name: str) -> str:
+        return self._start({"type": "tool_use", "id": call_id, "name": name, "input": {}})
+
+    def call_grew(self, arguments: str) -> str:
+        return self._delta("input_json", partial_json=arguments)
+
+    def call_closed(self, arguments: str, call: ToolCall | None) -> Iterator[str]:
+        yield self._stop(input=call.arguments if call else {})
 
     def closing(self, replies: list[Reply]) -> Iterator[str]:
         yield from self.close_run()
-        yield _frame("message_delta", delta=_ending(replies[0]), usage=_usage(replies[0].stats))
+        yield _frame("message_delta", delta=_ending(replies[0]), usage=_usage(replies[0].stats), **timings(replies))
         yield _frame("message_stop")
 
     def failure(self, refusal: RefusalError) -> Iterator[str]:
         yield frame(refusal.body(self.path), "error")
 
     def whole(self, replies: list[Reply]) -> Body:
-        return self._message(replies[0].stats) | {"content": self.blocks} | _ending(replies[0])
+        return self._message(replies[0].stats) | {"content": self.blocks} | _ending(replies[0]) | timings(replies)

@@ -1,13 +1,12 @@
 """OpenAI's Responses, with no state kept."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
 from minicpm_edge import Reasoning, Reply, Text, ToolCall
-from minicpm_edge.server.dialects.base import Ask, field, frame, new_id, objects
+from minicpm_edge.server.dialects.base import Ask, field, frame, new_id, objects, timings
 from minicpm_edge.server.dialects.blocks import BlockDialect, Run
 from minicpm_edge.server.dialects.chat import allowed
 from minicpm_edge.server.fields import Body
@@ -60,6 +59,7 @@ class Responses(BlockDialect):
     def _response(self, status: str, **fields: Any) -> Body:
         echoed = {name: self.body.get(name) for name in _ECHOED} | {"parallel_tool_calls": not self.one_call}
         echoed |= {"tools": self.body.get("tools") or [], "tool_choice": self.body.get("tool_choice") or "auto"}
+        echoed |= {"truncation": "auto" if "trims" in self.asked else "disabled"}
         own = {"id": self._id, "object": "response", "created_at": self.created, "model": self.model, "status": status}
         return (
             own
@@ -102,14 +102,18 @@ class Responses(BlockDialect):
             yield self._frame("content_part.done", **self._place(), content_index=0, part=_part(kind, text))
         yield self._finish("completed" if complete else "incomplete", content=[_part(kind, text)])
 
-    def called(self, call: ToolCall) -> Iterator[str]:
-        group, name = self._true_names.get(call.name, ("", call.name))
-        arguments = json.dumps(call.arguments, ensure_ascii=False)
-        item = {"id": new_id("fc_"), "type": "function_call", "call_id": call.id, "name": name, "arguments": ""}
-        yield self._add(item | ({"namespace": group} if group else {}))
-        yield self._frame("function_call_arguments.delta", **self._place(), delta=arguments)
+    def call_opened(self, call_id: str, name: str) -> str:
+        group, own = self._true_names.get(name, ("", name))
+        item = {"id": new_id("fc_"), "type": "function_call", "call_id": call_id, "name": own, "arguments": ""}
+        return self._add(item | ({"namespace": group} if group else {}))
+
+    def call_grew(self, arguments: str) -> str:
+        return self._frame("function_call_arguments.delta", **self._place(), delta=arguments)
+
+    def call_closed(self, arguments: str, call: ToolCall | None) -> Iterator[str]:
+        name = self.blocks[-1]["name"]
         yield self._frame("function_call_arguments.done", **self._place(), name=name, arguments=arguments)
-        yield self._finish("completed", arguments=arguments)
+        yield self._finish("completed" if call else "incomplete", arguments=arguments)
 
     def closing(self, replies: list[Reply]) -> Iterator[str]:
         complete = replies[0].finish_reason != "length"
@@ -130,8 +134,7 @@ class Responses(BlockDialect):
             "output_tokens_details": {"reasoning_tokens": stats.reasoning_tokens},
             "total_tokens": stats.prompt_tokens + stats.completion_tokens,
         }
+        written = {"output": self.blocks, "usage": usage} | timings(replies)
         if reply.finish_reason == "length":
-            return self._response(
-                "incomplete", output=self.blocks, usage=usage, incomplete_details={"reason": "max_output_tokens"}
-            )
-        return self._response("completed", output=self.blocks, usage=usage)
+            return self._response("incomplete", **written, incomplete_details={"reason": "max_output_tokens"})
+        return self._response("completed", **written)

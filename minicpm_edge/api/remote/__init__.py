@@ -1,0 +1,1 @@
+"""The service, as its clients know it. Nothing here imports MLX."""

@@ -1,0 +1,192 @@
+"""minicpm-edge service"""
+
+import json
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing
+from typing import IO, Any
+
+import click
+
+from minicpm_edge import Error, ServiceError
+from minicpm_edge.api.remote.address import is_our_build, service_folder
+from minicpm_edge.cli.commands.serve import server_flags, without_aliases
+from minicpm_edge.cli.console import LoadDisplay, printable, say
+from minicpm_edge.cli.settings import Settings, with_whole_paths
+from minicpm_edge.files.sizes import human_size
+from minicpm_edge.files.text import parse_json
+
+# As systemctl's status has it.
+_NOT_RUNNING = 3
+
+
+@click.group()
+def service() -> None:
+    """Keep one model loaded for every terminal, script and app."""
+
+
+def _flags(given: dict[str, Any]) -> dict[str, Any]:
+    """Checked now, along with config.toml, and good in any folder."""
+    return with_whole_paths(Settings(without_aliases(given)).flags)
+
+
+def _describe(status: dict[str, Any]) -> str:
+    from minicpm_edge.service import login, process
+
+    step, memory, requests = status["progress"], status["memory"], status["requests"]
+    state = status["state"] + (f", {step['done'] / max(step['total'], 1):.0%}" if step else "")
+    lines = {
+        "Model": status["model"] or "8bit",
+        "State": state + (f", and unloads in {status['unloads_in']:.0f} s" if status["unloads_in"] else ""),
+        "Memory": memory and f"{human_size(memory['weights'])} of weights, {human_size(memory['caches'])} of caches",
+        "Requests": f"{requests['running']} running, {requests['served']} served",
+        "Address": status["url"],
+        "Version": status["version"]
+        + ("" if is_our_build(status["version"]) else ". `service start` replaces it with this one"),
+        "Process": f"{status['process']}{', and starts at login' if login.is_installed() else ''}",
+        "Log": process.log_path(),
+    }
+    return printable("\n".join(f"{name:9} {value}" for name, value in lines.items() if value))
+
+
+def _await_start(begin: Callable[[], Callable[[], bool] | None]) -> None:
+    """`begin` starts it, and gives a test of whether that has failed. Two terminals take turns at that."""
+    from filelock import FileLock
+
+    from minicpm_edge.api.remote.session import RemoteSession
+    from minicpm_edge.service import process
+
+    process.prepare_folders()
+    with FileLock(service_folder() / "starting"):
+        logged = process.log_path().stat().st_size
+        if has_ended := begin():
+            process.wait_for_answer(has_ended)
+    try:
+        with closing(LoadDisplay()) as display:
+            RemoteSession(report=display).close()
+    except ServiceError as error:
+        process.wait_for_end()
+        why = process.log_path().read_bytes()[logged:].decode(errors="replace").strip()
+        raise ServiceError(f"The service could not start. {why.rpartition('Error: ')[2] or error}") from None
+    except KeyboardInterrupt:
+        say("The service goes on starting. `minicpm-edge service stop` ends it.")
+        raise
+    if status := process.status():
+        click.echo(_describe(status))
+
+
+@service.command()
+@server_flags
+def start(**given: Any) -> None:
+    """Start it, with serve's flags, and return once it answers."""
+    from minicpm_edge.service import login, process
+
+    flags = _flags(given)
+
+    def begin() -> Callable[[], bool] | None:
+        if process.running_process():
+            process.wait_for_answer(lambda: not process.running_process())
+        status = process.status()
+        if status and is_our_build(status["version"]):
+            if flags and json.loads(json.dumps(flags)) != status["flags"]:
+                raise ServiceError("The service is running with other flags. Run `minicpm-edge service stop` first.")
+            say("The service is already running.")
+            return None
+        if status and status["requests"]["running"]:
+            raise ServiceError("Another version of the service is at work. Wait, or run `minicpm-edge service stop`.")
+        if status:
+            say(f"Replacing version {status['version']}.")
+            process.stop()
+        child = process.spawn(login.as_stored(flags or (status["flags"] if status else login.installed_flags())))
+        return lambda: child.poll() is not None
+
+    _await_start(begin)
+
+
+@service.command()
+def stop() -> None:
+    """End it. Replies that it is writing end with an error."""
+    from minicpm_edge.service import process
+
+    click.echo("The service has stopped." if process.stop() else "No service is running.")
+
+
+@service.command()
+@click.option("--json", "as_json", is_flag=True, help="Print it as one JSON object.")
+def status(as_json: bool) -> int:
+    """Show its model, memory, requests, address and version. The exit code is 3 if none is running."""
+    from minicpm_edge.service import process
+
+    found = process.status()
+    if as_json:
+        click.echo(
+            json.dumps({name: value for name, value in (found or {"state": "stopped"}).items() if name != "flags"})
+        )
+    else:
+        click.echo(_describe(found) if found else "No service is running. Start one with `minicpm-edge service start`.")
+    return 0 if found else _NOT_RUNNING
+
+
+@service.command()
+@click.option("--lines", "-n", type=click.IntRange(0), default=50, show_default=True, help="How many of the last.")
+@click.option("--follow", "-f", is_flag=True, help="Go on printing new ones.")
+def logs(lines: int, follow: bool) -> None:
+    """Print the end of its log."""
+    from minicpm_edge.service.process import log_path
+
+    if not log_path().exists():
+        say("There is no log yet. `minicpm-edge service start` begins one.")
+        return
+    with open(log_path(), "rb") as log:
+        click.echo(printable(b"".join(deque(log, lines)).decode(errors="replace")), nl=False)
+        while follow:
+            time.sleep(0.2)
+            if os.fstat(log.fileno()).st_size < log.tell():  # It has been rotated.
+                log.seek(0)
+            click.echo(printable(log.read().decode(errors="replace")), nl=False)
+
+
+@service.command()
+@server_flags
+def install(**given: Any) -> None:
+    """Start it now and at every login, with serve's flags."""
+    from minicpm_edge.service import login, process
+
+    flags = _flags(given)
+    Settings(flags).fetch()  # Here, where a wrong name can be told and a download can be watched.
+
+    def begin() -> Callable[[], bool]:
+        logged = process.log_path().stat().st_size
+        say(f"Wrote {login.install(flags)}.")
+        return lambda: b"Error: " in process.log_path().read_bytes()[logged:]
+
+    _await_start(begin)
+
+
+@service.command()
+def uninstall() -> None:
+    """Stop it, and no longer start it at login."""
+    from minicpm_edge.service import login, process
+
+    if login.uninstall():
+        process.stop()
+        click.echo("The service has stopped, and no longer starts at login.")
+    else:
+        click.echo("The service is not installed.")
+
+
+@service.command(hidden=True)
+@click.argument("stored", type=click.File())
+def main(stored: IO[str]) -> None:
+    """The process itself. An error is no failure: launchd and systemd would start it again, for ever, and in vain."""
+    from minicpm_edge.cli.serving import run_server
+    from minicpm_edge.service import process
+
+    with process.as_the_service() as listener:
+        try:
+            flags = parse_json(stored.read(), stored.name, "Run `minicpm-edge service install` again.")["flags"]
+            run_server(Settings(flags), listener, flags=flags) if listener else say("Another service is running.")
+        except Error as error:
+            say(f"Error: {error}")

@@ -1,0 +1,98 @@
+"""What `serve` and the service both are: a server that loads its model meanwhile."""
+
+import json
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
+
+import click
+
+from minicpm_edge import Engine, Error, Progress
+from minicpm_edge.api.engine import open_session
+from minicpm_edge.checkpoint.sources import is_cached
+from minicpm_edge.cli.background import BackgroundLoad
+from minicpm_edge.cli.console import say
+from minicpm_edge.cli.history import History
+from minicpm_edge.cli.settings import Settings
+from minicpm_edge.options import LOADING, SERVING, ResolvedOptions
+from minicpm_edge.server.listening import Server, listen
+from minicpm_edge.server.service import Service
+from minicpm_edge.service import process
+from minicpm_edge.service.host import Host
+
+_IDLE_SECONDS = 300
+
+
+def _log(line: str) -> None:
+    say(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}")
+
+
+def _example(url: str, keyed: bool) -> str:
+    body = json.dumps({"messages": [{"role": "user", "content": "Hello"}]})
+    key = ' -H "Authorization: Bearer $MINICPM_EDGE_API_KEY"' if keyed else ""
+    return f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d '{body}'"
+
+
+def _service(settings: Settings, own: ResolvedOptions, resident: bool) -> Service:
+    return Service(
+        defaults={name: value for name, value in settings.request.items() if name != "raw"},
+        system=settings.system,
+        served_name=own.served_model_name,
+        capacity=own.max_queue + settings.loading.get("max_concurrent", LOADING["max_concurrent"].default),
+        idle_seconds=_IDLE_SECONDS if resident and own.idle_unload is None else own.idle_unload,
+        log=_log,
+        logs_prompts=own.log_prompts,
+        waits_for_load=resident,
+        is_downloaded=lambda name: is_cached(name, settings.hub()),
+    )
+
+
+def run_server(
+    settings: Settings, owners_socket: socket.socket | None = None, parent: int | None = None, **about: Any
+) -> None:
+    """With the owner's socket it is the service, whose status has `about`. It ends if it loses this `parent`."""
+    settings.loading["prompt_cache"] = History().cache_for(settings, serving=True)
+    own, failures = ResolvedOptions(SERVING, settings.serving), list[BaseException]()
+    service = _service(settings, own, resident=bool(owners_socket))
+    with ExitStack() as stack:
+        server = Server(stack.enter_context(listen(own.host, own.port)), service, own.allow_origin, own.api_key)
+        host = Host(service, settings.located_loading(), about | {"url": server.url})
+        if owners_socket:
+            server.on_start.append(lambda: host.start(owners_socket))
+            server.each_second.append(process.rotate_log)
+        if parent:
+            server.each_second.append(lambda: server.stop() if os.getppid() != parent else None)
+        if not own.port:
+            click.echo(f"Listening on {server.url}")
+
+        def open_engine(show: Callable[[Progress], object]) -> Engine:
+            def report(step: Progress) -> None:
+                service.progress = service.progress if step.stage == "notice" else step
+                show(step)
+
+            host.ready(session := open_session(settings.loading, report))
+            if owners_socket:
+                process.import_everything()
+            return Engine(session)
+
+        def loaded() -> None:
+            try:
+                load.engine.count_tokens("", **service.defaults)  # A default that is wrong would fail every request.
+            except (Error, OSError) as error:
+                failures.append(error)
+                server.stop()
+                return
+            server.ready(load.engine)
+            click.echo(f"Serving on {server.url}. Try:\n  {_example(server.url, bool(own.api_key))}")
+
+        load = stack.enter_context(closing(BackgroundLoad(open_engine)))
+        load.when_done(loaded)
+        # uvicorn raises the signal again as it ends, and the prompt cache must be whole before the process does.
+        signal.signal(signal.SIGTERM, lambda *_: server.stop())
+        server.serve_until_stopped()
+    if failures:
+        raise failures[0]

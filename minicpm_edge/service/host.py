@@ -1,0 +1,132 @@
+"""The service's side of the socket: who may use which session, and the calls that need none."""
+
+import asyncio
+import json
+import os
+import secrets
+import socket
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from minicpm_edge.api.remote import wire
+from minicpm_edge.api.remote.address import build
+from minicpm_edge.errors import ServiceError
+from minicpm_edge.events import Progress
+from minicpm_edge.runtime.owner import Owner
+from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
+from minicpm_edge.runtime.session import Session
+from minicpm_edge.server.service import Service
+from minicpm_edge.service.guest import Guest
+from minicpm_edge.service.matching import check_identity, check_settings
+
+_MAX_LINE_BYTES = 500_000_000
+Emit = Callable[[Any], None]
+
+
+class Host:
+    def __init__(self, service: Service, options: Mapping[str, Any], about: Mapping[str, Any]) -> None:
+        """`options` are those that it loads with, and `about` is for `status`."""
+        self._service, self._about, self._build = service, about, build()
+        self._options = dict(options)
+        self._guests: set[Guest] = set()
+        self._sessions: tuple[Session, Session] | None = None  # of HTTP's clients, and of the owner
+
+    def ready(self, session: Session) -> None:
+        self._sessions = session, session.apart("owner")
+
+    async def start(self, listener: socket.socket) -> None:
+        server = await asyncio.start_unix_server(self._serve, sock=listener, limit=_MAX_LINE_BYTES)
+        self._service.on_close.add(server.close)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """However a client leaves, its work stops."""
+        guest, tasks = Guest(self._service), set[asyncio.Task[None]]()
+        self._guests.add(guest)
+        self._service.on_close.add(writer.close)
+        try:
+            with suppress(OSError, ValueError):
+                while line := await reader.readline():
+                    tasks.add(task := asyncio.create_task(self._answer(guest, json.loads(line), writer)))
+                    task.add_done_callback(tasks.discard)
+        finally:
+            self._service.on_close.discard(writer.close)
+            writer.close()
+            guest.cancel_all()
+        await asyncio.gather(*tasks)
+        await guest.leave()
+        self._guests.discard(guest)
+
+    async def _answer(self, guest: Guest, message: wire.Message, writer: asyncio.StreamWriter) -> None:
+        def send(**fields: Any) -> None:
+            if not writer.is_closing():
+                writer.write(wire.line({"id": message["id"], **fields}))
+
+        def emit(event: Any) -> None:
+            send(event=wire.from_event(event))
+
+        try:
+            call, arguments = message["call"], message["arguments"]
+            own: dict[str, Callable[..., Any]] = {"hello": self._hello, "status": self._status, "delete": self._delete}
+            if call == "open":
+                send(result=await self._open(guest, emit, **arguments))
+            elif call in own:
+                send(result=await own[call](**arguments))
+            else:
+                send(result=await guest.answer(call, arguments, emit))
+        except Exception as error:
+            send(error=wire.from_error(error))
+
+    async def _hello(self) -> str:
+        return self._build
+
+    async def _status(self) -> dict[str, Any]:
+        service, sessions = self._service, self._sessions
+        return {
+            **self._about,
+            **service.health(),
+            "version": self._build,
+            "process": os.getpid(),
+            "model": sessions[0].info.model if sessions else self._options.get("model"),
+            "memory": asdict(await asyncio.to_thread(sessions[0].memory)) if sessions else None,
+            "requests": {"running": service.busy, "served": service.served},
+            "unloads_in": service.unloads_in,
+        }
+
+    async def _delete(self, file: str | None, what: str) -> None:
+        """`what` is `file`, or `unsaved` to add all that no saved chat uses, or `all`."""
+
+        def is_doomed(owner: Owner | None) -> bool:
+            return what == "all" or (file in owner.files if owner and owner.files else what == "unsaved")
+
+        if self._sessions:
+            private = [guest.session for guest in self._guests if guest.session and guest.private]
+            for session in self._sessions + tuple(private) if what == "all" else self._sessions[1:]:
+                await asyncio.to_thread(session.drop, is_doomed, thoroughly=what != "file")
+
+    async def _open(
+        self, guest: Guest, emit: Emit, wanted: dict[str, Any] | None, prompt_cache: str | None, private: bool
+    ) -> dict[str, Any]:
+        if wanted is not None:
+            check_identity(wanted, self._options)
+        shown = None
+        while not (self._sessions and self._service.loaded):
+            if self._service.closing:
+                raise ServiceError("The service has stopped. `minicpm-edge service logs` says why.")
+            if (step := self._service.progress) and step != shown:
+                emit(shown := step)
+            await asyncio.sleep(0.05)
+        session = self._sessions[1]
+        if wanted is not None:
+            await asyncio.to_thread(check_settings, wanted, self._options, session)
+        session = session.apart(secrets.token_hex(8)) if private else session
+        guest.session, guest.private = (
+            session.keeping(CacheFolder(Path(prompt_cache)) if prompt_cache else None),
+            private,
+        )
+        for notice in session.info.notices:
+            emit(Progress("notice", notice))
+        options = self._options | {"max_context": session.info.max_context}
+        return {"info": asdict(session.info), "options": options}

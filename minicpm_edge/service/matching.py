@@ -1,0 +1,48 @@
+"""Whether the service has the model, and the settings, that a command asks for."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from minicpm_edge.checkpoint.catalog import TARGETS
+from minicpm_edge.checkpoint.sources import TARGET_FILES, HubSettings, locate
+from minicpm_edge.errors import Error, ServiceError
+from minicpm_edge.options import LOADING
+from minicpm_edge.runtime.session import Session
+
+# These decide whose answers they are, so leaving one out asks for its default. Leaving out another asks for nothing.
+_IDENTITY = ("model", "revision", "adapter")
+
+
+def _canonical(name: str, value: Any) -> Any:
+    """Both sides give a folder by its whole path."""
+    if isinstance(value, str) and os.path.isabs(value):
+        return os.path.realpath(value)
+    return TARGETS.get(value, value) if name == "model" else (value or "main") if name == "revision" else value
+
+
+def _check(wanted: Mapping[str, Any], own: Mapping[str, Any], names: list[str]) -> None:
+    for name in names:
+        asked, has = (options.get(name, LOADING[name].default) for options in (wanted, own))
+        if _canonical(name, asked) != _canonical(name, has):
+            flag = f" (to use it, pass --{name.replace('_', '-')} {shlex.quote(str(has))})" if has else ""
+            raise ServiceError(f"The service's {name} is {has or 'unset'}, not {asked or 'unset'}{flag}.")
+
+
+def check_identity(wanted: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    """It needs no loaded model, so nobody waits for the download of one that they did not ask for."""
+    _check(wanted, own, list(_IDENTITY))
+
+
+def check_settings(wanted: Mapping[str, Any], own: Mapping[str, Any], session: Session) -> None:
+    settled = {name: getattr(session.info, name) for name in ("precision", "max_context", "cache_bytes")}
+    _check(wanted, {**own, **settled}, [name for name in wanted if name != "offline"])
+    hub = HubSettings(cache_dir=own.get("cache_dir"), offline=True)
+    try:
+        now = locate(own.get("model", LOADING["model"].default), TARGET_FILES, hub, own.get("revision")).folder
+        is_current = now.resolve() == session.pair.target.folder.resolve() and session.is_as_on_disk()
+    except (Error, OSError):
+        is_current = False
+    if not is_current:
+        raise ServiceError("The model's files have changed since the service loaded them. Stop it, and start it again.")

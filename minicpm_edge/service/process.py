@@ -1,0 +1,151 @@
+"""One service at a time. It holds a lock while it lives, so what a killed one leaves behind misleads nobody."""
+
+import fcntl
+import importlib
+import os
+import pkgutil
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from minicpm_edge.api.remote.address import check_private, service_folder, socket_path
+from minicpm_edge.api.remote.connection import Connection
+from minicpm_edge.errors import NoServiceError, ServiceError
+
+# -P keeps the current folder off Python's path.
+COMMAND = (sys.executable, "-P", "-m", "minicpm_edge", "service", "main")
+_START_SECONDS, _STOP_SECONDS = 60, 15
+_MAX_LOG_BYTES = 5_000_000
+
+
+def log_path() -> Path:
+    return service_folder() / "log"
+
+
+def prepare_folders() -> None:
+    for folder in (service_folder().parent, service_folder(), socket_path().parent):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for folder in (service_folder(), socket_path().parent):
+        check_private(folder)
+    log_path().touch(0o600)
+
+
+def rotate_log() -> None:
+    """By copying, since launchd and systemd hold the file open."""
+    with suppress(OSError):
+        if log_path().stat().st_size > _MAX_LOG_BYTES:
+            shutil.copy(log_path(), log_path().with_suffix(".old"))
+            os.truncate(log_path(), 0)
+
+
+def clear_log() -> None:
+    log_path().with_suffix(".old").unlink(missing_ok=True)
+    with suppress(OSError):
+        os.truncate(log_path(), 0)
+
+
+def _until(holds: Callable[[], object], seconds: float) -> bool:
+    end = time.monotonic() + seconds
+    while not (held := holds()) and time.monotonic() < end:
+        time.sleep(0.02)
+    return bool(held)
+
+
+def _takes(file: Any, kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def running_process() -> int | None:
+    with suppress(FileNotFoundError), open(service_folder() / "lock") as lock:
+        if not _takes(lock, fcntl.LOCK_SH):
+            time.sleep(0.05)  # It may have taken the lock just now, and not yet replaced the last one's number.
+            return int(lock.read() or 0) or None
+    return None
+
+
+@contextmanager
+def as_the_service() -> Iterator[socket.socket | None]:
+    """Its socket, or None if another is the service. Only the lock's holder ever removes or binds that."""
+    prepare_folders()
+    with open(service_folder() / "lock", "a") as lock, socket.socket(socket.AF_UNIX) as listener:
+        if not _until(lambda: _takes(lock, fcntl.LOCK_EX), 0.5):  # Whoever only looks holds it for a moment.
+            yield None
+            return
+        lock.truncate(0)
+        print(os.getpid(), file=lock, flush=True)
+        socket_path().unlink(missing_ok=True)
+        listener.bind(str(socket_path()))
+        socket_path().chmod(0o600)
+        listener.listen()  # Already, so that a command that comes now waits for it, and loads no model of its own.
+        try:
+            yield listener
+        finally:
+            socket_path().unlink(missing_ok=True)
+
+
+def import_everything() -> None:
+    """What a request would import later may have been upgraded by then, and would not fit the rest."""
+    for room in ("api", "runtime", "text", "checkpoint.hub"):
+        package = importlib.import_module(f"minicpm_edge.{room}")
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
+
+
+def status() -> dict[str, Any] | None:
+    with suppress(NoServiceError), closing(Connection()) as connection:
+        return dict(connection.call("status"))
+    return None
+
+
+def spawn(flags: str) -> subprocess.Popen[bytes]:
+    """The flags go through a pipe, since any user can read a command line, and they may hold a key."""
+    with open(log_path(), "ab") as log:
+        child = subprocess.Popen([*COMMAND, "-"], stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+    assert child.stdin
+    with suppress(BrokenPipeError), child.stdin:
+        child.stdin.write(flags.encode())
+    return child
+
+
+def wait_for_answer(has_ended: Callable[[], bool]) -> None:
+    def answers() -> bool:
+        with suppress(ServiceError), closing(Connection()):
+            return True
+        return has_ended()
+
+    _until(answers, _START_SECONDS)
+
+
+def wait_for_end() -> None:
+    """Of one that has stopped answering, and has yet to write why."""
+    _until(lambda: not running_process(), _STOP_SECONDS)
+
+
+def delete_from_memory(file: Path | None, what: str) -> None:
+    """`what` is as `Host` has it."""
+    with suppress(NoServiceError), closing(Connection()) as connection:
+        connection.call("delete", file=file and str(file.resolve()), what=what)
+
+
+def stop() -> bool:
+    """Whether there was one."""
+    if not (process := running_process()):
+        return False
+    for ending in (signal.SIGTERM, signal.SIGKILL):
+        with suppress(ProcessLookupError):
+            os.kill(process, ending)
+            os.kill(process, signal.SIGCONT)
+        if _until(lambda: running_process() != process, _STOP_SECONDS):
+            return True
+    raise ServiceError(f"The service, process {process}, does not end. Restart the machine.")

@@ -1,0 +1,152 @@
+"""What the service's users share, and what they do not."""
+
+import os
+import threading
+import time
+
+import pytest
+
+from minicpm_edge import Engine, ServiceError
+from minicpm_edge.api.remote import address
+from minicpm_edge.api.remote.session import RemoteSession
+from minicpm_edge.api.stream import collect
+from minicpm_edge.runtime.threads import DISK_THREAD
+from tests.hosting import hosting
+from tests.pairs import SteadyCosts, inside, traced, use_costs
+from tests.terminal import invoke
+
+SECRET = "The code is 4711, and nobody knows. " * 9
+
+
+@pytest.fixture
+def service(babbler):
+    with hosting(babbler.load(), {"model": str(babbler.target), "draft": str(babbler.draft)}) as service:
+        yield service
+
+
+def cached(engine, prompt=SECRET):
+    return engine.generate(prompt, max_tokens=1).stats.cached_tokens
+
+
+def held(service):
+    """All the text that the service keeps of its owner's."""
+    contexts = inside(service.loaded, lambda batcher: [context.tokens for context in batcher.models.pool.idle])
+    return "".join(map(service.loaded.detokenize, contexts))
+
+
+def until(holds):
+    deadline = time.monotonic() + 30
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_with_no_service_the_error_says_how_to_start_one():
+    with pytest.raises(ServiceError, match="service start"):
+        Engine.connect()
+
+
+def test_the_owners_programs_share_warm_prompts_and_http_clients_get_none_of_them(service):
+    with Engine.connect() as one, Engine.connect() as other:
+        assert (cached(one), cached(service.loaded)) == (0, 0)
+        assert min(cached(other), cached(service.loaded)) > 300
+        assert (cached(service.loaded, f"!{SECRET}") < 20, cached(one, f"!{SECRET}") < 20) == (True, True)
+        with one.stream(f"?{SECRET}") as running:  # Nor of one that is running.
+            next(event for event in running if hasattr(event, "text"))
+            assert cached(service.loaded, f"?{SECRET}") < 20
+
+
+def test_an_http_client_cannot_look_up_the_owners_replies(scripted):
+    with hosting(scripted([f"w{n} " for n in range(9)]).load(draft="none")) as service, Engine.connect() as owner:
+        use_costs(service.loaded, SteadyCosts())
+        owner.generate("Go")
+        assert [any(r.source == "lookup" for r in traced(engine, "Go")[1]) for engine in (service.loaded, owner)] == [
+            False,
+            True,
+        ]
+
+
+def test_several_engines_share_passes_and_give_the_tokens_of_a_loaded_one(service):
+    asking = {"temperature": 1, "max_tokens": 40}
+    engines = [Engine.connect() for _ in range(4)]
+    endless = engines[0].stream("On")
+    streams = [engine.stream("Go", seed=seed, **asking) for seed, engine in enumerate(engines)]
+    assert [collect(s).tokens for s in streams] == [
+        service.loaded.generate("Go", seed=s, **asking).tokens for s in range(4)
+    ]
+    assert endless.reply is None
+    engines[0].close()
+    assert endless.reply.finish_reason == "cancelled"
+    assert engines[1].memory().weights > 0
+
+
+def test_a_dropped_engine_finishes_its_reply_and_then_hangs_up(service):
+    assert len(collect(Engine.connect().stream("Go", max_tokens=30)).tokens) == 30
+    until(lambda: not any(thread.name.endswith("socket") for thread in threading.enumerate()))
+
+
+def test_deleting_a_chat_reaches_the_services_memory_and_its_disk(service, babbler, tmp_path):
+    for text in (SECRET, "Another chat, which stays."):
+        invoke("run", *babbler.flags, "--max-tokens", 3, text)
+    until(lambda: DISK_THREAD.call(lambda: list((tmp_path / "data" / "prompt-cache").glob("*.safetensors"))))
+    assert ("4711" in held(service), service.served) == (True, 2)
+    invoke("run", "--delete", invoke("run", "--list", "4711").split()[0])
+    assert ("4711" in held(service), "Another chat" in held(service)) == (False, True)
+    assert not list((tmp_path / "data" / "prompt-cache").glob("*.safetensors"))
+    cached(service.loaded)
+    invoke("run", "--delete", "all")
+    assert held(service) == ""
+
+
+def test_no_history_leaves_nothing_in_the_service(service, babbler, tmp_path):
+    invoke("run", *babbler.flags, "--no-history", "--max-tokens", 3, SECRET)
+    until(lambda: (service.served, held(service)) == (1, ""))
+    assert not (tmp_path / "data" / "prompt-cache").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ([], None),
+        (["--precision", "float32", "--max-concurrent", 8, "--offline", "--temperature", 1], None),
+        (["--max-context", 999], "max_context"),
+        (["--precision", "native"], "precision"),
+        (["--draft", "none"], "draft"),
+    ],
+)
+def test_a_command_with_other_settings_loads_its_own_and_says_so(service, babbler, capsys, monkeypatch, flags, named):
+    monkeypatch.chdir(babbler.target.parent)
+    assert invoke("run", "--model", "./target/", "--draft", "draft", *flags, "--max-tokens", 3, "Go")
+    told = [line for line in capsys.readouterr().err.splitlines() if "service" in line]
+    assert (service.served, [named in line and "loads its own" in line for line in told]) == (
+        (0, [True]) if named else (1, [])
+    )
+
+
+def test_it_never_answers_for_another_model(yes, babbler, tmp_path, capsys, monkeypatch):
+    mine = babbler.copy(tmp_path)
+    with hosting(mine.load(), {"model": str(mine.target), "draft": str(mine.draft)}) as service:
+        assert invoke("run", *yes.flags, "Go") == "Yes.\n"
+        for wanted in ({}, {"model": str(mine.target), "adapter": "a/b"}):
+            with pytest.raises(ServiceError, match="service's"):
+                RemoteSession(wanted)
+        with monkeypatch.context() as patched:
+            patched.setattr("minicpm_edge.__version__", "9.9")
+            invoke("run", *mine.flags, "--max-tokens", 1, "Go")
+        os.utime(mine.target / "model.safetensors", (1, 1))
+        invoke("run", *mine.flags, "--max-tokens", 1, "Go")
+        model, version, files = [line for line in capsys.readouterr().err.splitlines() if "loads its own" in line]
+        assert (service.served, str(yes.target) in model, "9.9" in version, "changed" in files) == (0, True, True, True)
+
+
+def test_a_long_path_gets_a_short_socket_and_a_folder_that_others_can_write_is_refused(babbler, tmp_path, monkeypatch):
+    with hosting(babbler.load()):
+        assert address.socket_path().stat().st_mode & 0o777 == 0o600
+    monkeypatch.setenv("MINICPM_EDGE_HOME", str(tmp_path / ("long" * 40)))
+    with hosting(babbler.load()), Engine.connect() as engine:
+        assert engine.tokenize("a")
+    monkeypatch.setattr(address, "_MAX_PATH_BYTES", 1000)
+    address.socket_path().touch()
+    address.service_folder().chmod(0o777)
+    with pytest.raises(ServiceError, match="yours alone"):
+        Engine.connect()
