@@ -9,13 +9,14 @@ from bench.demo import demo
 from bench.extraction import extraction
 from bench.peers.compare import peers
 from bench.scripts import scripts
+from bench.service import service
 from bench.serving import serving
 from bench.simulation.record import record
 from bench.simulation.replay import replay
 from minicpm_edge.cli.console import run_command
 
 
-@click.group(commands=[audit, conversion, demo, extraction, peers, race, record, replay, scripts, serving])
+@click.group(commands=[audit, conversion, demo, extraction, peers, race, record, replay, scripts, service, serving])
 def main() -> None:
     """The measurements behind docs/results.md. Run them with nothing else running."""
 

@@ -5,17 +5,17 @@ from pathlib import Path
 import click
 
 from minicpm_edge.cli.main import commands
-from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SYSTEM
+from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SERVING, SYSTEM
 
 PAGE = Path(__file__).with_suffix(".md")
-SHARED = {"Requests": SYSTEM | REQUEST, "Loading": LOADING, "Files": HISTORY | ENCODING}
+SHARED = {"Requests": SYSTEM | REQUEST, "Loading": LOADING, "Files": HISTORY | ENCODING, "Serving": SERVING}
 OPENING = """# Flags
 
 <!-- Written by `python -m docs.flags`. To change a line, change the option's declaration. -->
 
-A flag in the first three tables is also a key of [`config.toml`](command-line.md#defaults), with underscores:
+A flag in the first four tables is also a key of [`config.toml`](command-line.md#defaults), with underscores:
 `--max-tokens` is `max_tokens`. Those in the first two are keywords of [the API](api.md) too. The library keeps no
-prompt cache unless it is asked to.
+prompt cache unless it is asked to. `service start` and `service install` take the flags that `serve` shares.
 """
 
 
@@ -40,22 +40,17 @@ def table(title, header, rows):
 
 def page():
     every = dict(commands.commands) | {"models rm": commands.commands["models"].commands["rm"]}
-    sections = [OPENING]
+    every |= {f"service {name}": commands.commands["service"].commands[name] for name in ("status", "logs")}
+    sections, shared = [OPENING], set()
     for title, declared in SHARED.items():
+        having = every["serve" if declared is SERVING else "run"]
         rows = [
-            [
-                *cells(every["run"], flag),
-                ", ".join(n for n, c in every.items() if is_shared(c, flag)),
-            ]
-            for flag in flags_of(every["run"])
+            [*cells(having, flag), ", ".join(name for name, command in every.items() if is_shared(command, flag))]
+            for flag in flags_of(having)
             if flag.name in declared
         ]
         sections.append(table(title, ["flag", "meaning", "commands"], rows))
-    shared = {
-        tuple(cells(every["run"], f))
-        for f in flags_of(every["run"])
-        if any(f.name in group for group in SHARED.values())
-    }
+        shared |= {tuple(row[:2]) for row in rows}
     for name, command in every.items():
         if rows := [cells(command, f) for f in flags_of(command) if tuple(cells(command, f)) not in shared]:
             sections.append(table(name, ["flag", "meaning"], rows))
