@@ -36,7 +36,7 @@ def _convert(kind: str, config: dict[str, object], scratch: Path) -> list[str]:
 @click.command()
 @out_flag
 def conversion(out: Path | None) -> None:
-    """Convert random weights at MiniCPM5's shapes. It needs 10 GB of temporary disk space, and 80 minutes on two cores."""
+    """Convert random weights at MiniCPM5's shapes. It needs 10 GB of temporary disk, and 80 minutes on two cores."""
     with tempfile.TemporaryDirectory() as scratch:
         configs = {"target": target_values(), "draft": draft_values(target_values())}
         rows = [_convert(kind, config, Path(scratch)) for kind, config in configs.items()]
