@@ -55,10 +55,10 @@ def service(model: str, out: Path | None) -> None:
         subprocess.run([*_COMMAND, "service", "start", "--model", model, "--port", "0"], stdout=sys.stderr, check=True)
         try:
             with Engine.connect() as connected, Engine.load(model) as loaded:
-                for trial, prompt in enumerate(built_in()):
+                for trial, prompt in enumerate(2 * list(built_in())):
                     for arm, engine in in_turn({"with": connected, "without": loaded}, trial):
                         note("a token of a reply", arm, _seconds_a_token(engine, prompt.messages))
-            for trial in range(8):
+            for trial in range(20):
                 for arm, home in in_turn(homes, trial):
                     note("a run of 8 tokens", arm, _runs(home, model, [f"What is {trial} plus 7?"], 8))
             for trial in range(2):

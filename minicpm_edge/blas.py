@@ -1,7 +1,10 @@
 """Fast float32 products on Linux, where MLX's wheel links a reference BLAS."""
 
+import ctypes
 import sys
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
 
 @cache
@@ -9,8 +12,11 @@ def preload() -> str | None:
     """Put an OpenBLAS ahead of MLX's own, and name it. This works only before `mlx.core` is imported."""
     if sys.platform != "linux" or "mlx.core" in sys.modules:
         return None
-    try:
-        import scipy_openblas32  # noqa: F401  (importing it loads its library globally)
-    except (ImportError, OSError):
+    package = find_spec("scipy_openblas32")  # Importing it would do the same, and add 30 ms to every command.
+    if not (package and package.origin):
         return None  # A bundled app may have left it out.
+    try:
+        ctypes.CDLL(str(Path(package.origin).parent / "lib" / "libopenblas_python.so"), ctypes.RTLD_GLOBAL)
+    except OSError:
+        return None
     return "scipy-openblas32"

@@ -1,8 +1,10 @@
 """The models that have names, and the draft that goes with each."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from minicpm_edge.models.config import TargetConfig
+if TYPE_CHECKING:
+    from minicpm_edge.models.config import TargetConfig
 
 TARGETS = {
     "8bit": "mlx-community/MiniCPM5-2B-8bit",
@@ -20,7 +22,7 @@ _DRAFTS = {
 }
 
 
-def draft_for(config: TargetConfig) -> str | None:
+def draft_for(config: "TargetConfig") -> str | None:
     """By shape and not by name, so that conversions and fine-tunes get the draft too."""
     shape = (config.vocab_size, config.hidden_size, config.intermediate_size, config.num_hidden_layers)
     return _DRAFTS.get((*shape, config.num_attention_heads, config.num_key_value_heads))

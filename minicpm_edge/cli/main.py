@@ -1,27 +1,29 @@
-"""The entry point. Commands import what is heavy only when they run, so `--help` is instant."""
+"""The entry point. Only the command that runs is imported, and it imports what is heavy only when it needs it."""
 
+from collections import UserDict
+from importlib import import_module
 from typing import Any
 
 import click
 from click.shell_completion import CompletionItem
 
 from minicpm_edge import __version__
-from minicpm_edge.cli.commands.bench import bench
-from minicpm_edge.cli.commands.cache import cache
-from minicpm_edge.cli.commands.chat import chat
-from minicpm_edge.cli.commands.completion import completion
-from minicpm_edge.cli.commands.convert import converter
-from minicpm_edge.cli.commands.doctor import doctor
-from minicpm_edge.cli.commands.models import models
-from minicpm_edge.cli.commands.pull import pull
-from minicpm_edge.cli.commands.run import run
-from minicpm_edge.cli.commands.serve import serve
-from minicpm_edge.cli.commands.service import service
 from minicpm_edge.cli.console import run_command
+
+_NAMES = ("bench", "cache", "chat", "completion", "convert", "doctor", "models", "pull", "run", "serve", "service")
+
+
+class _Imported(UserDict[str, Any]):
+    """Each command, from the module that it is listed with."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        command: click.Command = getattr(import_module(self.data[name]), name)
+        return command
 
 
 class _ChatByDefault(click.Group):
     def shell_complete(self, context: click.Context, typed: str) -> list[CompletionItem]:
+        chat = self.commands["chat"]
         of_chat = chat.shell_complete(click.Context(chat), typed) if typed.startswith("-") else []
         return super().shell_complete(context, typed) + of_chat
 
@@ -41,7 +43,7 @@ class _ChatByDefault(click.Group):
 
 @click.group(
     cls=_ChatByDefault,
-    commands=[chat, run, serve, service, bench, pull, models, converter(), cache, doctor, completion],
+    commands=_Imported({name: f"minicpm_edge.cli.commands.{name}" for name in _NAMES}),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="minicpm-edge %(version)s")

@@ -60,8 +60,8 @@ def run_server(
     service = _service(settings, own, resident=bool(owners_socket))
     with ExitStack() as stack:
         server = Server(stack.enter_context(listen(own.host, own.port)), service, own.allow_origin, own.api_key)
-        host = Host(service, settings.located_loading(), about | {"url": server.url})
         if owners_socket:
+            host = Host(service, settings.located_loading(), about | {"url": server.url})
             server.on_start.append(lambda: host.start(owners_socket))
             server.each_second.append(process.rotate_log)
         if parent:
@@ -74,8 +74,9 @@ def run_server(
                 service.progress = service.progress if step.stage == "notice" else step
                 show(step)
 
-            host.ready(session := open_session(settings.loading, report))
+            session = open_session(settings.loading, report)
             if owners_socket:
+                host.ready(session)
                 process.import_everything()
             return Engine(session)
 

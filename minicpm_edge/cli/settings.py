@@ -1,7 +1,6 @@
 """The user's settings: `config.toml`, then what a resumed chat was using, then the flags. The later wins."""
 
 import os
-import tomllib
 from collections.abc import Callable, Mapping, Set
 from contextlib import closing
 from pathlib import Path
@@ -60,6 +59,8 @@ def _read_defaults() -> dict[str, Any]:
     path = config_path()
     if not (path.exists() or os.environ.get("MINICPM_EDGE_CONFIG")):
         return {}
+    import tomllib
+
     try:
         return _checked(tomllib.loads(read_text(path, _MAX_SETTINGS_BYTES)), path, _SPELLED)
     except (ValueError, RecursionError) as cause:

@@ -15,6 +15,7 @@ from minicpm_edge.api.remote import wire
 from minicpm_edge.api.remote.address import build
 from minicpm_edge.errors import ServiceError
 from minicpm_edge.events import Progress
+from minicpm_edge.options import LOADING
 from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
 from minicpm_edge.runtime.session import Session
@@ -89,7 +90,7 @@ class Host:
             **service.health(),
             "version": self._build,
             "process": os.getpid(),
-            "model": sessions[0].info.model if sessions else self._options.get("model"),
+            "model": sessions[0].info.model if sessions else self._options.get("model", LOADING["model"].default),
             "memory": asdict(await asyncio.to_thread(sessions[0].memory)) if sessions else None,
             "requests": {"running": service.busy, "served": service.served},
             "unloads_in": service.unloads_in,

@@ -11,7 +11,7 @@ from typing import Any
 from minicpm_edge.api.remote.address import service_folder
 from minicpm_edge.errors import ServiceError
 from minicpm_edge.files.saving import Output, write_atomically
-from minicpm_edge.files.text import read_json
+from minicpm_edge.files.text import parse_json, read_text
 from minicpm_edge.service.process import COMMAND, log_path, prepare_folders, stop
 
 LABEL = "minicpm-edge"
@@ -30,9 +30,12 @@ def _flags_file() -> Path:
     return service_folder() / "installed.json"
 
 
+def from_stored(text: str, file: object) -> dict[str, Any]:
+    return dict(parse_json(text, str(file), "Run `minicpm-edge service install` again.")["flags"])
+
+
 def installed_flags() -> dict[str, Any]:
-    way_out = "Run `minicpm-edge service install` again."
-    return dict(read_json(_flags_file(), way_out)["flags"]) if _flags_file().exists() else {}
+    return from_stored(read_text(_flags_file()), _flags_file()) if _flags_file().exists() else {}
 
 
 def _environment() -> dict[str, str]:

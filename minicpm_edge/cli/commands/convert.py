@@ -87,3 +87,6 @@ def converter(only: str | None = None) -> click.Command:
         click.echo(printable("\n".join(_report(job.out, figures, "--draft" if kind == "draft" else "--model"))))
 
     return convert
+
+
+convert = converter()

@@ -16,7 +16,6 @@ from minicpm_edge.cli.commands.serve import server_flags, without_aliases
 from minicpm_edge.cli.console import LoadDisplay, printable, say
 from minicpm_edge.cli.settings import Settings, with_whole_paths
 from minicpm_edge.files.sizes import human_size
-from minicpm_edge.files.text import parse_json
 
 # As systemctl's status has it.
 _NOT_RUNNING = 3
@@ -38,7 +37,7 @@ def _describe(status: dict[str, Any]) -> str:
     step, memory, requests = status["progress"], status["memory"], status["requests"]
     state = status["state"] + (f", {step['done'] / max(step['total'], 1):.0%}" if step else "")
     lines = {
-        "Model": status["model"] or "8bit",
+        "Model": status["model"],
         "State": state + (f", and unloads in {status['unloads_in']:.0f} s" if status["unloads_in"] else ""),
         "Memory": memory and f"{human_size(memory['weights'])} of weights, {human_size(memory['caches'])} of caches",
         "Requests": f"{requests['running']} running, {requests['served']} served",
@@ -182,11 +181,11 @@ def uninstall() -> None:
 def main(stored: IO[str]) -> None:
     """The process itself. An error is no failure: launchd and systemd would start it again, for ever, and in vain."""
     from minicpm_edge.cli.serving import run_server
-    from minicpm_edge.service import process
+    from minicpm_edge.service import login, process
 
     with process.as_the_service() as listener:
         try:
-            flags = parse_json(stored.read(), stored.name, "Run `minicpm-edge service install` again.")["flags"]
+            flags = login.from_stored(stored.read(), stored.name)
             run_server(Settings(flags), listener, flags=flags) if listener else say("Another service is running.")
         except Error as error:
             say(f"Error: {error}")

@@ -47,6 +47,7 @@ def play(stream: Stream, view: View, trace: bool = False) -> Reply:
     # The MLX thread needs the interpreter several times a round, and by default waits 5 ms for it each time.
     sys.setswitchinterval(0.0002)
     arrived: queue.SimpleQueue[Event | BaseException | None] = queue.SimpleQueue()  # None is a Ctrl-C
+    ended = threading.Event()
 
     def pump() -> None:
         try:
@@ -54,18 +55,21 @@ def play(stream: Stream, view: View, trace: bool = False) -> Reply:
                 arrived.put(event)
         except BaseException as error:
             arrived.put(error)
+        ended.set()
 
     # A KeyboardInterrupt could land in the middle of a frame, so the handler only leaves a note.
     previous = signal.signal(signal.SIGINT, lambda *_: arrived.put(None))
     try:
         with _no_echo(), stream, closing(view):
             threading.Thread(target=pump, daemon=True).start()
-            return _draw_frames(stream, view, arrived)
+            return _draw_frames(stream, view, arrived, ended)
     finally:
         signal.signal(signal.SIGINT, previous)
 
 
-def _draw_frames(stream: Stream, view: View, arrived: queue.SimpleQueue[Event | BaseException | None]) -> Reply:
+def _draw_frames(
+    stream: Stream, view: View, arrived: queue.SimpleQueue[Event | BaseException | None], ended: threading.Event
+) -> Reply:
     while True:
         try:
             batch = [arrived.get(timeout=0.1)]
@@ -81,7 +85,7 @@ def _draw_frames(stream: Stream, view: View, arrived: queue.SimpleQueue[Event | 
                 raise item
             if isinstance(item, Done):
                 return item.reply
-        time.sleep(max(_FRAME_SECONDS, (time.perf_counter() - began) * (1 / _DRAWING_SHARE - 1)))
+        ended.wait(max(_FRAME_SECONDS, (time.perf_counter() - began) * (1 / _DRAWING_SHARE - 1)))
 
 
 def why_cut(reply: Reply, max_context: int) -> str | None:
