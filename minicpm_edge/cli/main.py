@@ -10,7 +10,7 @@ from click.shell_completion import CompletionItem
 from minicpm_edge import __version__
 from minicpm_edge.cli.console import run_command
 
-_NAMES = ("bench", "cache", "chat", "completion", "convert", "doctor", "models", "pull", "run", "serve", "service")
+_NAMES = ("chat", "run", "serve", "service", "bench", "pull", "models", "convert", "cache", "doctor", "completion")
 
 
 class _Imported(UserDict[str, Any]):
