@@ -7,7 +7,7 @@ from minicpm_edge import Engine
 from minicpm_edge.benchmark.arms import DRAFT_OFF, DRAFT_ON, EngineArm, Task
 from minicpm_edge.benchmark.together import EngineBatchArm
 from minicpm_edge.benchmark.workloads import Prompt, built_in
-from minicpm_edge.cli.render.playback import play
+from minicpm_edge.cli.render.playback import Playback
 from minicpm_edge.cli.render.views import open_view
 
 _QUESTION = "Write a Python function that checks whether a number is prime."
@@ -21,7 +21,7 @@ def demo(model: str, precision: str | None) -> None:
     """Stream an answer, then time it with and without the draft."""
     with load_session(model, "auto", precision) as session:
         click.echo(f"\n>>> {_QUESTION}")
-        play(Engine(session).stream(_QUESTION, max_tokens=_TOKENS), open_view())
+        Playback(open_view).play(Engine(session).stream(_QUESTION, max_tokens=_TOKENS))
         click.echo("\nTiming the same answer twice each way...")
         arms = {DRAFT_ON: EngineArm(session, "auto"), DRAFT_OFF: EngineArm(session, "off")}
         timings = alternate(arms, [Task(prompt_ids(session, Prompt.of("code", _QUESTION)), _TOKENS)] * 2, "Timing")

@@ -5,15 +5,21 @@ from pathlib import Path
 import click
 
 from minicpm_edge.cli.main import commands
-from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SERVING, SYSTEM
+from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SERVING, SYSTEM, TOOLING
 
 PAGE = Path(__file__).with_suffix(".md")
-SHARED = {"Requests": SYSTEM | REQUEST, "Loading": LOADING, "Files": HISTORY | ENCODING, "Serving": SERVING}
+SHARED = {
+    "Requests": SYSTEM | REQUEST,
+    "Loading": LOADING,
+    "Files": HISTORY | ENCODING,
+    "Tools": TOOLING,
+    "Serving": SERVING,
+}
 OPENING = """# Flags
 
 <!-- Written by `python -m docs.flags`. To change a line, change the option's declaration. -->
 
-A flag in the first four tables is also a key of [`config.toml`](command-line.md#defaults), with underscores:
+A flag in the first five tables is also a key of [`config.toml`](command-line.md#defaults), with underscores:
 `--max-tokens` is `max_tokens`. Those in the first two are keywords of [the API](api.md) too. The library keeps no
 prompt cache unless it is asked to. `service start` and `service install` take the flags that `serve` shares.
 """

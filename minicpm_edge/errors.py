@@ -1,4 +1,8 @@
-"""Every error names the thing, the cause and the way out."""
+"""Every error names the thing, the cause and the way out.
+
+An app may show it, so it names no flag. It writes an option as `max_context` or `draft="none"`, in backticks, and the
+commands spell those as their flags.
+"""
 
 import shlex
 
@@ -29,6 +33,10 @@ class ContextError(Error):
     """A prompt does not fit the context."""
 
 
+class ToolError(Error):
+    """Tools could not be started, or a call failed in a way that the model is told of in these words."""
+
+
 class ServiceError(Error):
     """The service cannot be used: none is running, it is not the one that is wanted, or it has stopped."""
 
@@ -44,7 +52,7 @@ class ForeignFormatError(ModelError):
         self.kind, self.quantization = kind, quantization
         named = shlex.quote(f"{source}:{quantization}" if quantization else str(source))
         super().__init__(
-            f"{source} is a {kind} checkpoint. Convert it once, and then pass --model ./minicpm5-converted:\n"
+            f'{source} is a {kind} checkpoint. Convert it once, and then use `model="./minicpm5-converted"`:\n'
             f"  minicpm-edge convert {named} ./minicpm5-converted"
         )
 

@@ -1,7 +1,15 @@
 """What the engine tells its callers: plain, frozen values."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+# The type that a request gives as its schema. Python 3.11's TypeVar takes no default.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Parsed = typing_extensions.TypeVar("Parsed", default=Any)
+else:
+    Parsed = TypeVar("Parsed")
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 # Where a round's draft tokens come from.
@@ -34,6 +42,15 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class ToolResult:
+    """What the model is told of a call that a chat was to run."""
+
+    call: ToolCall
+    text: str
+    status: Literal["ok", "error", "refused", "stopped"]
+
+
+@dataclass(frozen=True)
 class ToolCallDelta:
     """More of a call's arguments as JSON text, for a request with `deltas`. Only a `ToolCall` says it is whole."""
 
@@ -54,7 +71,7 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reply:
+class Reply(Generic[Parsed]):
     text: str
     reasoning: str
     tool_calls: list[ToolCall]
@@ -62,7 +79,7 @@ class Reply:
     finish_reason: FinishReason
     stats: Stats
     notices: list[str]
-    parsed: Any = None
+    parsed: Parsed | None = None
     logprobs: list[TokenLogprob] | None = None
     stop_string: str | None = None
 
@@ -109,7 +126,7 @@ class Done:
     reply: Reply
 
 
-Event = Prefill | Reasoning | Text | ToolCall | ToolCallDelta | TokenLogprob | Notice | Round | Done
+Event = Prefill | Reasoning | Text | ToolCall | ToolCallDelta | ToolResult | TokenLogprob | Notice | Round | Done
 
 
 @dataclass(frozen=True)

@@ -5,19 +5,21 @@ import math
 import os
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from types import SimpleNamespace
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_type_hints
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypedDict, _SpecialForm, cast, get_type_hints
 
 from minicpm_edge.errors import InputError
+from minicpm_edge.events import Parsed, ToolCall
 from minicpm_edge.limits import check_option_size
 
 Schedule = Literal["auto", "fixed", "off"]
 Acceptance = Literal["coupled", "rejection"]
 Tool = Any  # a function, a declaration, or a package's object for one
 Name = str | os.PathLike[str]
+Approve = Callable[[ToolCall], bool | str | Awaitable[bool | str]]
 _MAX_STOPS = 1024
 # The vendor's advice for this model, whose low-bit builds loop while thinking.
 THINKING_PENALTY = 1.05
@@ -117,6 +119,7 @@ _ORIGINS = _STOPS._replace(
     wanted="origins such as https://app.example, http://localhost:* or vscode-webview://*",
     holds=lambda value: _are_stops(value) and all(map(_ORIGIN.fullmatch, _STOPS.plain(value))),
 )
+_SEVERAL = _STOPS._replace(wanted="a string or a list of strings, none of them empty")
 _TOOLS = Rule("a list of schemas or functions", lambda value: isinstance(value, list | tuple), tuple)
 _TOOL_CHOICE = Rule(
     "auto, none, required, a tool's name, or OpenAI's object for one",
@@ -169,7 +172,7 @@ class SamplingOptions(TypedDict, total=False):
     ]
 
 
-class Options(SamplingOptions, total=False):
+class Options(SamplingOptions, Generic[Parsed], total=False):
     """The keyword arguments of a request. None stands for the default."""
 
     max_tokens: Annotated[int | None, Option(whole(1), "The most tokens in a reply, reasoning included.")]
@@ -179,7 +182,10 @@ class Options(SamplingOptions, total=False):
     think_budget: Annotated[int | None, Option(whole(0), "Close the reasoning after this many tokens.")]
     tools: Annotated[Sequence[Tool] | None, Option(_TOOLS, "Functions that the model may call.", ())]
     tool_choice: Annotated[str | Mapping[str, Any] | None, Option(_TOOL_CHOICE, "Whether and which to call.", "auto")]
-    schema: Annotated[Any, Option(_SCHEMA, "Constrain the answer to a JSON schema: a file, or the JSON itself.")]
+    schema: Annotated[
+        type[Parsed] | Mapping[str, Any] | bool | UnionType | _SpecialForm | None,
+        Option(_SCHEMA, "Constrain the answer to a JSON schema: a file, or the JSON itself."),
+    ]
     regex: Annotated[str | None, Option(_TEXT, "Constrain the answer to a regular expression.")]
     choices: Annotated[
         Sequence[str] | None, Option(_CHOICES, "Constrain the answer to one of these: repeat it, or use commas.")
@@ -207,6 +213,18 @@ class Options(SamplingOptions, total=False):
     trace: Annotated[
         bool | None, Option(_SWITCH, "Report each round: what was proposed, verified and accepted.", False)
     ]
+
+
+class CallingOptions(TypedDict, total=False):
+    """Those with which a chat runs the calls itself."""
+
+    tool_steps: Annotated[int | None, Option(whole(0), "The most rounds of calls in a turn. Default: 8.", 8)]
+    tool_result_tokens: Annotated[int | None, Option(whole(1), "Cut a longer result, and say so. Default: 4000.", 4000)]
+    approve: Annotated[Approve | None, Option(Rule("a function", callable), "Asked before each call runs.")]
+
+
+class ChatOptions(Options[Parsed], CallingOptions, total=False):
+    """The keyword arguments of a chat, and of each of its turns."""
 
 
 class SourceOptions(TypedDict, total=False):
@@ -240,10 +258,19 @@ def _declared(options: type) -> dict[str, Option]:
 
 
 SAMPLING, REQUEST, SOURCE, LOADING = map(_declared, (SamplingOptions, Options, SourceOptions, LoadOptions))
+CALLING = _declared(CallingOptions)
 SYSTEM = {"system": Option(_TEXT, "The system prompt: a file, or the text itself.")}
 # These belong to the commands, and the API has no use for them.
 ENCODING = {"encoding": Option(_ENCODING, "Of text files and piped text. Default: detected; UTF-8 line by line.")}
 HISTORY = {"history": Option(_SWITCH, "Keep chats, runs and the prompt cache on disk. Default: on.", True)}
+TOOLING = {
+    "functions": Option(_SEVERAL, "Offer the public functions of this Python file as tools. May be repeated.", ()),
+    "mcp": Option(_SEVERAL, "Offer the tools of the servers in this mcpServers file. May be repeated.", ()),
+    "tool": Option(_SEVERAL, "Offer only this tool, or this server's; or none. May be repeated.", ()),
+    "allow": Option(_SEVERAL, "Run this tool without asking. May be repeated.", ()),
+    "tool_timeout": Option(_number(0.01, 1e6), "Stop a call after this many seconds. Default: 60.", 60.0),
+    **CALLING,
+}
 SERVING = {
     "host": Option(_TEXT, "The address to listen on. Default: 127.0.0.1.", "127.0.0.1"),
     "port": Option(whole(0, 65535), "0 takes any that is free. Default: 30000.", 30000),
@@ -264,6 +291,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
     known = list(known)
     nearest = difflib.get_close_matches(name[:100], known, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(known)}."
+
+
+def overridden(options: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """One constraint replaces another, and other tools are not bound by the choice among these."""
+    replaced = {*CONSTRAINTS} if later.keys() & CONSTRAINTS else set()
+    replaced |= {"tool_choice"} if "tools" in later else set()
+    return {name: value for name, value in options.items() if name not in replaced} | dict(later)
 
 
 def check_options(given: Mapping[str, Any], declared: Mapping[str, Option] = REQUEST) -> dict[str, Any]:

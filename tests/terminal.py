@@ -93,3 +93,16 @@ def invoke(*arguments, stdin=b""):
         piped.seek(0)
         commands.main(list(map(str, arguments)), standalone_mode=False)
     return out.getvalue()
+
+
+def until(holds):
+    deadline = time.monotonic() + 30
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has_ended(process):
+    """One that nobody has reaped has ended too."""
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(process)], capture_output=True, text=True).stdout
+    return state.strip()[:1] in ("", "Z")

@@ -12,6 +12,7 @@ import huggingface_hub.constants
 import pytest
 
 from docs import flags
+from tests.documents.samples import docx, paragraph, pdf, xlsx
 from tests.pairs import ROOT
 from tests.terminal import run
 
@@ -72,6 +73,24 @@ def test_classifying_a_csv(scripted, tmp_path):
     (tmp_path / "tickets.csv").write_text('\ufefftext,id\r\n"It crashes, twice",1\r\nIt hangs,2\r\n')
     done = run(EXAMPLES / "classify_csv.py", tmp_path / "tickets.csv", scripted(["bug"]).target, command=PYTHON)
     assert done.stdout.splitlines() == ["text,label,chance", '"It crashes, twice",bug,1.00', "It hangs,bug,1.00"]
+
+
+def test_labelling_a_spreadsheet(scripted, tmp_path):
+    (tmp_path / "t.xlsx").write_bytes(xlsx(Data=[["Id", "Text"], [1, "崩溃"], [2]]))
+    pair = scripted(['{"topic": "bug", "urgent": true}'])
+    done = run(EXAMPLES / "label_spreadsheet.py", tmp_path / "t.xlsx", "text", pair.target, command=PYTHON)
+    assert done.stdout == "\ufeffId,Text,topic,urgent\r\n1,崩溃,bug,true\r\n2,,,\r\n"
+
+
+def test_a_question_of_each_contract(scripted, tmp_path):
+    (folder := tmp_path / "contracts").mkdir()
+    (folder / "a.pdf").write_bytes(pdf("It ends in May."))
+    (folder / "b.docx").write_bytes(docx(paragraph("It never ends.")))
+    pair = scripted(['{"quote": "It ends in May.", "answer": "May"}'])
+    assert run(EXAMPLES / "ask_contracts.py", folder, "When?", pair.target, command=PYTHON).stdout.splitlines() == [
+        "a.pdf: 'May', from 'It ends in May.'",
+        "b.docx: 'May', from 'no sentence in it'",
+    ]
 
 
 def test_extracting_records(scripted, tmp_path):
@@ -181,3 +200,10 @@ def test_the_server_as_a_child_of_node(yes, monkeypatch):
     script = ROOT / "docs" / "examples" / "child_server.mjs"
     assert run(*yes.flags, command=["node", script]).stdout == "Yes.\n"
     assert "does not exist" in run("--model", "./absent", command=["node", script], code=1).stderr
+
+
+def test_what_an_app_may_show_names_no_flag():
+    commands_own = ("cli", "server", "service", "doctor", "benchmark", "conversion", "kernels")
+    for file in (ROOT / "minicpm_edge").rglob("*.py"):
+        if file.relative_to(ROOT).parts[1] not in commands_own and file.name not in ("errors.py", "options.py"):
+            assert not re.findall(r"[ (`]--[a-z].*", file.read_text()), file

@@ -4,8 +4,7 @@ import io
 
 import pytest
 
-from minicpm_edge import InputError
-from minicpm_edge.cli.attachments import attachment
+from minicpm_edge import InputError, read_documents
 from minicpm_edge.files.text import MAX_TEXT_BYTES, decode, read_lines, read_text
 
 LOG = "\x1b[31mERROR\x1b[0m\x0f disk full\n" * 5
@@ -71,8 +70,8 @@ def test_marks_and_line_ends(tmp_path, encoding, newline):
 )
 def test_a_doubtful_file_is_refused_with_the_flag(tmp_path, data):
     (tmp_path / "notes").write_bytes(data)
-    with pytest.raises(InputError, match=r"notes .*--encoding"):
-        attachment(str(tmp_path / "notes"), "notes", None)
+    with pytest.raises(InputError, match=r"notes .*`encoding`"):
+        read_documents(tmp_path / "notes")
 
 
 def test_a_named_encoding_is_held_to():

@@ -1,11 +1,10 @@
 """Ask many questions of one document, which is read once: python ask_document.py FILE [MODEL] < QUESTIONS."""
 
 import sys
-from pathlib import Path
 
-from minicpm_edge import Engine
+from minicpm_edge import Engine, read_documents
 
-document = Path(sys.argv[1]).read_text(encoding="utf-8-sig")
+document = read_documents(sys.argv[1])
 
 # With prompt_cache, the next run of this script does not read it again either.
 with Engine.load(sys.argv[2] if len(sys.argv) > 2 else "8bit", prompt_cache=True) as engine:

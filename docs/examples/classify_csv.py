@@ -34,11 +34,12 @@ with Engine.load(sys.argv[2] if len(sys.argv) > 2 else "8bit") as engine:
         engine.stream([SYSTEM, {"role": "user", "content": text}], choices=LABELS, temperature=0, logprobs=0)
         for text in texts
     ]
-    sys.stdout.reconfigure(encoding="utf-8")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     out = csv.writer(sys.stdout)
     out.writerow(["text", "label", "chance"])
     for text, stream in zip(texts, streams, strict=True):
-        *_, done = stream
-        chance = math.exp(sum(token.logprob for token in done.reply.logprobs[:-1]))  # the last one ends the turn
+        reply = stream.wait()
+        chance = math.exp(sum(token.logprob for token in (reply.logprobs or [])[:-1]))  # the last one ends the turn
         cell = f"'{text}" if text[0] in "=+-@" else text  # or a spreadsheet would run it as a formula
-        out.writerow([cell, done.reply.text, f"{chance:.2f}"])
+        out.writerow([cell, reply.text, f"{chance:.2f}"])

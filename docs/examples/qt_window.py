@@ -7,7 +7,7 @@ from PySide6.QtCore import Signal
 from PySide6.QtGui import QTextCursor
 from PySide6.QtWidgets import QApplication, QLineEdit, QPlainTextEdit, QPushButton, QVBoxLayout, QWidget
 
-from minicpm_edge import Engine, Error, Notice, Text
+from minicpm_edge import Engine, Error, Notice, Stream, Text
 
 
 class Window(QWidget):
@@ -17,9 +17,10 @@ class Window(QWidget):
 
     def __init__(self, model: str) -> None:
         super().__init__()
-        self.stream = None
+        self.stream: Stream | None = None
         self.transcript = QPlainTextEdit(readOnly=True)
-        self.question = QLineEdit(enabled=False, placeholderText="Ask something")
+        self.question = QLineEdit(placeholderText="Ask something")
+        self.question.setEnabled(False)
         self.stop = QPushButton("Stop")
         layout = QVBoxLayout(self)
         for widget in (self.transcript, self.question, self.stop):
@@ -33,7 +34,7 @@ class Window(QWidget):
     def load(self, model: str) -> None:
         try:
             engine = Engine.load(
-                model, progress=lambda step: step.stage == "notice" and self.wrote.emit(step.text + "\n")
+                model, progress=lambda step: self.wrote.emit(step.text + "\n") if step.stage == "notice" else None
             )
         except Error as error:
             self.wrote.emit(str(error))
@@ -46,11 +47,11 @@ class Window(QWidget):
         self.stream = self.chat.stream(self.question.text())  # This returns at once.
         self.question.clear()
         self.question.setEnabled(False)
-        threading.Thread(target=self.read, daemon=True).start()
+        threading.Thread(target=self.read, args=(self.stream,), daemon=True).start()
 
-    def read(self) -> None:
+    def read(self, stream: Stream) -> None:
         try:
-            for event in self.stream:
+            for event in stream:
                 if isinstance(event, Text | Notice):
                     self.wrote.emit(event.text)
         except Error as error:

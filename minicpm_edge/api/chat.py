@@ -4,16 +4,25 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, Unpack, cast
+from typing import Any, TypeVar, Unpack
 
 from minicpm_edge.api.request_options import RequestOptions
 from minicpm_edge.api.seam import Session
-from minicpm_edge.api.stream import Stream, acollect, collect
+from minicpm_edge.api.stream import Stream
 from minicpm_edge.api.turn import ChatState, Turn
 from minicpm_edge.errors import Error, InputError
-from minicpm_edge.events import Reply
+from minicpm_edge.events import Parsed, Reply
 from minicpm_edge.files.saving import located
-from minicpm_edge.options import CONSTRAINTS, Options, check_text, is_whole, whole
+from minicpm_edge.options import (
+    CALLING,
+    CONSTRAINTS,
+    REQUEST,
+    ChatOptions,
+    check_options,
+    check_text,
+    is_whole,
+    overridden,
+)
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.system_prompt import replace_system
 from minicpm_edge.text.call_order import NOT_RUN, arrange, unanswered
@@ -23,7 +32,7 @@ from minicpm_edge.text.saved import ChatFile, SavedChat
 
 T = TypeVar("T")
 # What a question is asked with, as against how its answer is sampled.
-_OF_THE_TASK = {"tools", "tool_choice", "tool_steps", *CONSTRAINTS}
+_OF_THE_TASK = {"tools", "tool_choice", *CALLING, *CONSTRAINTS}
 Said = str | Mapping[str, Any] | Sequence[Any]
 
 
@@ -37,11 +46,25 @@ def _as_messages(said: Any) -> list[Message]:
     return _copied(said if isinstance(said, list | tuple) else [said])
 
 
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """None brings back an option's default, but must not switch off the hook that guards a chat's tools."""
+    return {name: value for name, value in options.items() if value is not None or name not in CALLING}
+
+
 class Chat:
     """Make one with `Engine.chat` or `Engine.load_chat`. It takes one turn at a time."""
 
-    def __init__(self, session: Session, *, system: str | None = None, messages: Sequence[Any] | None = None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        options: ChatOptions,
+        *,
+        system: str | None = None,
+        messages: Sequence[Any] | None = None,
+    ) -> None:
+        check_options(options, REQUEST | CALLING)
         self._session = session
+        self.options = options  # of every turn, under those that the turn is given
         history = _copied([] if messages is None else messages)
         if system is not None:
             history = _copied(replace_system(history, system))
@@ -54,10 +77,10 @@ class Chat:
         self.metadata: dict[str, Any] = {}
 
     @classmethod
-    def opened(cls, session: Session, path: str | os.PathLike[str]) -> "Chat":
+    def opened(cls, session: Session, path: str | os.PathLike[str], options: ChatOptions) -> "Chat":
         file = ChatFile(path)
         messages, extras = file.read()
-        chat = cls(session, messages=messages)
+        chat = cls(session, options, messages=messages)
         if isinstance(extras.get("metadata"), dict):
             chat.metadata = extras["metadata"]
         if is_whole(extras.get("left_out")) and extras.get("max_context") == session.info.max_context:
@@ -79,35 +102,36 @@ class Chat:
         with self._lock:
             self._idle_messages()[:] = _copied(messages)
 
-    def stream(self, message: Said, *, tool_steps: int | None = None, **options: Unpack[Options]) -> Stream:
+    def stream(self, message: Said, **options: Unpack[ChatOptions[Parsed]]) -> Stream[Parsed]:
         """Say something: a user's text, or messages such as tool results.
 
-        With `tool_steps`, the chat runs the functions in `tools` and asks again, at most that many times.
+        With `tool_steps` or `approve`, the chat runs the calls and asks again, at most `tool_steps` times.
         """
-        return self._uninterrupted(lambda: self._say(message, tool_steps, options))
+        return self._uninterrupted(lambda: self._say(message, _given(options)))
 
-    def send(self, message: Said, *, tool_steps: int | None = None, **options: Unpack[Options]) -> Reply:
-        return self._uninterrupted(lambda: collect(self._say(message, tool_steps, options)))
+    def send(self, message: Said, **options: Unpack[ChatOptions[Parsed]]) -> Reply[Parsed]:
+        return self._uninterrupted(lambda: self._say(message, _given(options)).wait())
 
-    async def asend(self, message: Said, *, tool_steps: int | None = None, **options: Unpack[Options]) -> Reply:
+    async def asend(self, message: Said, **options: Unpack[ChatOptions[Parsed]]) -> Reply[Parsed]:
         if self._state.channel and self._state.channel.cancelled:
             await self._state.channel.await_finish()
-        return await acollect(self.stream(message, tool_steps=tool_steps, **options))
+        return await self.stream(message, **options)
 
-    def retry(self, *, tool_steps: int | None = None, **options: Unpack[Options]) -> Reply:
+    def retry(self, **options: Unpack[ChatOptions[Parsed]]) -> Reply[Parsed]:
         """Answer the last user message again, with its tools and its schema. The old answer stays if this fails."""
 
         def again() -> Stream:
             with self._lock:
-                return self._start_again(self._last_question("retry"), tool_steps, options)
+                return self._start_again(self._last_question("retry"), _given(options))
 
-        return self._uninterrupted(lambda: collect(again()))
+        return self._uninterrupted(lambda: again().wait())
 
-    def warm(self, message: Said = "", **options: Unpack[Options]) -> Stream:
+    def warm(self, message: Said = "", **options: Unpack[ChatOptions]) -> Stream:
         """Read the chat so far, and the start of the next message, while nothing else needs the model."""
         with self._lock:
             entries = self._state.checked.entries(self._idle_messages() + _as_messages(message))
-            request = self._session.check(Prompt(entries), RequestOptions(options).options, self._state.owner)
+            asked = {name: value for name, value in overridden(self.options, options).items() if name not in CALLING}
+            request = self._session.check(Prompt(entries), RequestOptions(asked).options, self._state.owner)
             self._stop_warming()
             self._warming = self._session.submit(request, Channel(), writes=False)
             return Stream(self._warming, outlives_us=True)
@@ -178,7 +202,7 @@ class Chat:
                 return at
         raise InputError(f"There is nothing to {action}: the chat has no turns yet.")
 
-    def _say(self, message: Said, tool_steps: int | None, options: Options) -> Stream:
+    def _say(self, message: Said, options: Mapping[str, Any]) -> Stream:
         said = _as_messages(message)
         if not said:
             raise InputError("There is no message to send. Give a string, or a list of messages.")
@@ -187,35 +211,31 @@ class Chat:
             asks_again = removed and isinstance(message, list) and len(message) == 1 and message[0] is removed[0]
             if asks_again and len(self._idle_messages()) == start:
                 self._state.messages += removed
-                return self._start_again(start, tool_steps, options)
+                return self._start_again(start, options)
             history, withheld = list(self._idle_messages()), self._state.withheld
             if entries_of(said[:1])[0].is_question:
                 open_calls = unanswered(self._state.checked.entries(history))
                 history += [{"role": "tool", "tool_call_id": call, "content": NOT_RUN} for call in open_calls]
             elif withheld and history and history[-1].items() <= withheld.items():
                 history[-1] = withheld
-            stream = self._start(history + said, tool_steps, options)
+            stream = self._start(history + said, options)
             if asked := [new for new, entry in zip(said, entries_of(said), strict=True) if entry.is_question]:
-                self._last_task = asked[-1], {**options, "tool_steps": tool_steps}
+                self._last_task = asked[-1], dict(options)
             return stream
 
-    def _start_again(self, at: int, tool_steps: int | None, options: Options) -> Stream:
-        given: dict[str, Any] = {**options} if tool_steps is None else {**options, "tool_steps": tool_steps}
+    def _start_again(self, at: int, options: Mapping[str, Any]) -> Stream:
         question, before = self._last_task
         if question == self._state.messages[at]:
-            replaced = {*CONSTRAINTS} if given.keys() & CONSTRAINTS else set()
-            replaced |= {"tool_choice", "tool_steps"} if "tools" in given else set()
-            given = {name: value for name, value in before.items() if name in _OF_THE_TASK - replaced} | given
-        self._last_task = self._state.messages[at], dict(given)
-        steps = given.pop("tool_steps", None)
-        return self._start(self._state.messages[: at + 1], steps, cast(Options, given))
+            lasting = _OF_THE_TASK - ({"tool_steps"} if "tools" in options else set())
+            options = overridden({name: value for name, value in before.items() if name in lasting}, options)
+        self._last_task = self._state.messages[at], dict(options)
+        return self._start(self._state.messages[: at + 1], options)
 
-    def _start(self, messages: list[Message], tool_steps: int | None, options: Options) -> Stream:
-        asked, steps = RequestOptions(options), 0 if tool_steps is None else whole(0).check("tool_steps", tool_steps)
-        if steps and not asked.functions:
-            raise InputError("tool_steps needs Python functions to run. Pass them in tools, or leave it out.")
+    def _start(self, messages: list[Message], given: Mapping[str, Any]) -> Stream:
+        turn = Turn(self._session, self._state, overridden(self.options, given))
+        if given.get("tool_steps"):
+            turn.check_it_runs_tools()
         self._stop_warming()
-        turn = Turn(self._session, self._state, asked, steps)
         return Stream(turn.ask(messages), turn.complete, turn)
 
     def _stop_warming(self) -> None:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack
 from minicpm_edge.api.chat import Chat
 from minicpm_edge.api.request_options import RequestOptions
 from minicpm_edge.api.seam import Checked, Session
-from minicpm_edge.api.stream import Stream, acollect, collect
+from minicpm_edge.api.stream import Stream
 from minicpm_edge.errors import InputError, ModelError
-from minicpm_edge.events import Memory, ModelInfo, Progress, Reply
+from minicpm_edge.events import Memory, ModelInfo, Parsed, Progress, Reply
 from minicpm_edge.limits import MAX_VALUES, check_option_size
-from minicpm_edge.options import LOADING, Options, ResolvedOptions, check_options, check_text
+from minicpm_edge.options import LOADING, ChatOptions, Options, ResolvedOptions, check_options, check_text
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.runtime.threads import check_not_forked
 from minicpm_edge.text.prompts import check_ids, read_prompt
@@ -74,15 +74,15 @@ class Engine:
     def info(self) -> ModelInfo:
         return self._session.info
 
-    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+    def stream(self, prompt: Prompt, **options: Unpack[Options[Parsed]]) -> Stream[Parsed]:
         """Start a reply, and return at once. Bad options raise here; a prompt that is too long, on reading."""
         return self._ask(prompt, options, lambda stream: stream)
 
-    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
-        return self._ask(prompt, options, collect)
+    def generate(self, prompt: Prompt, **options: Unpack[Options[Parsed]]) -> Reply[Parsed]:
+        return self._ask(prompt, options, Stream.wait)
 
-    async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
-        return await acollect(self.stream(prompt, **options))
+    async def agenerate(self, prompt: Prompt, **options: Unpack[Options[Parsed]]) -> Reply[Parsed]:
+        return await self.stream(prompt, **options)
 
     def _check(self, prompt: Prompt, asked: RequestOptions) -> Checked:
         return self._session.check(read_prompt(prompt, asked.options.get("raw", False), self.info), asked.options)
@@ -117,11 +117,15 @@ class Engine:
             raise InputError("detokenize takes a list of token ids.")
         return self._session.detokenize(check_ids(list(ids), self.info.vocab_size, "The list"))
 
-    def chat(self, *, system: str | None = None, messages: Sequence[Any] | None = None) -> Chat:
-        return Chat(self._session, system=system, messages=messages)
+    def chat(
+        self, *, system: str | None = None, messages: Sequence[Any] | None = None, **options: Unpack[ChatOptions]
+    ) -> Chat:
+        """The options, tools among them, apply to every turn."""
+        return Chat(self._session, options, system=system, messages=messages)
 
-    def load_chat(self, path: str | os.PathLike[str]) -> Chat:
-        return Chat.opened(self._session, path)
+    def load_chat(self, path: str | os.PathLike[str], **options: Unpack[ChatOptions]) -> Chat:
+        """A file holds no options, and so can never name a tool to run."""
+        return Chat.opened(self._session, path, options)
 
     def memory(self) -> Memory:
         return self._session.memory()

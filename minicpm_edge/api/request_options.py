@@ -2,15 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, runtime_checkable
 
 from minicpm_edge.events import Reply
 from minicpm_edge.options import check_options
-from minicpm_edge.text.declarations import CLOSED
 from minicpm_edge.text.values import STRICT_JSON
 
-if TYPE_CHECKING:
-    from minicpm_edge.api.tools import FunctionTool
+
+@runtime_checkable
+class Runnable(Protocol):
+    """A tool that a chat can run. Its result may be awaitable."""
+
+    name: str
+    declaration: dict[str, Any]
+
+    def run(self, arguments: Mapping[str, Any]) -> Any: ...
 
 
 class RequestOptions:
@@ -18,7 +24,7 @@ class RequestOptions:
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.options = check_options(given)
-        self.functions: dict[str, FunctionTool] = {}
+        self.functions: dict[str, Runnable] = {}
         self.prefix: str = self.options.get("prefix", "")
         self._parse: Callable[[str], Any] = STRICT_JSON.decode
         if "tools" in self.options:
@@ -30,13 +36,14 @@ class RequestOptions:
             self.options["schema"], self._parse = answer.schema, answer.parse
 
     def _declared(self, tool: Any) -> Any:
-        if not callable(tool):
-            return tool
-        from minicpm_edge.api.tools import FunctionTool
+        if callable(tool):
+            from minicpm_edge.api.tools import FunctionTool
 
-        function = FunctionTool(tool)
-        self.functions[function.name] = function
-        return function.schema | {CLOSED: not function.takes_more}
+            tool = FunctionTool(tool)
+        if not isinstance(tool, Runnable):
+            return tool
+        self.functions[tool.name] = tool
+        return tool.declaration
 
     def with_parsed(self, reply: Reply) -> Reply:
         """On the caller's side, since a type's validators are the caller's code."""

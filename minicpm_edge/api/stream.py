@@ -1,37 +1,17 @@
 """A reply as it is written, for `for` and `async for` alike."""
 
-import inspect
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Generic, Self
 
+from minicpm_edge.api.calling import Caller
 from minicpm_edge.api.turn import Turn
-from minicpm_edge.events import Done, Event, Notice, Reply, ToolCall
+from minicpm_edge.events import Done, Event, Notice, Parsed, Reply, ToolCall
 from minicpm_edge.runtime.channel import Channel
 
 
-async def _outcome(result: Awaitable[Any]) -> Any:
-    try:
-        return await result
-    except Exception as error:
-        return error
-
-
-def _await_here(result: Awaitable[Any]) -> Any:
-    import asyncio
-    from concurrent.futures import ThreadPoolExecutor
-
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return asyncio.run(_outcome(result))
-    # This thread's loop is blocked by the very call that waits here, as in a notebook.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, _outcome(result)).result()
-
-
-class Stream:
+class Stream(Generic[Parsed]):
     """Yields events, the last of them `Done`. Leaving the loop or dropping the stream cancels the work."""
 
     _done = True  # until it is whole, should making it be interrupted
@@ -45,6 +25,9 @@ class Stream:
     ) -> None:
         self._channel, self._complete, self._turn, self._outlives_us = channel, complete, turn, outlives_us
         self._reply: Reply | None = None
+        self._caller = Caller(turn) if turn else None
+        self._to_run: deque[ToolCall] = deque()
+        self._step: Reply | None = None  # whose calls are being run
         self._last: deque[Event] = deque()
         self._cancelled = self._done = False
 
@@ -53,9 +36,26 @@ class Stream:
         if not self._done:
             self._cancelled = True
             self._channel.cancel()
+            if self._caller:
+                self._caller.cancel()
+
+    def wait(self) -> Reply[Parsed]:
+        """Read all that is left, and give the reply. `await stream` does the same."""
+        deque(self, maxlen=0)
+        reply = self.reply
+        assert reply
+        return reply
+
+    async def _await(self) -> Reply[Parsed]:
+        async for _ in self:
+            pass
+        return self.wait()
+
+    def __await__(self) -> Generator[Any, None, Reply[Parsed]]:
+        return self._await().__await__()
 
     @property
-    def reply(self) -> Reply | None:
+    def reply(self) -> Reply[Parsed] | None:
         """None until the stream has finished. After `cancel`, this waits for the pass in flight."""
         if self._cancelled:
             self._channel.wait()
@@ -71,15 +71,6 @@ class Stream:
     def _calls(self, reply: Reply) -> Sequence[ToolCall]:
         return self._turn.calls(reply) if self._turn else ()
 
-    def _run(self, reply: Reply, call: ToolCall) -> Awaitable[Any] | None:
-        """A plain function's result is kept by the thread that ran it, whatever becomes of the one that waits."""
-        assert self._turn
-        if not self._cancelled:
-            if inspect.isawaitable(result := self._turn.run(call)):
-                return result
-            self._turn.keep(reply, call, result)
-        return None
-
     def _go_on(self, reply: Reply) -> None:
         """To the request that follows the reply's tools, or else to the end."""
         if self._turn and self._calls(reply) and not self._cancelled and (following := self._turn.go_on()):
@@ -91,16 +82,33 @@ class Stream:
         final = self.reply or reply
         self._last.extend([*map(Notice, final.notices[len(reply.notices) :]), Done(final)])
 
+    def _passed_on(self, event: Event) -> Event | None:
+        """The end of a request is not the end of the stream."""
+        if not isinstance(event, Done) or self._done:
+            return event
+        self._step, self._to_run = event.reply, deque(self._calls(event.reply))
+        return None
+
+    def _next_call(self) -> tuple[Reply, ToolCall] | None:
+        if self._step and self._to_run:
+            return self._step, self._to_run.popleft()
+        if step := self._step:
+            self._step = None
+            self._go_on(step)
+        return None
+
     def __iter__(self) -> Iterator[Event]:
         try:
-            while event := self._last.popleft() if self._last else self._channel.get():
-                if self._done or not isinstance(event, Done):
-                    yield event
-                    continue
-                for call in self._calls(event.reply):
-                    if (pending := self._run(event.reply, call)) and self._turn:
-                        self._turn.keep(event.reply, call, _await_here(pending))
-                self._go_on(event.reply)
+            while True:
+                shown: Event | None
+                if (call := self._next_call()) and self._caller:
+                    shown = self._caller.answer(*call)
+                elif event := self._last.popleft() if self._last else self._channel.get():
+                    shown = self._passed_on(event)
+                else:
+                    return
+                if shown:
+                    yield shown
         finally:
             self.cancel()
 
@@ -108,20 +116,19 @@ class Stream:
         return _AsyncEvents(self._anext, self.cancel)
 
     async def _anext(self) -> Event:
-        import asyncio
-
+        shown: Event | None = None
         try:
-            while event := self._last.popleft() if self._last else await self._channel.aget():
-                if self._done or not isinstance(event, Done):
-                    return event
-                for call in self._calls(event.reply):
-                    if (pending := await asyncio.to_thread(self._run, event.reply, call)) and self._turn:
-                        self._turn.keep(event.reply, call, await _outcome(pending))
-                self._go_on(event.reply)
+            while not shown:
+                if (call := self._next_call()) and self._caller:
+                    shown = await self._caller.aanswer(*call)
+                elif event := self._last.popleft() if self._last else await self._channel.aget():
+                    shown = self._passed_on(event)
+                else:
+                    raise StopAsyncIteration
         except BaseException:
             self.cancel()
             raise
-        raise StopAsyncIteration
+        return shown
 
     def __enter__(self) -> Self:
         return self
@@ -156,11 +163,3 @@ class _AsyncEvents:
 
     def __del__(self) -> None:
         self._cancel()
-
-
-def collect(stream: Stream) -> Reply:
-    return [event.reply for event in stream if isinstance(event, Done)][-1]
-
-
-async def acollect(stream: Stream) -> Reply:
-    return [event.reply async for event in stream if isinstance(event, Done)][-1]

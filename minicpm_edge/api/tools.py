@@ -15,7 +15,8 @@ import pydantic_core
 from pydantic.fields import FieldInfo
 
 from minicpm_edge.api.types import json_schema, problems, understood
-from minicpm_edge.errors import InputError
+from minicpm_edge.errors import InputError, ToolError
+from minicpm_edge.text.declarations import CLOSED
 from minicpm_edge.text.values import valid_text
 
 
@@ -49,10 +50,12 @@ def _field(parameter: inspect.Parameter, hint: Any, documented: str | None) -> t
 
 
 class FunctionTool:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
         source, bound = _described_by(function)
         self._function = function
-        self.name: str = getattr(function, "__name__", None) or getattr(source, "__name__", type(source).__name__)
+        self.name: str = (
+            name or getattr(function, "__name__", None) or getattr(source, "__name__", type(source).__name__)
+        )
         try:
             given = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
         except (NameError, TypeError, ValueError) as cause:
@@ -68,11 +71,11 @@ class FunctionTool:
         fields: dict[str, Any] = {
             key: _field(p, _hint(p, source), notes.get(p.name)) for key, p in self._parameters.items()
         }
-        self.takes_more = any(parameter.kind == parameter.VAR_KEYWORD for parameter in given)
-        self._model, parameters = self._described(fields, "allow" if self.takes_more else "forbid")
+        takes_more = any(parameter.kind == parameter.VAR_KEYWORD for parameter in given)
+        self._model, parameters = self._described(fields, "allow" if takes_more else "forbid")
         description = (doc.description or "") if doc.params else text
         function_schema = {"name": self.name, "description": description.strip(), "parameters": parameters}
-        self.schema = {"type": "function", "function": function_schema}
+        self.declaration: dict[str, Any] = {"type": "function", "function": function_schema, CLOSED: not takes_more}
 
     def _described(self, fields: dict[str, Any], extra: Any) -> tuple[type[pydantic.BaseModel], dict[str, Any]]:
         config = pydantic.ConfigDict(extra=extra, coerce_numbers_to_str=True)
@@ -89,12 +92,13 @@ class FunctionTool:
         schema.pop("additionalProperties", None)
         return model, {"type": "object", "properties": schema.pop("properties"), "required": []} | schema
 
-    def __call__(self, arguments: Mapping[str, Any]) -> Any:
+    def run(self, arguments: Mapping[str, Any]) -> Any:
         """What the function returns, which may be awaitable. It does not run on bad arguments."""
         try:
             checked = self._model.model_validate_json(json.dumps(arguments))
         except pydantic.ValidationError as error:
-            return f"Error: {self.name} was not run. {problems(error)} Correct its arguments, and call it again."
+            way_out = "Correct its arguments, and call it again."
+            raise ToolError(f"Error: {self.name} was not run. {problems(error)} {way_out}") from None
         positional, named = [], dict(checked.model_extra or {})
         for key, parameter in self._parameters.items():
             if parameter.kind == parameter.POSITIONAL_ONLY:
@@ -106,10 +110,12 @@ class FunctionTool:
 
 def result_text(result: Any) -> str:
     """Whatever a function returned or raised, as text or as JSON."""
-    if isinstance(result, Exception):
-        result = f"{type(result).__name__}: {result}"
+    if isinstance(result, BaseException):
+        result = str(result) if isinstance(result, ToolError) else f"{type(result).__name__}: {result}"
     elif isinstance(result, bytes | bytearray):
-        result = result.decode(errors="replace")
+        text = result.decode(errors="replace")
+        is_binary = "\0" in text or 10 * text.count("\ufffd") > len(text)
+        result = f"[{len(result):,} bytes of binary data, which cannot be shown]" if is_binary else text
     elif not isinstance(result, str):
         try:
             plain = pydantic_core.to_jsonable_python(result, inf_nan_mode="null", fallback=_plain)

@@ -1,18 +1,25 @@
 """One turn of a chat, with the tools that it runs. At every moment, the history is one that can be sent."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from minicpm_edge.api.request_options import RequestOptions
+from minicpm_edge.api.request_options import RequestOptions, Runnable
 from minicpm_edge.api.seam import Session
+from minicpm_edge.errors import Error, InputError, ToolError
 from minicpm_edge.events import Reply, ToolCall
-from minicpm_edge.options import suggest
+from minicpm_edge.limits import MAX_CHARACTERS_PER_TOKEN
+from minicpm_edge.options import CALLING, REQUEST, Approve, check_options, suggest
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.runtime.owner import Owner
+from minicpm_edge.system_prompt import system_messages
 from minicpm_edge.text.call_order import CheckedHistory
-from minicpm_edge.text.messages import Message, from_reply
+from minicpm_edge.text.messages import Message, entries_of, from_reply
 from minicpm_edge.text.prompts import Prompt
+
+# Of a result, however full the context: enough for an error, or a short value.
+_LEAST_RESULT_TOKENS = 64
 
 
 @dataclass
@@ -25,13 +32,27 @@ class ChatState:
     withheld: Message | None = None
 
 
+def _result(call: ToolCall, text: str) -> Message:
+    return {"role": "tool", "tool_call_id": call.id, "content": text}
+
+
 class Turn:
-    def __init__(self, session: Session, state: ChatState, asked: RequestOptions, tool_steps: int) -> None:
-        self._session, self._state, self._asked, self._steps_left = session, state, asked, tool_steps
+    def __init__(self, session: Session, state: ChatState, options: Mapping[str, Any]) -> None:
+        own = check_options(options, REQUEST | CALLING)
+        self._session, self._state = session, state
+        self._asked = RequestOptions({name: value for name, value in own.items() if name in REQUEST})
+        self.approve: Approve | None = own.get("approve")
+        self._result_tokens: int = own.get("tool_result_tokens", session.info.max_context)
+        steps = own.get("tool_steps", CALLING["tool_steps"].default if self.approve else 0)
+        self._steps_left = steps if self._asked.functions else 0
         self._channel: Channel | None = None
         self._before: list[Message] = []
-        self._runs_tools, self._declared = bool(tool_steps), set[str]()
+        self._runs_tools, self._declared = bool(self._steps_left), set[str]()
         self._done: list[tuple[ToolCall, Message]] = []
+
+    def check_it_runs_tools(self) -> None:
+        if not self._runs_tools:
+            raise InputError("tool_steps needs Python functions to run. Pass them in tools, or leave it out.")
 
     def ask(self, messages: list[Message]) -> Channel:
         entries = self._state.checked.entries(messages)
@@ -61,27 +82,50 @@ class Turn:
 
     def complete(self, reply: Reply) -> Reply:
         if self._runs_tools and self._are_ours(reply):
-            notice = "The model was still calling tools when tool_steps ran out, so it gave no answer. Raise it."
+            notice = "The model was still calling tools when `tool_steps` ran out, so it gave no answer. Raise it."
             return replace(reply, notices=[*reply.notices, notice])
         return self._asked.with_parsed(reply)
 
-    def run(self, call: ToolCall) -> Any:
+    def tool_for(self, call: ToolCall) -> Runnable:
         if call.name not in self._asked.functions:
             way_out = suggest(call.name, sorted(self._declared))
-            return f"Error: there is no tool {call.name}, or the call was not well formed. {way_out}"
-        try:
-            return self._asked.functions[call.name](call.arguments)
-        except Exception as error:
-            return error
+            raise ToolError(f"Error: there is no tool {call.name}, or the call was not well formed. {way_out}")
+        return self._asked.functions[call.name]
 
-    def keep(self, reply: Reply, call: ToolCall, result: Any) -> None:
-        from minicpm_edge.api.tools import result_text
+    def _with_results(self, reply: Reply, done: Sequence[tuple[ToolCall, Message]]) -> list[Message]:
+        calls, results = zip(*done, strict=True)
+        return [*self._before, from_reply(reply, calls, self._asked.prefix), *results]
 
-        self._done.append((call, {"role": "tool", "tool_call_id": call.id, "content": result_text(result)}))
+    def _room(self, reply: Reply, call: ToolCall) -> int:
+        """The tokens that this call's result may take, once earlier turns have made way."""
+        messages = self._with_results(reply, [*self._done, (call, _result(call, ""))])
+        entries = entries_of(messages)
+        start = max((at for at, entry in enumerate(entries) if entry.is_question), default=0)
+        kept = entries[: len(system_messages(messages[:start]))] + entries[start:]
+        context = self._session.info.max_context
+        return context - context // 16 - self._session.count(Prompt(kept), self._asked.options)
+
+    def _fitted(self, reply: Reply, call: ToolCall, text: str) -> str:
+        if len(text.encode()) <= min(_LEAST_RESULT_TOKENS, self._result_tokens):
+            return text
+        room = self._room(reply, call)
+        most = min(self._result_tokens, max(room, _LEAST_RESULT_TOKENS))
+        ids = self._session.tokenize(head := text[: most * MAX_CHARACTERS_PER_TOKEN])
+        if len(ids) <= most and head == text:
+            return text
+        # Half the room, so that the model can call again for a smaller part.
+        kept = self._session.detokenize(ids[: min(most, max(room // 2, _LEAST_RESULT_TOKENS))]).rstrip("\ufffd")
+        return f"{kept}\n[Cut: these are the first {len(kept):,} of {len(text):,} characters.]"
+
+    def keep(self, reply: Reply, call: ToolCall, text: str) -> str:
+        """What the model will read of it."""
+        with suppress(Error):  # The call has run, and must be kept even if the engine has gone.
+            text = self._fitted(reply, call, text)
+        self._done.append((call, _result(call, text)))
         if self._state.channel is self._channel:  # Or else the chat has moved on without it.
-            calls, results = zip(*self._done, strict=True)
             self._state.withheld = None
-            self._state.messages[:] = [*self._before, from_reply(reply, calls, self._asked.prefix), *results]
+            self._state.messages[:] = self._with_results(reply, self._done)
+        return text
 
     def go_on(self) -> Channel | None:
         if self._state.channel is not self._channel:

@@ -11,9 +11,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from minicpm_edge import __version__, blas
+from minicpm_edge import blas
 from minicpm_edge.checkpoint.catalog import MINICPM5_DRAFT, draft_for
 from minicpm_edge.checkpoint.memory import physical_memory
+from minicpm_edge.version import __version__
 
 if TYPE_CHECKING:
     from minicpm_edge.checkpoint.pair import Pair

@@ -11,6 +11,7 @@ from minicpm_edge.benchmark.speculation_tables import speculation_tables
 from minicpm_edge.benchmark.speed_tables import detailed_tables, speed_tables
 from minicpm_edge.benchmark.summary_tables import quality, summary
 from minicpm_edge.benchmark.tables import Figure, Table, figure
+from minicpm_edge.files.tables import as_cell
 
 
 class Report(NamedTuple):
@@ -84,7 +85,7 @@ def comparison(results: Sequence[Result], files: Sequence[str]) -> Report:
 def _for_spreadsheet(cell: str) -> object:
     if isinstance(cell, Figure):
         return "" if cell.value is None else f"{cell.value:.6g}"
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell  # Or it would run as a formula.
+    return as_cell(cell)
 
 
 def as_csv(results: Sequence[Result], details: bool) -> str:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from minicpm_edge.api.engine import Engine
-from minicpm_edge.api.stream import collect
 from minicpm_edge.benchmark.arms import take_over
 from minicpm_edge.runtime.scheduler import Scheduler
 from minicpm_edge.runtime.session import Session
@@ -32,7 +31,7 @@ class EngineBatchArm:
         engine, began = Engine(self._session), perf_counter()
         options = {"max_tokens": max_tokens, "temperature": 0, "schedule": self._schedule}
         asking = ((perf_counter() - began, engine.stream(prompt, **options)) for prompt in prompts)  # type: ignore[arg-type]
-        asked = [(at, collect(stream).stats) for at, stream in (list(asking) if self._at_once else asking)]
+        asked = [(at, stream.wait().stats) for at, stream in (list(asking) if self._at_once else asking)]
         seconds = perf_counter() - began
         first = [at + stats.queued_seconds + stats.first_token_seconds for at, stats in asked]
         last = [at + stats.decode_seconds for at, (_, stats) in zip(first, asked, strict=True)]

@@ -176,7 +176,7 @@ def _stack(file: ConfigFile) -> dict[str, Any]:
 
 def target_config(file: ConfigFile) -> TargetConfig:
     if file.is_draft:
-        raise ModelError(f"{file.path.parent} is a DSpark draft, not a model. Pass it as --draft, with its target.")
+        raise ModelError(f"{file.path.parent} is a DSpark draft, not a model. Pass it as `draft`, with its target.")
     if file.get("model_type") is None:
         raise file.invalid("model_type", None, "llama")
     file.require_neutral({"model_type": ("llama",), "architectures": (["LlamaForCausalLM"],)})
@@ -189,7 +189,7 @@ def target_config(file: ConfigFile) -> TargetConfig:
 
 def draft_config(file: ConfigFile) -> DraftConfig:
     if not file.is_draft:
-        raise ModelError(f"{file.path.parent} is a model, not a DSpark draft. Pass it as --model, or fix --draft.")
+        raise ModelError(f"{file.path.parent} is a model, not a DSpark draft. Pass it as `model`, or fix `draft`.")
     file.require_neutral({"model_type": ("qwen3",), "architectures": (["Qwen3DSparkModel"],)})
     stack = _stack(file)
     file.require_neutral({**_NEUTRAL_IN_A_DRAFT, "draft_vocab_size": (stack["vocab_size"],)})
@@ -215,7 +215,7 @@ def check_fit(draft: DraftConfig, target: TargetConfig, draft_name: str, target_
         if made_for != found:
             raise ModelError(
                 f"The draft {draft_name} was made for a target with {what.format(made_for)}, but {target_name} "
-                f"has {what.format(found)}. Pass a matching draft, or --draft none."
+                f'has {what.format(found)}. Pass a matching draft, or `draft="none"`.'
             )
 
 

@@ -19,7 +19,7 @@ def check_weights_fit(name: str, weight_bytes: int, memory: int) -> None:
     if weight_bytes + _SCRATCH_BYTES > memory:
         raise ModelError(
             f"{name} needs {human_size(weight_bytes + _SCRATCH_BYTES)} of memory, and this machine can give it "
-            f"{human_size(memory)}. Use a smaller model, such as --model 4bit, and not --precision float32."
+            f'{human_size(memory)}. Use a smaller model, such as `model="4bit"`, and not `precision="float32"`.'
         )
 
 

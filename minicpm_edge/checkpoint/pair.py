@@ -31,9 +31,9 @@ if TYPE_CHECKING:
     from minicpm_edge.models.draft import Draft
     from minicpm_edge.models.target import Target
 
-_WITHOUT_DRAFT = " To run without the draft, use --draft none."
+_WITHOUT_DRAFT = ' To run without the draft, use `draft="none"`.'
 _WHY_8_BITS = "The default build is 8bit, since 4bit gives far more wrong answers."
-_WITH_4_BITS = " To use the 4-bit build that is already here, pass --model 4bit."
+_WITH_4_BITS = ' To use the 4-bit build that is already here, pass `model="4bit"`.'
 
 
 @dataclass(frozen=True)
@@ -121,12 +121,23 @@ def _as_named(model: Name) -> Iterator[None]:
         raise ForeignFormatError(model, error.kind, error.quantization) from None
 
 
+def _draft_name(draft: Name, target: TargetConfig) -> Name | None:
+    return draft_for(target) if draft == "auto" else None if draft == "none" else draft
+
+
+def size_of_pair(model: Name, draft: Name, revision: str | None, hub: HubSettings) -> int:
+    """Only configs are fetched for it. The demo's draft comes with the package."""
+    source = locate(model, TARGET_FILES, hub, revision)
+    name = _draft_name(draft, target_config(read_config(source.folder)))
+    return source.size() + (locate(name, DRAFT_FILES, hub).size() if name and name != DEMO_DRAFT else 0)
+
+
 def fetch_pair(
     model: Name, draft: Name, revision: str | None, hub: HubSettings, report: Report, adapter: Name | None = None
 ) -> Pair:
     """All configs are checked before any large file is fetched, and all headers before any weight is read."""
     hub = hub.telling(report)
-    advice = "" if model in ("demo", TARGETS["demo"]) else " To try a small demo pair, use --model demo."
+    advice = "" if model in ("demo", TARGETS["demo"]) else ' To try a small demo pair, use `model="demo"`.'
     if model == "8bit" and is_cached("4bit", hub, revision) and not is_cached("8bit", hub, revision):
         report(Progress("notice", _WHY_8_BITS + _WITH_4_BITS))
         advice = _WITH_4_BITS
@@ -135,7 +146,7 @@ def fetch_pair(
             target_source = locate(model, TARGET_FILES, hub, revision)
             target_file = read_config(target_source.folder)
             target = target_config(target_file)
-        draft_name = draft_for(target) if draft == "auto" else None if draft == "none" else draft
+        draft_name = _draft_name(draft, target)
         with _advising(_WITHOUT_DRAFT):
             draft_source = None if draft_name is None else locate(draft_name, DRAFT_FILES, hub)
         if draft_source:

@@ -40,7 +40,7 @@ def shard_names(folder: Path, listing: Iterable[str], name: str) -> list[str]:
     refuse_gguf(name, listing)
     if any(file.endswith(_PICKLES) for file in listing):
         raise ModelError(
-            f"{name} is a pickle checkpoint, which could run code. Save it as safetensors, or use --model 8bit."
+            f'{name} is a pickle checkpoint, which could run code. Save it as safetensors, or use `model="8bit"`.'
         )
     raise ModelError(f"{name} has no model.safetensors. {FETCH_AGAIN}")
 

@@ -66,6 +66,10 @@ class ModelSource:
     def fetch(self, report: Report) -> None:
         pass
 
+    def size(self) -> int:
+        """Once it is fetched."""
+        return sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file())
+
 
 class Download(ModelSource):
     def __init__(self, repo: str, revision: str, cached: "CachedRepo", wanted: FileList, hub: HubSettings) -> None:
@@ -90,6 +94,9 @@ class Download(ModelSource):
         self._sizes = {file: listing[file] or self._hub.size(file, self._commit) for file in missing}
         if missing:
             self.notice = f"Fetching {repo} ({human_size(sum(self._sizes.values()))}) into {cached.path}"
+
+    def size(self) -> int:
+        return super().size() + sum(size for file, size in self._sizes.items() if not (self.folder / file).exists())
 
     def fetch(self, report: Report) -> None:
         from minicpm_edge.checkpoint.hub.client import explained
@@ -181,7 +188,7 @@ def _on_hub(repo: str, revision: str, wanted: FileList, hub: HubSettings) -> Mod
         if missing:
             raise DownloadError(
                 f"{repo} cannot be loaded offline. {missing} Run `minicpm-edge pull` with a network, "
-                "and without --offline or HF_HUB_OFFLINE."
+                "and without `offline` or HF_HUB_OFFLINE."
             )
     else:
         try:

@@ -1,37 +1,48 @@
 """Files as part of a message."""
 
-import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
-from minicpm_edge.files.text import NAME_THE_ENCODING, decode, read_bytes
-from minicpm_edge.text.values import valid_text
+from minicpm_edge import ContextError, Engine, read_documents
+from minicpm_edge.cli.console import say
+from minicpm_edge.system_prompt import prepend_system
 
 _ATTACHMENT = re.compile(r"([^\n]+:\n(`{3,})\n.*?\n\2)(?:\n\n|\Z)", re.DOTALL)
+_LARGEST = 3
 
 
-def expand(patterns: Iterable[str]) -> list[str]:
-    """The files that these paths or globs name, each once. One that names none stays, to be reported when read."""
-    paths = []
-    for word in map(os.path.expanduser, patterns):
-        matched = [] if os.path.exists(word) else sorted(filter(os.path.isfile, glob.glob(word, recursive=True)))
-        paths += matched or [word]
-    return list(dict.fromkeys(paths))
+def attach(paths: Sequence[str], encoding: str | None, attached: Sequence[str] = ()) -> list[str]:
+    """It says what was left out. A name that another attachment has is given with more of its path."""
+    if not paths:
+        return []
+    documents, taken = read_documents(*paths, encoding=encoding), set(map(name_of, attached))
+    for notice in documents.notices:
+        say(notice, "yellow")
+    return [
+        str(replace(document, name=os.path.abspath(document.path)) if document.name in taken else document)
+        for document in documents
+    ]
 
 
-def names_for(paths: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
-    """Paths from the current folder if it holds them all, or else from the nearest that does."""
-    whole, here = list(map(os.path.abspath, paths)), os.getcwd()
-    base = os.path.commonpath([os.path.dirname(path) for path in whole] or [here])
-    base = here if os.path.commonpath([base, here]) == here else base
-    return [path if (name := os.path.relpath(path, base)) in taken else name for path in whole]
-
-
-def attachment(path: str, name: str, encoding: str | None) -> str:
-    text = decode(read_bytes(path), path, encoding, NAME_THE_ENCODING).lstrip("\n").rstrip()
-    fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
-    return f"{valid_text(name)}:\n{fence}\n{text}\n{fence}"
+def check_fit(engine: Engine, attached: Sequence[str], rest: str, system: str | None, options: Any) -> list[int]:
+    """The tokens of each. Earlier turns make way, so only this one counts."""
+    if not attached:
+        return []
+    sizes, context = [len(engine.tokenize(text)) for text in attached], engine.info.max_context
+    prompt = rest if options.get("raw") else prepend_system([{"role": "user", "content": rest}], system)
+    between = len(sizes) * len(engine.tokenize("\n\n"))
+    if (total := sum(sizes) + between + engine.count_tokens(prompt, **options)) < context:
+        return sizes
+    largest = sorted(zip(sizes, map(name_of, attached), strict=True), reverse=True)[:_LARGEST]
+    raise ContextError(
+        f"With its files, the message has {total:,} tokens, and the context holds {context:,}. That is "
+        f"{total - context + 1:,} too many, before any answer. "
+        f"Largest: {', '.join(f'{name} ({size:,} tokens)' for size, name in largest)}. "
+        "Attach less, take a PDF's pages as in FILE.pdf:1-10, or raise --max-context."
+    )
 
 
 def name_of(attached: str) -> str:

@@ -13,6 +13,7 @@ import click
 
 from minicpm_edge import Error, Progress
 from minicpm_edge.cli.stdio import close_streams, open_streams
+from minicpm_edge.options import CALLING, ENCODING, LOADING
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_OPTION = re.compile(f'`({"|".join(LOADING | ENCODING | CALLING)})(?:="([^"`]*)")?`')
 
 
 def _visible(match: re.Match[str]) -> str:
@@ -30,6 +32,11 @@ def _visible(match: re.Match[str]) -> str:
 def printable(text: str) -> str:
     """Control characters become their pictures, such as ␛."""
     return _CONTROL.sub(_visible, text)
+
+
+def in_flags(text: str) -> str:
+    """The library's `draft="none"` as --draft none."""
+    return _OPTION.sub(lambda found: f"--{found[1].replace('_', '-')} {found[2] or ''}".rstrip(), text)
 
 
 def is_terminal(stream: TextIO | None) -> bool:
@@ -44,6 +51,8 @@ def console(stream: TextIO | None = None) -> "Console":
 
 
 def say(text: str, color: str | None = None, *, dim: bool = False) -> None:
+    """With a colour, it is a notice or an error."""
+    text = in_flags(text) if color else text
     styled = is_terminal(sys.stderr) and not os.environ.get("NO_COLOR")
     with suppress(OSError):  # With nowhere to say it, the answer is still worth giving.
         click.secho(printable(text), err=True, fg=color, dim=dim or None, color=styled)

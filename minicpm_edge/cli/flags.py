@@ -11,13 +11,13 @@ from click.shell_completion import CompletionItem
 from minicpm_edge import InputError
 from minicpm_edge.checkpoint.catalog import TARGETS
 from minicpm_edge.files.text import parse_json, read_text
-from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SERVING, SYSTEM, Option
+from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SERVING, SYSTEM, TOOLING, Option
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-DECLARED = LOADING | REQUEST | SYSTEM | ENCODING | HISTORY | SERVING
+DECLARED = LOADING | REQUEST | SYSTEM | ENCODING | HISTORY | SERVING | TOOLING
 _NAMES = {"model": tuple(TARGETS), "draft": ("auto", "none")}
-_OTHER_NAMES = {"max_queue": ("--max-queued-requests",)}
-_PATHS = ("model", "draft", "adapter", "cache_dir", "schema", "grammar", "system")
+_OTHER_NAMES = {"max_queue": ("--max-queued-requests",), "model": ("-m",), "system": ("-s",)}
+_PATHS = ("model", "draft", "adapter", "cache_dir", "schema", "grammar", "system", "functions", "mcp")
 _FILE_NAME = re.compile(r"\S+\.(md|txt)", re.IGNORECASE)
 
 
@@ -61,6 +61,17 @@ def from_text(name: str, *words: str) -> Any:
 def complete_path(context: click.Context, flag: click.Parameter, typed: str) -> list[CompletionItem]:
     named = [CompletionItem(name) for name in _NAMES.get(flag.name or "", ()) if name.startswith(typed)]
     return named or [CompletionItem(typed, type="file")]
+
+
+file_flag = click.option(
+    "--file",
+    "-f",
+    "files",
+    multiple=True,
+    metavar="PATH",
+    shell_complete=complete_path,
+    help="Attach a text file, a document, a folder, a quoted glob or FILE.pdf:PAGES. May be repeated.",
+)
 
 
 def _flag(name: str, option: Option) -> Callable[[Command], Command]:

@@ -1,6 +1,8 @@
 """The entry point. Only the command that runs is imported, and it imports what is heavy only when it needs it."""
 
+import shlex
 from collections import UserDict
+from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
 
@@ -21,6 +23,10 @@ class _Imported(UserDict[str, Any]):
         return command
 
 
+def _is_meant_as_a_command(word: str) -> bool:
+    return " " not in word and bool(get_close_matches(word, _NAMES, cutoff=0.7))
+
+
 class _ChatByDefault(click.Group):
     def shell_complete(self, context: click.Context, typed: str) -> list[CompletionItem]:
         chat = self.commands["chat"]
@@ -38,6 +44,8 @@ class _ChatByDefault(click.Group):
             return super().parse_args(context, args)  # The shell is completing a command's name.
         if not args or (args[0].startswith("-") and args[0] not in ("-h", "--help", "--version")):
             args = ["chat", *args]
+        elif not (context.resilient_parsing or args[0].startswith("-") or _is_meant_as_a_command(args[0])):
+            raise click.UsageError(f"That is no command. To ask it, use: minicpm-edge run {shlex.join(args)}", context)
         return super().parse_args(context, args)
 
 

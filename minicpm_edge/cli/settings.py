@@ -1,78 +1,34 @@
-"""The user's settings: `config.toml`, then what a resumed chat was using, then the flags. The later wins."""
+"""The user's settings: `config.toml`, a resumed chat's, a saved prompt's, and the flags. The later wins."""
 
 import os
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping
 from contextlib import closing
-from pathlib import Path
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
-import platformdirs
-
-from minicpm_edge import DownloadError, Engine, InputError, Progress, ServiceError
+from minicpm_edge import DownloadError, Engine, Progress, ServiceError
 from minicpm_edge.api.engine import open_session
 from minicpm_edge.api.remote.address import socket_path
 from minicpm_edge.checkpoint.catalog import TARGETS
+from minicpm_edge.cli.config import Config, checked_settings
 from minicpm_edge.cli.console import LoadDisplay
-from minicpm_edge.cli.flags import DECLARED, from_text, with_flags
 from minicpm_edge.errors import NoServiceError
-from minicpm_edge.files.home import APP
-from minicpm_edge.files.text import read_text
-from minicpm_edge.limits import measure
-from minicpm_edge.options import CONSTRAINTS, LOADING, REQUEST, SERVING, ResolvedOptions, suggest
+from minicpm_edge.options import LOADING, REQUEST, SERVING, TOOLING, ResolvedOptions, overridden
 
 if TYPE_CHECKING:
     from minicpm_edge.checkpoint.pair import Pair
     from minicpm_edge.checkpoint.sources import HubSettings
     from minicpm_edge.runtime.session import Session
 
-_KNOWN = with_flags(DECLARED)
 _OF_THE_MODEL = ("revision", "draft", "adapter")
 # A saved chat remembers what it ran on, and not where this machine keeps things.
 _REMEMBERED = ("model", *_OF_THE_MODEL, "precision", "draft_bits", "max_context")
-_SPELLED = {"schema", "grammar", "system", *(name for name in LOADING if _KNOWN[name].rule.flag_type is not bool)}
-_MAX_SETTINGS_BYTES = 1_000_000
-
-
-def config_path() -> Path:
-    return Path(os.environ.get("MINICPM_EDGE_CONFIG") or platformdirs.user_config_path(APP) / "config.toml")
-
-
-def _checked(values: Mapping[str, Any], where: object, spelled: Set[str] = frozenset()) -> dict[str, Any]:
-    """The settings in `spelled` are read as their flags are: a file's name stands for what it holds."""
-    measure(values, str(where))
-    checked = {}
-    try:
-        for key, value in values.items():
-            name = key.replace("-", "_")
-            if name == "no_history":
-                name, value = "history", not _KNOWN["history"].rule.check(key, value)
-            if name not in _KNOWN:
-                raise InputError(f"there is no setting {name!r}. {suggest(name, _KNOWN)}")
-            as_a_flag = name in spelled and isinstance(value, str)
-            checked[name] = from_text(name, value) if as_a_flag else _KNOWN[name].rule.check(name, value)
-    except InputError as error:
-        raise InputError(f"In {where}, {error}") from None
-    return checked
-
-
-def _read_defaults() -> dict[str, Any]:
-    path = config_path()
-    if not (path.exists() or os.environ.get("MINICPM_EDGE_CONFIG")):
-        return {}
-    import tomllib
-
-    try:
-        return _checked(tomllib.loads(read_text(path, _MAX_SETTINGS_BYTES)), path, _SPELLED)
-    except (ValueError, RecursionError) as cause:
-        raise InputError(f"{path} is not valid TOML: {cause}. Correct it, or remove it.") from None
 
 
 def _overridden(values: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     if "model" in later and _located(later["model"]) != _located(values.get("model")):
         values = {name: v for name, v in values.items() if name not in _OF_THE_MODEL or (name, v) == ("draft", "none")}
-    if later.keys() & CONSTRAINTS:
-        values = {name: v for name, v in values.items() if name not in CONSTRAINTS}
-    return values | later
+    return overridden(values, later)
 
 
 def _located(name: Any) -> Any:
@@ -99,16 +55,30 @@ class Settings:
     ) -> None:
         """A chat that is not `trusted` may be someone else's, and can name only a model that is already here."""
         self.flags = {name: value for name, value in given.items() if value is not None}
-        defaults = _read_defaults()
+        config, self.instruction = Config(), ""  # a saved prompt's text
+        if (name := self.flags.pop("saved_prompt", None)) is not None:
+            self.instruction, saved = config.prompt(name)
+            self.flags = _overridden(saved, self.flags)
+        defaults = config.defaults
         kept = {name: value for name, value in (remembered or {}).items() if name in (*_REMEMBERED, *REQUEST)}
-        values = _overridden(_overridden(defaults, _checked(kept, "the saved chat")), self.flags)
+        values = _overridden(_overridden(defaults, checked_settings(kept, "the saved chat")), self.flags)
         self.loading = {name: value for name, value in values.items() if name in LOADING}
         self.request = {name: value for name, value in values.items() if name in REQUEST}
         self.serving = {name: value for name, value in values.items() if name in SERVING}
+        self.tooling = {name: value for name, value in values.items() if name in TOOLING}
         self.system: str | None = values.get("system")
         self.encoding: str | None = values.get("encoding")
         self.history: bool = values.get("history", True)
         self._may_not_fetch = not trusted and _names(values) != _names(_overridden(defaults, self.flags))
+
+    def with_model(self, model: str) -> "Settings":
+        """Its options are these very ones, and not a copy."""
+        other = copy(self)
+        other.loading = _overridden(self.loading, {"model": model})
+        return other
+
+    def has_the_model_of(self, other: "Settings") -> bool:
+        return self._remembered_loading() == other._remembered_loading()
 
     def hub(self, refresh: bool = False) -> "HubSettings":
         from minicpm_edge.checkpoint.sources import HubSettings
@@ -117,12 +87,15 @@ class Settings:
         return HubSettings(cache_dir=cache_dir, offline=offline, refresh=refresh)
 
     def to_remember(self) -> dict[str, Any]:
+        return self._remembered_loading() | self.request
+
+    def _remembered_loading(self) -> dict[str, Any]:
         loading = {"model": LOADING["model"].default} | self.loading
         return {
             name: value if name == "revision" else _located(value)
             for name, value in loading.items()
             if name in _REMEMBERED
-        } | self.request
+        }
 
     def located_loading(self) -> dict[str, Any]:
         """As the service and its clients compare them."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from minicpm_edge import InputError
-from minicpm_edge.files.text import NAME_THE_ENCODING, decode, read_all, read_lines
+from minicpm_edge.files.text import MAX_TEXT_BYTES, NAME_THE_ENCODING, decode, read_all, read_lines
 
 _NAME = "Standard input"
 _PATIENCE_SECONDS = 1.5
@@ -49,11 +49,15 @@ def _piped() -> io.BufferedReader:
     return open(sys.stdin.fileno(), "rb", closefd=False)
 
 
+def piped_bytes(limit: int = MAX_TEXT_BYTES) -> bytes:
+    _say_if_silent()
+    return read_all(_piped(), _NAME, limit)
+
+
 def piped_text(encoding: str | None) -> str:
     if sys.stdin.isatty():
         return ""
-    _say_if_silent()
-    data = read_all(_piped(), _NAME)
+    data = piped_bytes()
     return decode(data, _NAME, encoding, NAME_THE_ENCODING).strip("\n") if data else ""
 
 

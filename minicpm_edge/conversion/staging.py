@@ -11,12 +11,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from minicpm_edge import __version__
 from minicpm_edge.checkpoint.configs import CONVERSION_RECORD, CONVERSION_VERSION, ConfigFile
 from minicpm_edge.checkpoint.safetensors import INDEX
 from minicpm_edge.checkpoint.sources import TEXT_FILES, ModelSource
 from minicpm_edge.errors import InputError, ModelError
 from minicpm_edge.files.sizes import human_size
+from minicpm_edge.version import __version__
 
 LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE")
 _MORE_TEMPLATES = "additional_chat_templates"

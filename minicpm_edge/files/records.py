@@ -1,7 +1,5 @@
 """A data set's records, each with where it stands in its file."""
 
-import csv
-import io
 import json
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from minicpm_edge.errors import InputError
+from minicpm_edge.files.tables import csv_rows
 from minicpm_edge.files.text import parse_json, read_text
 
 T = TypeVar("T")
@@ -39,23 +38,10 @@ def json_records(path: Path, text: str) -> Records:
 
 
 def _csv_records(path: Path, text: str, columns: tuple[str, ...]) -> Records:
-    """The header is the first row that names one of the columns. A title, or Excel's `sep=`, may stand above it."""
-    readings = []
-    for delimiter in ",;\t|":
-        try:
-            rows = list(csv.reader(io.StringIO(text), delimiter=delimiter))
-        except csv.Error as cause:
-            raise InputError(f"{path} is not valid CSV ({cause}). Save it as JSON Lines.") from None
-        for at, header in enumerate(rows[:20]):
-            if {name.strip().lower() for name in header}.intersection(columns):
-                readings.append((len(header), at, rows))
-    if not readings:
+    header, rows = csv_rows(text, str(path), columns)
+    if not rows:
         raise InputError(f"{path} has no column named {' or '.join(columns)}. Name one so, in a header row.")
-    _, at, rows = max(readings, key=lambda reading: reading[0])
-    numbered = [(number, row) for number, row in enumerate(rows[at + 1 :], start=at + 2) if "".join(row).strip()]
-    if long := next((number for number, row in numbered if "".join(row[len(rows[at]) :]).strip()), None):
-        raise InputError(f"Row {long} of {path} has more cells than its header. Quote the text that holds a separator.")
-    return [(f"Row {number}", dict(zip(rows[at], row, strict=False))) for number, row in numbered]
+    return [(f"Row {number}", dict(zip(header, cells, strict=False))) for number, cells in rows]
 
 
 def read_records(path: Path, columns: tuple[str, ...]) -> Records:

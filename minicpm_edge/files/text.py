@@ -12,7 +12,7 @@ from minicpm_edge.files.sizes import human_size
 
 MAX_TEXT_BYTES = 4_000_000
 MAX_JSON_BYTES = 200_000_000
-NAME_THE_ENCODING = "If it is text, name its encoding with --encoding, or save it as UTF-8."
+NAME_THE_ENCODING = "If it is text, name its encoding with `encoding`, or save it as UTF-8."
 # chardet's wrong guesses mostly fall below this, and a sentence in an old encoding comes above it.
 _LEAST_CONFIDENCE = 0.05
 # In a stream, bytes that do not decode become a character that no line of text holds.
@@ -53,9 +53,13 @@ def _too_large(name: str, limit: int) -> InputError:
     return InputError(f"{name} is larger than the limit of {human_size(limit)}. Pass a part of it.")
 
 
-def read_all(stream: IO[bytes], name: str, limit: int = MAX_TEXT_BYTES) -> bytes:
-    if len(data := stream.read(limit + 1)) > limit:
+def check_size(size: int, name: str, limit: int) -> None:
+    if size > limit:
         raise _too_large(name, limit)
+
+
+def read_all(stream: IO[bytes], name: str, limit: int = MAX_TEXT_BYTES) -> bytes:
+    check_size(len(data := stream.read(limit + 1)), name, limit)
     return data
 
 

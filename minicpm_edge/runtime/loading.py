@@ -26,7 +26,7 @@ def _notices(options: ResolvedOptions, pair: Pair, prompter: Prompter) -> list[s
     if pair.demo:
         notices.append("This is the demo: SmolLM2-135M, a small stand-in. Its answers and speed are not MiniCPM5's.")
     if not pair.draft and options.draft != "none":
-        notices.append(f"No draft is known for {name}, so it runs without one. Pass --draft to name one.")
+        notices.append(f"No draft is known for {name}, so it runs without one. Pass `draft` to name one.")
     if pair.draft and pair.draft.packing and options.draft_bits not in (None, 16, pair.draft.bits):
         notices.append(f"The draft is stored at {pair.draft.bits} bits, and runs as stored.")
     if not prompter.template.exists and pair.target_source.is_whole:

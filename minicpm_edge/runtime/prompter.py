@@ -261,7 +261,7 @@ class Prompter:
 
     def too_long(self, size: str, tokens: int = 0) -> ContextError:
         longest = self._longest_context
-        way_out = f"Shorten it, or raise max_context (--max-context), which may be up to {longest:,}."
+        way_out = f"Shorten it, or raise `max_context`, which may be up to {longest:,}."
         if max(tokens, self._max_context) >= longest:
             way_out = f"This model takes {longest:,} at most, so shorten it, or ask about it in parts."
         return ContextError(

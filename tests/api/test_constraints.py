@@ -13,8 +13,7 @@ import pydantic
 import pytest
 
 from bench.synthetic import draft_values, narrow_values, write_model
-from minicpm_edge import Engine, InputError, Notice
-from minicpm_edge.api.stream import collect
+from minicpm_edge import Engine, InputError, Notice, Stream
 from tests.pairs import DATA, Folders, SteadyCosts, SwingingCosts, at_once, use_costs
 
 RECORD = {
@@ -71,7 +70,7 @@ def test_answers_and_strict_calls_fit_random_schemas(wild):
     ]
     rules = [{}, {"schedule": "off"}, {"schedule": "fixed"}, {"acceptance": "rejection"}, {"top_p": 0.5, "top_k": 9}]
     streams = at_once(wild, [("Go", ask | rules[n % 5] | {"temperature": 1, "seed": n}) for n, ask in enumerate(asks)])
-    for schema, ask, reply in zip(schemas, asks, map(collect, streams), strict=True):
+    for schema, ask, reply in zip(schemas, asks, map(Stream.wait, streams), strict=True):
         assert reply.finish_reason == ("stop" if "schema" in ask else "tool_calls")
         jsonschema.validate(json.loads(reply.text) if "schema" in ask else reply.tool_calls[0].arguments, schema)
         assert reply.parsed == (json.loads(reply.text) if "schema" in ask else None)

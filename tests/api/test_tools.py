@@ -11,7 +11,7 @@ from typing import Annotated, Literal, NotRequired, TypedDict
 import pydantic
 import pytest
 
-from minicpm_edge import InputError, ToolCall
+from minicpm_edge import InputError, ToolCall, ToolError
 from minicpm_edge.api.tools import FunctionTool, result_text
 from minicpm_edge.text.call_order import NOT_RUN
 from tests.pairs import scripted_pair
@@ -56,13 +56,14 @@ def taking(hint):
     ],
 )
 def test_a_function_gets_the_type_that_it_asks_for(hint, given, received):
-    found = taking(hint)({"value": given})
+    found = taking(hint).run({"value": given})
     assert (found, type(found)) == (received, type(received))
 
 
 @pytest.mark.parametrize(("hint", "arguments"), [(Literal["a"], {"value": "b"}), (int, {"value": {}}), (int, {"x": 1})])
 def test_bad_arguments_go_back_to_the_model_and_the_function_is_not_run(hint, arguments):
-    assert taking(hint)(arguments).startswith("Error: tool was not run. ")
+    with pytest.raises(ToolError, match=r"^Error: tool was not run\. "):
+        taking(hint).run(arguments)
 
 
 def test_the_model_sees_every_field_and_description():
@@ -76,10 +77,10 @@ def test_the_model_sees_every_field_and_description():
         return db, json, _n, more
 
     tool = FunctionTool(functools.partial(find, "mine"))
-    shown = json.dumps(tool.schema)
+    shown = json.dumps(tool.declaration)
     assert all(part in shown for part in ('"find"', "Five digits.", "A query.", "goes on to a second line."))
-    assert tool.schema["function"]["parameters"]["required"] == ["where", "json"]
-    assert tool({"where": {"zip": "1"}, "json": "q", "_n": None, "k": 1}) == ("mine", "q", None, {"k": 1})
+    assert tool.declaration["function"]["parameters"]["required"] == ["where", "json"]
+    assert tool.run({"where": {"zip": "1"}, "json": "q", "_n": None, "k": 1}) == ("mine", "q", None, {"k": 1})
     with pytest.raises(InputError, match="parameter value of the tool tool"):
         taking(asyncio.Lock)
 
@@ -87,12 +88,12 @@ def test_the_model_sees_every_field_and_description():
 def test_whatever_is_returned_goes_back_as_text_or_json():
     circle = []
     circle.append(circle)
-    results = [Place(zip="1"), {(1, 2): Point(1)}, [float("nan"), {3}], b"\xff", "\ud83d", circle, None]
+    results = [Place(zip="1"), {(1, 2): Point(1)}, [float("nan"), {3}], b"\x89PNG\0", "\ud83d", circle, None]
     assert list(map(result_text, results)) == [
         '{"zip": "1"}',
         '{"1,2": {"x": 1}}',
         "[null, [3]]",
-        "�",
+        "[5 bytes of binary data, which cannot be shown]",
         "�",
         "[[...]]",
         "null",
@@ -208,7 +209,7 @@ def test_running_out_of_steps_is_said_and_a_retry_has_the_same_tools(scripted):
     with scripted(['<function name="step"></function>']).load() as engine:
         chat = engine.chat()
         for reply in (chat.send("Go", tools=[step], tool_steps=2), chat.retry()):
-            assert ("tool_steps ran out" in reply.notices[-1], answered(chat)) == (True, ["ok", "ok"])
+            assert ("`tool_steps` ran out" in reply.notices[-1], answered(chat)) == (True, ["ok", "ok"])
         assert chat.retry(tools=[]).finish_reason == "stop"
 
 

@@ -250,3 +250,24 @@ def test_a_cached_copy_that_lacks_its_template_does_not_pass_for_a_base_model(hu
         with pytest.raises(ModelError, match="no chat template"):
             engine.generate("Hello")
         assert engine.generate("Hello", raw=True, max_tokens=1).text
+
+
+def test_an_app_asks_fetches_and_removes_with_no_load(hub, tmp_path):
+    program = """
+import os, sys
+from pathlib import Path
+from minicpm_edge import InputError, ModelFiles
+files, steps, cache = ModelFiles("org/target", draft="org/draft"), [], Path(os.environ["HF_HOME"], "hub")
+size = files.size()
+assert not files.is_downloaded() and not list(cache.glob("models--*"))
+ModelFiles("org/target", draft="none").fetch()
+assert not files.is_downloaded() and files.size() == size
+files.fetch(progress=steps.append)
+assert files.is_downloaded() and (steps[-1].text, steps[-1].done) == ("org/draft", steps[-1].total)
+assert size == files.size() == sum(file.stat().st_size for file in cache.glob("*/blobs/*"))
+try:
+    ModelFiles(cache).remove()
+except InputError:
+    files.remove(), files.remove()
+print(files.is_downloaded(), list(cache.glob("models--*")), "mlx.core" in sys.modules)"""
+    assert run("-c", program, command=[sys.executable]).stdout == "False [] False\n"

@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from minicpm_edge import Chat, ContextError, InputError
-from minicpm_edge.api.stream import collect
 from minicpm_edge.cli.chat.export import MARKDOWN_FILE, as_markdown
 from tests.pairs import DATA
 from tests.terminal import invoke
@@ -111,7 +110,7 @@ def test_a_streamed_retry_that_fails_keeps_the_turn(engine):
     before = list(chat.messages)
     for options, error in (({"top_p": 7}, InputError), ({"prefix": "x" * 40_000}, ContextError)):
         with pytest.raises(error):
-            collect(chat.stream(chat.undo()[:1], **options))
+            chat.stream(chat.undo()[:1], **options).wait()
         assert chat.messages == before
-    reply = collect(chat.stream(chat.undo()[:1], max_tokens=5))
+    reply = chat.stream(chat.undo()[:1], max_tokens=5).wait()
     assert [message["content"] for message in chat.messages] == ["Hello", reply.text]

@@ -6,8 +6,7 @@ from statistics import mean
 import mlx.core as mx
 import pytest
 
-from minicpm_edge import Round
-from minicpm_edge.api.stream import collect
+from minicpm_edge import Round, Stream
 from minicpm_edge.benchmark.workloads import built_in
 from minicpm_edge.decoding import verifier
 from minicpm_edge.decoding.context import Context
@@ -252,5 +251,5 @@ def test_a_pass_that_also_prefills_is_not_taken_for_the_cost_of_a_round(engine, 
     passes, timed, run = [], [], verifier.run_target
     monkeypatch.setattr(verifier, "run_target", lambda feeds: (passes.append(len(feeds)), run(feeds))[1])
     use_costs(engine, Noting(a_row=0, a_draft=0))
-    list(map(collect, at_once(engine, [("Go", {"max_tokens": 300}), ([20] * 2000, {"max_tokens": 1})])))
+    list(map(Stream.wait, at_once(engine, [("Go", {"max_tokens": 300}), ([20] * 2000, {"max_tokens": 1})])))
     assert (passes.count(2) > 2, set(timed)) == (True, {1})

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from mlx_lm.utils import load_model
 from scipy.stats import chisquare
 
-from minicpm_edge.api.stream import collect
+from minicpm_edge import Stream
 from minicpm_edge.decoding import verifier
 from minicpm_edge.decoding.sampling.noise import Noise
 from minicpm_edge.decoding.sampling.rejection import accept_or_redraw, filtered_probabilities
@@ -96,7 +96,7 @@ def fit(engine, exact, acceptance, draws):
     """The least p-value over each pair of neighbouring positions, and the replies' stats."""
     use_costs(engine, SteadyCosts(a_draft=0))
     options = vars(SETTINGS) | {"max_tokens": LENGTH, "acceptance": acceptance}
-    replies = list(map(collect, at_once(engine, [(PROMPT, options | {"seed": seed}) for seed in range(draws)])))
+    replies = list(map(Stream.wait, at_once(engine, [(PROMPT, options | {"seed": seed}) for seed in range(draws)])))
     p_values = []
     for first, second in itertools.pairwise(range(LENGTH)):
         expected, seen = Counter(), Counter((reply.tokens[first], reply.tokens[second]) for reply in replies)

@@ -6,7 +6,6 @@ import mlx.core as mx
 import pytest
 
 from minicpm_edge import ModelError
-from minicpm_edge.api.stream import collect
 from minicpm_edge.kernels.cpu.cores import thread_count
 from tests.pairs import SwingingCosts, at_once, inside, random_pair, use_costs
 from tests.terminal import run
@@ -35,7 +34,7 @@ def test_one_seed_gives_the_same_bits_however_the_passes_fall(pair, sampling, se
         plain, fixed, auto, warm = *(write(engine, s) for s in ("off", "fixed", "auto")), write(engine, "auto", False)
         others = [(PROMPT[:n], {"max_tokens": n % 50, "temperature": 1}) for n in (7, 140, 290)]
         inside(engine, lambda batcher: batcher.forget())
-        in_a_batch = [collect(stream) for stream in at_once(engine, [*others, (PROMPT, options)])][-1]
+        in_a_batch = [stream.wait() for stream in at_once(engine, [*others, (PROMPT, options)])][-1]
         by_threads = [set_threads(count) or write(engine, "fixed") for count in (1, 5, thread_count())]
     for _ in range(2):
         with pair.load(precision=None, prompt_cache=tmp_path) as engine:

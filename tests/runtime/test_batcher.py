@@ -5,8 +5,7 @@ import random
 import mlx.core as mx
 import pytest
 
-from minicpm_edge import ModelError, Prefill, Text
-from minicpm_edge.api.stream import collect
+from minicpm_edge import ModelError, Prefill, Stream, Text
 from minicpm_edge.decoding import verifier
 from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.passes import read_alone
@@ -59,7 +58,7 @@ def test_with_any_arrivals_and_cancels_each_writes_what_it_would_alone(babbler, 
                 inside(engine, lambda batcher: None)
             if pick.random() < 0.2:
                 pick.choice(started)[0].cancel()
-        replies = [collect(stream) for stream, _, _ in started]
+        replies = [stream.wait() for stream, _, _ in started]
     assert max(map(len, passes)) == 5
     for reply, (_, prompt, options) in zip(replies, started, strict=True):
         expected = alone.generate(prompt, **options).tokens
@@ -71,7 +70,7 @@ def test_batching_costs_a_request_none_of_its_drafts_acceptance(engine, alone):
     asks = [
         (f"Ask {n}" * n, {"schedule": "fixed", "max_tokens": 60, "temperature": n % 2, "seed": n}) for n in range(1, 5)
     ]
-    together = [collect(stream).stats.accepted_tokens for stream in at_once(engine, asks)]
+    together = [stream.wait().stats.accepted_tokens for stream in at_once(engine, asks)]
     assert together == [alone.generate(prompt, **options).stats.accepted_tokens for prompt, options in asks]
     assert sum(together)
 
@@ -79,7 +78,7 @@ def test_batching_costs_a_request_none_of_its_drafts_acceptance(engine, alone):
 def test_those_without_a_slot_wait_in_order(babbler, passes):
     with babbler.load(max_concurrent=2) as engine:
         streams = at_once(engine, [([20 + n], {"max_tokens": 10 + n, "schedule": "off"}) for n in range(6)])
-        waits = [collect(stream).stats.queued_seconds for stream in streams]
+        waits = [stream.wait().stats.queued_seconds for stream in streams]
     assert (max(map(len, passes)), waits[1:]) == (2, sorted(waits[1:]))
 
 
@@ -93,7 +92,7 @@ def test_a_short_answer_overtakes_a_long_reply_and_a_long_prompt(engine):
 def test_a_common_prefix_is_read_once(engine, alone, passes):
     shared, options = random.Random(0).choices(LETTERS, k=400), {"max_tokens": 1}
     asks = [([*shared, 30 + n, 40], options) for n in range(6)]
-    replies = list(map(collect, at_once(engine, asks)))
+    replies = list(map(Stream.wait, at_once(engine, asks)))
     assert sum(map(sum, passes)) == 400 + 6 * 2
     assert [reply.tokens for reply in replies] == [alone.generate(prompt, **options).tokens for prompt, _ in asks]
 
@@ -107,7 +106,7 @@ def test_those_that_outgrow_the_memory_are_preempted_newest_first_and_go_on(babb
         after_each_round(
             monkeypatch, lambda: seen.append(([g.prepared.seed for g in admission.running], admission.bytes_in_use))
         )
-        replies = list(map(collect, at_once(engine, asks)))
+        replies = list(map(Stream.wait, at_once(engine, asks)))
     assert max(used for _, used in seen) <= 768 * TOKEN_BYTES
     running = [seeds for seeds, _ in seen]
     assert running.index([0, 1, 2]) < running.index([0]) < running.index([2])
@@ -125,10 +124,8 @@ def test_a_pass_that_one_request_breaks_fails_that_one_alone(engine, alone, monk
     monkeypatch.setattr(verifier, "run_target", fragile)
     good, bad, other = at_once(engine, [([token], {"max_tokens": 40}) for token in (65, 66, 67)])
     with pytest.raises(ModelError, match="MemoryError"):
-        collect(bad)
-    assert [collect(good).tokens, collect(other).tokens] == [
-        alone.generate([t], max_tokens=40).tokens for t in (65, 67)
-    ]
+        bad.wait()
+    assert [good.wait().tokens, other.wait().tokens] == [alone.generate([t], max_tokens=40).tokens for t in (65, 67)]
 
 
 def test_two_engines_take_turns(babbler, engine):

@@ -5,8 +5,7 @@ import threading
 import mlx.core as mx
 import pytest
 
-from minicpm_edge import ContextError
-from minicpm_edge.api.stream import collect
+from minicpm_edge import ContextError, Stream
 from minicpm_edge.runtime import loaded_models
 from minicpm_edge.runtime.threads import DISK_THREAD, MLX_THREAD
 from minicpm_edge.text.vocabulary import Vocabulary
@@ -19,7 +18,7 @@ def test_a_slow_compile_holds_up_no_other_request(engine, monkeypatch):
     slow = engine.stream("Go", regex="ab")
     assert (len(engine.generate("Go", max_tokens=2).tokens), slow.reply) == (2, None)
     gate.set()
-    assert collect(slow).text == "ab"
+    assert slow.wait().text == "ab"
 
 
 def test_contexts_that_wait_for_a_slow_disk_are_few_and_counted(babbler, tmp_path):
@@ -41,7 +40,7 @@ def test_spare_buffers_level_off_where_mlx_would_keep_them_all(engine, monkeypat
         monkeypatch.setattr(loaded_models, "SPARE_BUFFER_BYTES", bound)
         seen = []
         after_each_round(monkeypatch, lambda: seen.append(mx.get_cache_memory()))
-        list(map(collect, at_once(engine, [([first + n] * (40 + 23 * n), {"max_tokens": 3}) for n in range(24)])))
+        list(map(Stream.wait, at_once(engine, [([first + n] * (40 + 23 * n), {"max_tokens": 3}) for n in range(24)])))
         return max(seen)
 
     cap = MLX_THREAD.call(lambda: mx.set_cache_limit(2**40))
@@ -74,7 +73,7 @@ def test_a_workers_failure_is_reported_and_the_worker_goes_on(monkeypatch):
 def test_advice_on_a_long_prompt_can_work_and_tools_past_the_context_are_not_compiled(babbler):
     with babbler.load(max_context=8192) as engine:
         longest = engine._session.pair.target.config.max_position_embeddings
-        for length, advice in ((9000, "raise max_context"), (longest + 1, "in parts")):
+        for length, advice in ((9000, "raise `max_context`"), (longest + 1, "in parts")):
             with pytest.raises(ContextError, match=advice):
                 engine.generate("x" * length)
         with pytest.raises(ContextError):

@@ -11,7 +11,6 @@ from collections import namedtuple
 import pytest
 
 from minicpm_edge import Prefill
-from minicpm_edge.api.stream import collect
 from minicpm_edge.runtime.prompt_cache import blocks
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
 from tests.pairs import LETTERS, SHARED, needs_shared, random_pair
@@ -147,7 +146,7 @@ def test_warming_reads_ahead_and_gives_way(engine):
 
 def test_a_warmed_chat_reads_only_its_question(engine):
     chat = engine.chat(system="Long. " * 50)
-    warmed = collect(chat.warm("A file."))
+    warmed = chat.warm("A file.").wait()
     assert (warmed.tokens, warmed.finish_reason, len(chat.messages)) == ([], "stop", 1)
     assert chat.send("A file. Why?", max_tokens=1).stats.cached_tokens > 315
 

@@ -2,18 +2,16 @@
 
 import os
 import threading
-import time
 
 import pytest
 
 from minicpm_edge import Engine, ServiceError
 from minicpm_edge.api.remote import address
 from minicpm_edge.api.remote.session import RemoteSession
-from minicpm_edge.api.stream import collect
 from minicpm_edge.runtime.threads import DISK_THREAD
 from tests.hosting import hosting
 from tests.pairs import SteadyCosts, inside, traced, use_costs
-from tests.terminal import invoke
+from tests.terminal import invoke, until
 
 SECRET = "The code is 4711, and nobody knows. " * 9
 
@@ -32,13 +30,6 @@ def held(service):
     """All the text that the service keeps of its owner's."""
     contexts = inside(service.loaded, lambda batcher: [context.tokens for context in batcher.models.pool.idle])
     return "".join(map(service.loaded.detokenize, contexts))
-
-
-def until(holds):
-    deadline = time.monotonic() + 30
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_with_no_service_the_error_says_how_to_start_one():
@@ -71,7 +62,7 @@ def test_several_engines_share_passes_and_give_the_tokens_of_a_loaded_one(servic
     engines = [Engine.connect() for _ in range(4)]
     endless = engines[0].stream("On")
     streams = [engine.stream("Go", seed=seed, **asking) for seed, engine in enumerate(engines)]
-    assert [collect(s).tokens for s in streams] == [
+    assert [s.wait().tokens for s in streams] == [
         service.loaded.generate("Go", seed=s, **asking).tokens for s in range(4)
     ]
     assert endless.reply is None
@@ -81,7 +72,7 @@ def test_several_engines_share_passes_and_give_the_tokens_of_a_loaded_one(servic
 
 
 def test_a_dropped_engine_finishes_its_reply_and_then_hangs_up(service):
-    assert len(collect(Engine.connect().stream("Go", max_tokens=30)).tokens) == 30
+    assert len(Engine.connect().stream("Go", max_tokens=30).wait().tokens) == 30
     until(lambda: not any(thread.name.endswith("socket") for thread in threading.enumerate()))
 
 
@@ -131,7 +122,7 @@ def test_it_never_answers_for_another_model(yes, babbler, tmp_path, capsys, monk
             with pytest.raises(ServiceError, match="service's"):
                 RemoteSession(wanted)
         with monkeypatch.context() as patched:
-            patched.setattr("minicpm_edge.__version__", "9.9")
+            patched.setattr("minicpm_edge.version.__version__", "9.9")
             invoke("run", *mine.flags, "--max-tokens", 1, "Go")
         os.utime(mine.target / "model.safetensors", (1, 1))
         invoke("run", *mine.flags, "--max-tokens", 1, "Go")

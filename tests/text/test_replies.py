@@ -111,7 +111,7 @@ def caller(scripted):
 
 def test_results_go_back_in(caller):
     chat = caller.chat()
-    (call,) = chat.send("Go", tools=[FunctionTool(add).schema]).tool_calls
+    (call,) = chat.send("Go", tools=[FunctionTool(add).declaration]).tool_calls
     assert chat.send({"role": "tool", "tool_call_id": call.id, "content": "5"}, tools=[add]).text == "It is five."
     assert chat.messages[1]["tool_calls"][0]["function"] == {"name": "add", "arguments": '{"a": 2, "b": 3}'}
 
@@ -162,7 +162,7 @@ def test_a_typed_function_becomes_a_schema():
         "days": {"type": "integer", "description": "How far ahead.", "default": 1},
         "unit": {"type": "string", "enum": ["C", "F"], "default": "C"},
     }
-    assert FunctionTool(weather).schema["function"] == {
+    assert FunctionTool(weather).declaration["function"] == {
         "name": "weather",
         "description": "Get the forecast.",
         "parameters": {"type": "object", "properties": properties, "required": ["city"]},

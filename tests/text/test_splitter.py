@@ -14,7 +14,7 @@ def f(s: str, n: int, x: float, b: bool, items: list[str], o: dict, maybe: str |
     pass
 
 
-TOOLS = tool_schemas([FunctionTool(f).schema])
+TOOLS = tool_schemas([FunctionTool(f).declaration])
 CALL = '<function name="f"><param name="s">v</param></function>'
 
 

@@ -6,7 +6,7 @@ import stat
 import zlib
 from pathlib import Path
 
-import minicpm_edge
+from minicpm_edge import version
 from minicpm_edge.errors import ServiceError
 from minicpm_edge.files.home import home
 
@@ -36,11 +36,11 @@ def check_private(folder: Path) -> None:
 def build() -> str:
     """The version, and a checksum of the source, since two commits may share a version. A frozen app has no source."""
     checksum = 0
-    for folder, _, names in sorted(os.walk(os.path.dirname(minicpm_edge.__file__))):  # pathlib takes thrice as long.
+    for folder, _, names in sorted(os.walk(os.path.dirname(version.__file__))):  # pathlib takes thrice as long.
         for name in sorted(name for name in names if name.endswith(".py")):
             with open(os.path.join(folder, name), "rb") as source:
                 checksum = zlib.crc32(source.read(), checksum)
-    return minicpm_edge.__version__ + (f"+{checksum:08x}" if checksum else "")
+    return version.__version__ + (f"+{checksum:08x}" if checksum else "")
 
 
 def is_our_build(theirs: str) -> bool:

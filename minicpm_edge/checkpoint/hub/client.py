@@ -80,7 +80,7 @@ def _explain(error: Exception, cache: Path) -> str:
         if code in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(cause):
             return f"the disk that holds {cache} is full. Free some space, or set HF_HOME to another disk. {_GO_ON}"
         if code in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
-            return f"the cache {cache} cannot be written. Set HF_HOME or --cache-dir to a folder that can."
+            return f"the cache {cache} cannot be written. Set HF_HOME or `cache_dir` to a folder that can."
     if isinstance(error, RuntimeError | OSError) and (said := str(error)) and _OF_XET.search(said):
         number = re.search(r"\b([45]\d\d) [A-Z]", said)
         what = f"answered with error {number[1]}" if number else "failed"

@@ -9,6 +9,7 @@ from huggingface_hub import constants, scan_cache_dir
 
 from minicpm_edge.checkpoint.catalog import DEMO_DRAFT, MINICPM5_DRAFT, TARGETS, draft_for
 from minicpm_edge.checkpoint.configs import draft_config, read_config, target_config
+from minicpm_edge.checkpoint.hub.cache import CachedRepo
 from minicpm_edge.checkpoint.inspection import inspect
 from minicpm_edge.errors import ModelError
 from minicpm_edge.options import Name
@@ -20,7 +21,6 @@ class CachedModel:
     kind: str  # model, draft or incomplete
     nbytes: int
     draft: str | None
-    folder: Path
 
     @property
     def name(self) -> str:
@@ -48,22 +48,22 @@ def cached_models(cache_dir: Name | None) -> list[CachedModel]:
             with suppress(ModelError, OSError):
                 kinds.append(_kind_and_draft(revision.snapshot_path))
         partial = sum(file.stat().st_size for file in repo.repo_path.glob("blobs/*.incomplete"))
-        found += [
-            CachedModel(repo.repo_id, kind, repo.size_on_disk + partial, draft, repo.repo_path)
-            for kind, draft in kinds[-1:]
-        ]
+        found += [CachedModel(repo.repo_id, kind, repo.size_on_disk + partial, draft) for kind, draft in kinds[-1:]]
     return sorted(found, key=lambda model: (model.kind != "model", model.name))
 
 
-def delete(model: CachedModel) -> None:
+def remove_repo(name: str, cache_dir: Name | None) -> None:
     """Through the hub's own client, since a file from Xet is a link into a store that other repos share."""
-    cache = scan_cache_dir(model.folder.parent)
-    (own,) = (repo for repo in cache.repos if repo.repo_path.name == model.folder.name)
+    folder = CachedRepo(name, "main", cache_dir).path
+    if not folder.is_dir():
+        return
+    cache = scan_cache_dir(folder.parent)
+    commits: dict[bool, set[str]] = {True: set(), False: set()}  # by whether they are its own
+    for repo in cache.repos:
+        commits[repo.repo_path.name == folder.name] |= {revision.commit_hash for revision in repo.revisions}
     # The client finds revisions by commit, and a copy of the repo under another name has the same ones.
-    others = {revision.commit_hash for repo in cache.repos if repo is not own for revision in repo.revisions}
-    commits = [revision.commit_hash for revision in own.revisions]
-    if others.isdisjoint(commits):
-        cache.delete_revisions(*commits).execute()
-    shutil.rmtree(model.folder, ignore_errors=True)
-    if model.folder.exists():
-        raise ModelError(f"{model.folder} could not be deleted. Check its permissions.")
+    if commits[True].isdisjoint(commits[False]):
+        cache.delete_revisions(*commits[True]).execute()
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():
+        raise ModelError(f"{folder} could not be deleted. Check its permissions.")

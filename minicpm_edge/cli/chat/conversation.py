@@ -11,9 +11,10 @@ from minicpm_edge.cli.attachments import compose, decompose
 from minicpm_edge.cli.background import BackgroundLoad
 from minicpm_edge.cli.console import say
 from minicpm_edge.cli.history import History
-from minicpm_edge.cli.render.playback import play, summary
+from minicpm_edge.cli.render.playback import Playback, summary
 from minicpm_edge.cli.render.views import open_view
 from minicpm_edge.cli.settings import Settings
+from minicpm_edge.cli.toolbox import Gate, Toolbox
 from minicpm_edge.system_prompt import replace_system, system_messages
 from minicpm_edge.text.call_order import for_template
 from minicpm_edge.text.saved import read_chat
@@ -22,8 +23,8 @@ Message = dict[str, Any]
 
 
 class Conversation:
-    def __init__(self, load: BackgroundLoad, settings: Settings, history: History | None) -> None:
-        self.load, self.options, self.settings, self._history = load, settings.request, settings, history
+    def __init__(self, load: BackgroundLoad, settings: Settings, history: History | None, toolbox: Toolbox) -> None:
+        self.load, self.settings, self._history, self.toolbox = load, settings, history, toolbox
         self.attachments: list[str] = []
         self.handed_back = ""  # what the next prompt starts with
         self.last_reply: Reply | None = None
@@ -34,6 +35,14 @@ class Conversation:
         self._as_read: list[Message] = []
         self._typed: list[str] = []  # lines that are not on disk yet
         self._making = threading.RLock()  # The thread that loads the engine may be the first to need the chat.
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.settings.request
+
+    @property
+    def turn_options(self) -> dict[str, Any]:
+        return self.options | self.toolbox.options(self.load.engine)
 
     @property
     def chat(self) -> Chat:
@@ -62,12 +71,39 @@ class Conversation:
     def start(self, source: Path | None, in_history: bool = False) -> None:
         """Turn to the chat in a file, or to a new one. The one before stays in the history, under its own id."""
         messages = read_chat(source).messages if source else self.system_messages
-        self.close()
+        self.leave_chat()
+        self.toolbox.always.clear()
         with self._making:
             self._chat, self._messages, self._source, self.attachments = None, messages, source, []
             self._path, self._as_read, self._typed = source if in_history else None, list(messages), []
 
+    def use(self, settings: Settings) -> None:
+        """Go on under these. Two models may not fit, so one goes before the next comes; and returns if that fails."""
+        if settings.has_the_model_of(self.settings):
+            self.settings = settings
+            return
+        settings.fetch()  # A wrong name, or a download that fails, costs nothing.
+        messages = list(self.chat.messages)
+        self.save()
+        self.leave_chat()
+        with self._making:
+            self._chat, self._messages, self._as_read, self._source = None, messages, list(messages), self._path
+            self.last_reply = None
+        self.load.close()
+        try:
+            self.load = BackgroundLoad(settings.engine)
+            self.load.wait_until_checked()
+        except BaseException:
+            self.load.close()
+            self.load = BackgroundLoad(self.settings.engine)
+            raise
+        self.settings = settings
+
     def close(self) -> None:
+        self.leave_chat()
+        self.load.close()
+
+    def leave_chat(self) -> None:
         """A chat that was never saved cannot be deleted, so nothing of it may stay."""
         with self._making:
             if self._chat and not (self._path or self._source):
@@ -85,8 +121,8 @@ class Conversation:
 
         def warm() -> None:
             with suppress(Error):  # The turn itself will say what is wrong.
-                if self.messages or self.attachments:
-                    self.chat.warm(compose(*self.attachments), **self.options)
+                if self.messages or self.attachments or self.toolbox.tools:
+                    self.chat.warm(compose(*self.attachments), **self.turn_options)
 
         self.load.when_done(warm)
 
@@ -98,7 +134,8 @@ class Conversation:
     def ask(self, text: str) -> None:
         # Attachments that did not fit must not block every later message.
         attachments, self.attachments = self.attachments, []
-        self._answer([{"role": "user", "content": compose(*attachments, text)}])
+        instruction = "" if text.endswith(self.settings.instruction) else self.settings.instruction  # as after /undo
+        self._answer([{"role": "user", "content": compose(*attachments, text, instruction)}])
 
     def last_question(self, action: str) -> tuple[list[str], str]:
         """Its attachments, and what was typed."""
@@ -118,12 +155,13 @@ class Conversation:
             raise
 
     def _answer(self, said: list[Message]) -> None:
+        gate = Gate(self.toolbox)
+        playback = Playback(open_view, self.options.get("trace", False), gate)
         try:
-            self.last_reply = play(
-                self.chat.stream(said, **self.options), open_view(), self.options.get("trace", False)
-            )
-        except OSError:
-            self.save()  # The terminal has gone, and what was written is still worth keeping.
+            self.last_reply = playback.play(self.chat.stream(said, approve=playback.approve, **self.turn_options))
+        except (OSError, Error) as error:
+            if gate.results or isinstance(error, OSError):
+                self.save()  # Tools have run, or the terminal has gone; what there is, is still worth keeping.
             raise
         self.save()
         say(summary(self.last_reply, self.load.engine.info.max_context), dim=True)

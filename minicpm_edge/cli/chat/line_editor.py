@@ -12,6 +12,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 from wcwidth import iter_graphemes_reverse
 
+from minicpm_edge.checkpoint.catalog import TARGETS
 from minicpm_edge.cli.chat.set_command import SETTABLE
 from minicpm_edge.cli.chat.slash import COMMANDS
 
@@ -30,7 +31,9 @@ class _Completer(Completer):
             words, rest = COMMANDS, name
         elif name == "/set":
             words = SETTABLE
-        elif argument == "[on|off]":
+        elif name == "/model":
+            words = TARGETS
+        elif argument.startswith("[on|off"):
             words = ("on", "off")
         yield from (Completion(word, -len(rest)) for word in words if word.startswith(rest))
 

@@ -11,16 +11,19 @@ from typing import Any, NamedTuple
 import click
 
 from minicpm_edge import InputError
-from minicpm_edge.cli.attachments import attachment, compose, decompose, expand, name_of, names_for
+from minicpm_edge.cli.attachments import attach, check_fit, compose, decompose, name_of
 from minicpm_edge.cli.chat import clipboard
 from minicpm_edge.cli.chat.conversation import Conversation
 from minicpm_edge.cli.chat.export import MARKDOWN_FILE, as_markdown
 from minicpm_edge.cli.chat.set_command import change, in_force, set_option
+from minicpm_edge.cli.chat.switching import model, resume
+from minicpm_edge.cli.chat.tools_command import switch_tools
 from minicpm_edge.cli.flags import from_text
 from minicpm_edge.options import suggest
 from minicpm_edge.text.call_order import for_template
 from minicpm_edge.text.messages import entries_of
 
+_LISTED = 10
 _KEYS = """
 Enter sends. Alt-Enter, or \\ and then Enter, starts a new line.
 Ctrl-C stops a reply or clears the line. Ctrl-R searches. Ctrl-D leaves.
@@ -45,7 +48,7 @@ def _path(argument: str) -> str:
 
 
 def _help(talk: Conversation, argument: str) -> str:
-    return "\n".join([*(f"{f'{name} {c.argument}':19}{c.help}" for name, c in COMMANDS.items()), _KEYS])
+    return "\n".join([*(f"{f'{name} {c.argument}':21}{c.help}" for name, c in COMMANDS.items()), _KEYS])
 
 
 def _clear(talk: Conversation, argument: str) -> str:
@@ -119,31 +122,34 @@ def _attached(talk: Conversation) -> str:
 def _paths(argument: str) -> list[str]:
     """One path as typed, or several as a shell would read them."""
     try:
-        words = [argument] if os.path.exists(os.path.expanduser(argument)) else shlex.split(argument)
+        is_one = any(os.path.exists(os.path.expanduser(path)) for path in (argument, argument.rpartition(":")[0]))
+        words = [argument] if is_one else shlex.split(argument)
     except ValueError:
         words = [argument]
-    return expand(words)
+    return words
 
 
 def _file(talk: Conversation, argument: str) -> str:
     if argument in ("", "none"):
         talk.attachments = [] if argument else talk.attachments
         return _attached(talk)
-    engine, added, lines = talk.load.engine, [], []
-    total = sum(len(engine.tokenize(text)) for text in talk.attachments)
-    paths = _paths(argument)
-    for path, name in zip(paths, names_for(paths, list(map(name_of, talk.attachments))), strict=True):
-        added.append(attachment(path, name, talk.settings.encoding))
-        tokens = engine.count_tokens(added[-1])
-        if (total := total + tokens) >= engine.info.max_context:
-            raise InputError(
-                f"{path} has {tokens:,} tokens, which makes {total:,}, and the context holds "
-                f"{engine.info.max_context:,}. Attach less, or start again with a larger --max-context."
-            )
-        lines.append(f"{path} ({tokens:,} tokens) goes with your next message.")
-    talk.attachments += added
+    told = add_attachments(talk, attach(_paths(argument), talk.settings.encoding, talk.attachments))
     talk.warm()
-    return "\n".join(lines + ([_attached(talk)] if len(talk.attachments) > len(added) else []))
+    return told
+
+
+def add_attachments(talk: Conversation, added: list[str]) -> str:
+    attached = talk.attachments + added
+    system = "".join(message["content"] for message in for_template(talk.system_messages))
+    sizes = check_fit(talk.load.engine, attached, "", system, talk.turn_options)[-len(added) :]
+    talk.attachments = attached
+    lines = [
+        f"{name_of(text)} ({size:,} tokens) goes with your next message."
+        for text, size in zip(added, sizes, strict=True)
+    ]
+    if len(added) > _LISTED:
+        lines = [f"{len(added):,} files ({sum(sizes):,} tokens) go with your next message. /file names them."]
+    return "\n".join(lines + ([_attached(talk)] if len(attached) > len(added) else []))
 
 
 def _copy(talk: Conversation, argument: str) -> str:
@@ -204,10 +210,15 @@ COMMANDS = {
     "/retry": Command(_retry, "", "Answer the last message again"),
     "/edit": Command(_edit, "", "Change the last message in $EDITOR, and send it again"),
     "/undo": Command(_undo, "[N]", "Remove turns, and take the text back to edit"),
-    "/file": Command(_file, "[PATH...]", "Attach files or globs to the next message, or show them"),
+    "/file": Command(_file, "[PATH...]", "Attach files, globs or folders to the next message"),
+    "/tools": Command(switch_tools, "[on|off NAME]", "List the tools and their tokens, or switch some"),
     "/copy": Command(_copy, "", "Copy the last answer"),
     "/save": Command(_save, "PATH", "Save this chat as JSON, or as Markdown if PATH ends in .md"),
     "/load": Command(_load, "PATH", "Open a saved chat"),
+    "/resume": Command(resume, "[ID]", "List recent chats, or go on with one"),
+    "/model": Command(
+        lambda talk, name: model(talk, name and _path(name)), "[NAME]", "Show the model, or go on with another"
+    ),
     "/stats": Command(_stats, "", "Show the model, and the last reply's figures"),
     "/exit": Command(_exit, "", "Leave"),
 }

@@ -3,31 +3,31 @@
 import sys
 from collections.abc import Callable
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import click
 
-from minicpm_edge import Error, InputError, Text
+from minicpm_edge import Error, InputError
+from minicpm_edge.cli.attachments import attach
 from minicpm_edge.cli.background import BackgroundLoad
 from minicpm_edge.cli.chat.conversation import Conversation
-from minicpm_edge.cli.chat.slash import run_slash_command
+from minicpm_edge.cli.chat.slash import add_attachments, run_slash_command
+from minicpm_edge.cli.chat.switching import recall
+from minicpm_edge.cli.config import prompt_flag
 from minicpm_edge.cli.console import is_terminal, printable, say
-from minicpm_edge.cli.flags import flags
+from minicpm_edge.cli.flags import file_flag, flags
 from minicpm_edge.cli.history import History
-from minicpm_edge.cli.render.views import open_view
 from minicpm_edge.cli.saved_chats import (
     complete_id,
     delete_saved,
-    describe,
     list_and_delete_flags,
     list_saved,
     remembered,
 )
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.cli.stdio import piped_lines
-from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SYSTEM
-from minicpm_edge.text.call_order import for_template
+from minicpm_edge.cli.toolbox import Toolbox
+from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SYSTEM, TOOLING
 
 
 def _line_reader(history: History | None, encoding: str | None) -> Callable[[str], str]:
@@ -45,17 +45,6 @@ def _line_reader(history: History | None, encoding: str | None) -> Callable[[str
         return line
 
     return next_line
-
-
-def _recall(talk: Conversation, path: Path) -> None:
-    say(f"Continuing {describe(path)}", dim=True)
-    for message in for_template(talk.messages)[-2:]:
-        if message["role"] == "user":
-            click.echo(printable(f">>> {message['content'][-500:]}"))
-        elif message["role"] == "assistant":
-            with closing(open_view()) as view:
-                view.show([Text(message["content"])])
-    click.echo()
 
 
 def _converse(talk: Conversation, read: Callable[[str], str]) -> int:
@@ -91,12 +80,15 @@ def _converse(talk: Conversation, read: Callable[[str], str]) -> int:
 
 @click.command()
 @click.argument("words", nargs=-1)
+@file_flag
+@prompt_flag
 @click.option("--continue", "-c", "last", is_flag=True, help="Resume the last chat, with its model and settings.")
 @click.option("--resume", metavar="ID", shell_complete=complete_id, help="Resume an older chat.")
 @list_and_delete_flags
-@flags(HISTORY, ENCODING, SYSTEM, REQUEST, LOADING, without=("raw",))
+@flags(HISTORY, ENCODING, SYSTEM, REQUEST, TOOLING, LOADING, without=("raw",))
 def chat(
     words: tuple[str, ...],
+    files: tuple[str, ...],
     last: bool,
     resume: str | None,
     listing: bool,
@@ -122,17 +114,20 @@ def chat(
     except InputError as error:
         say(str(error), "yellow")
         kept = None
-    with closing(BackgroundLoad(settings.engine)) as load:
+    attached = attach(files, settings.encoding)
+    with closing(Toolbox(settings)) as toolbox, closing(BackgroundLoad(settings.engine)) as load:
         read = _line_reader(kept, settings.encoding)
         load.wait_until_checked()
-        talk = Conversation(load, settings, kept)
+        talk = Conversation(load, settings, kept, toolbox)
         talk.start(path, in_history=bool(path and path.parent.name == "chats"))
         # A resumed chat keeps its own system prompt, unless a flag says otherwise.
         if (system := settings.flags.get("system") if path else settings.system) is not None:
             talk.set_system(system)
+        if attached:
+            say(add_attachments(talk, attached), dim=True)
         talk.warm()
         if path:
-            _recall(talk, path)
+            recall(talk, path)
         elif sys.stdin.isatty():
             say("Type a message, or /help. Ctrl-D leaves.\n", dim=True)
         with closing(talk):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from minicpm_edge import Error
-from minicpm_edge.cli.console import printable
+from minicpm_edge.cli.console import in_flags, printable
 from minicpm_edge.cli.flags import flags
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.options import LOADING
@@ -40,7 +40,7 @@ def _examine(settings: Settings, report: dict[str, Any]) -> Iterator["Finding"]:
             yield check_kernels(session)
             yield from check_pair(session)
     except Error as error:
-        yield Finding("Model", "fail", "it did not run", str(error))
+        yield Finding("Model", "fail", "it did not run", in_flags(str(error)))
     except (ImportError, RuntimeError, ValueError) as error:
         yield Finding("Checks", "fail", f"{type(error).__name__}: {error}", "Please report it, with this output.")
 

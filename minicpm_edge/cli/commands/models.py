@@ -63,7 +63,7 @@ def models(context: click.Context, /, **given: Any) -> None:
 @click.pass_context
 def rm(context: click.Context, name: str, yes: bool, cache_dir: str | None) -> int:
     """Delete a downloaded model. Its draft, which others may use, stays until it is named too."""
-    from minicpm_edge.checkpoint.hub.inventory import cached_models, delete
+    from minicpm_edge.checkpoint.hub.inventory import cached_models, remove_repo
 
     known = {key: model for model in cached_models(cache_dir or context.obj) for key in (model.name, model.repo)}
     if name not in known:
@@ -77,6 +77,6 @@ def rm(context: click.Context, name: str, yes: bool, cache_dir: str | None) -> i
         agreed = False
     if not agreed:
         raise InputError(f"{model.repo} was not deleted. To delete it without being asked, add --yes.")
-    delete(model)
+    remove_repo(model.repo, cache_dir or context.obj)
     click.echo(printable(f"Deleted {model.repo}."))
     return 0

@@ -4,24 +4,26 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
-from minicpm_edge import Chat, Engine, Event, InputError, Notice, Reply, Stream
-from minicpm_edge.cli.attachments import attachment, compose, expand, names_for
-from minicpm_edge.cli.console import is_terminal, say
-from minicpm_edge.cli.each import Each
-from minicpm_edge.cli.flags import complete_path, flags
+from minicpm_edge import Chat, Engine, Error, Event, InputError, Notice, Reply
+from minicpm_edge.cli.attachments import attach, check_fit, compose
+from minicpm_edge.cli.config import prompt_flag
+from minicpm_edge.cli.console import is_terminal, printable, say
+from minicpm_edge.cli.flags import complete_path, file_flag, flags
 from minicpm_edge.cli.history import History
-from minicpm_edge.cli.render.playback import play, summary, why_cut
+from minicpm_edge.cli.render.playback import Playback, summary, why_cut
 from minicpm_edge.cli.render.views import PlainView, open_view
 from minicpm_edge.cli.saved_chats import complete_id, delete_saved, list_and_delete_flags, list_saved, remembered
 from minicpm_edge.cli.settings import Settings
-from minicpm_edge.cli.stdio import piped_lines, piped_text
-from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SAMPLING, SYSTEM
+from minicpm_edge.cli.stdio import piped_text
+from minicpm_edge.cli.toolbox import Gate, Toolbox
+from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SAMPLING, SYSTEM, TOOLING
 
 
 class _NoticesOnly(PlainView):
@@ -34,19 +36,33 @@ def _lasting(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name in (*LOADING, *SAMPLING, "think")}
 
 
-def _show(engine: Engine, stream: Stream, as_json: bool, trace: bool) -> Reply:
-    reply = play(stream, _NoticesOnly() if as_json else open_view(), trace)
-    if as_json:
-        click.echo(json.dumps(asdict(reply)))
+def _answer(engine: Engine, chat: Chat | None, message: str, options: dict[str, Any], gate: Gate, form: str) -> Reply:
+    playback = Playback(open_view if form == "text" else _NoticesOnly, options.get("trace", False), gate)
+    stream = chat.stream(message, approve=playback.approve, **options) if chat else engine.stream(message, **options)
+    reply = playback.play(stream)
+    if form == "json":
+        results = {"tool_results": list(map(asdict, gate.results))} if "tools" in options else {}
+        click.echo(json.dumps(asdict(reply) | results))
     if cut := why_cut(reply, engine.info.max_context):
         say(cut, "yellow")
-    if is_terminal(sys.stderr) and not as_json:
+    if is_terminal(sys.stderr) and form != "json":
         say(summary(reply, engine.info.max_context), dim=True)
     return reply
 
 
-def _exit_code(reply: Reply) -> int:
-    return 130 if reply.finish_reason == "cancelled" else 0
+def _print_code(text: str) -> None:
+    from minicpm_edge.cli.render.code import first_code_block
+
+    if (code := first_code_block(text)) is None:
+        say(text)
+        raise Error("The answer has no code block. Ask for one, or leave out --code.")
+    click.echo(printable(code.removesuffix("\n")))
+
+
+def _only_one(**given: object) -> str | None:
+    if len(named := [name for name, value in given.items() if value]) > 1:
+        raise click.UsageError(f"Give only one of {', '.join(f'--{name}' for name in given)}.")
+    return named[0] if named else None
 
 
 def _keep_in_file(chat: Chat, path: Path, existed: bool, history: History | None) -> None:
@@ -64,7 +80,7 @@ class _Run(click.Command):
         words = args[: args.index("--")] if "--" in args else args
         for flag, following in zip(words, words[2:], strict=False):
             is_a_path = os.path.isfile(following) or ("/" in following and os.path.exists(following))
-            if flag == "--file" and is_a_path and not context.resilient_parsing:
+            if flag in ("--file", "-f") and is_a_path and not context.resilient_parsing:
                 raise click.UsageError(
                     f"--file takes one path, and {following} follows it. Quote a glob, as in --file 'src/*.py', or "
                     "repeat --file. If that is a word of the prompt, put -- before it.",
@@ -74,29 +90,31 @@ class _Run(click.Command):
 
 
 @click.command(cls=_Run)
-@click.argument("prompt", nargs=-1)
-@click.option(
-    "--file",
-    "files",
-    multiple=True,
-    metavar="PATH",
-    shell_complete=complete_path,
-    help="Add a text file, or a quoted glob. May be repeated.",
-)
+@click.argument("words", nargs=-1, metavar="[PROMPT]...")
+@file_flag
+@prompt_flag
 @click.option("--json", "as_json", is_flag=True, help="Print the whole reply as one JSON object.")
-@click.option("--each", is_flag=True, help="Answer every line of standard input: plain text, or JSON Lines.")
+@click.option("--code", "-x", is_flag=True, help="Print only the answer's first code block.")
+@click.option("--each", is_flag=True, help="Answer every line of standard input, or every row of a table.")
+@click.option("--input", "rows", metavar="FILE", shell_complete=complete_path, help="With --each: read this file.")
+@click.option("--column", metavar="NAME", help="With --each: answer this column of a CSV, XLSX or JSON Lines.")
+@click.option("--csv", "as_csv", is_flag=True, help="With --column: print the table, with the answers as new columns.")
 @click.option("--continue", "-c", "last", is_flag=True, help="Go on from the last run.")
 @click.option("--resume", metavar="ID", shell_complete=complete_id, help="Go on from a saved chat.")
 @click.option(
     "--chat", "kept_in", type=click.Path(dir_okay=False, path_type=Path), help="Keep a conversation in this file."
 )
 @list_and_delete_flags
-@flags(HISTORY, ENCODING, SYSTEM, REQUEST, LOADING)
+@flags(HISTORY, ENCODING, SYSTEM, REQUEST, TOOLING, LOADING)
 def run(
-    prompt: tuple[str, ...],
+    words: tuple[str, ...],
     files: tuple[str, ...],
     as_json: bool,
+    code: bool,
     each: bool,
+    rows: str | None,
+    column: str | None,
+    as_csv: bool,
     last: bool,
     resume: str | None,
     kept_in: Path | None,
@@ -110,10 +128,12 @@ def run(
         delete_saved(history, delete)
         return 0
     if listing:
-        list_saved(history, "runs", prompt)
+        list_saved(history, "runs", words)
         return 0
-    if each + last + (resume is not None) + bool(kept_in) > 1:
-        raise click.UsageError("Give only one of --each, --continue, --resume and --chat.")
+    _only_one(each=each, **{"continue": last}, resume=resume is not None, chat=kept_in)
+    form = _only_one(json=as_json, code=code, csv=as_csv) or "text"
+    if not each and (rows or column or as_csv):
+        raise click.UsageError("--input, --column and --csv go with --each. To attach a file, use --file.")
     if kept_in and not kept_in.parent.is_dir():
         raise InputError(f"Cannot write {kept_in}: its folder does not exist. Create it first.")
     source = (
@@ -124,30 +144,31 @@ def run(
     saved = remembered(source)
     settings = Settings(given, _lasting(saved), trusted=not kept_in)
     settings.loading["prompt_cache"] = history.cache_for(settings)
-    paths, trace = expand(files), settings.request.get("trace", False)
-    attached = [attachment(path, name, settings.encoding) for path, name in zip(paths, names_for(paths), strict=True)]
+    attached, asked = attach(files, settings.encoding), compose(" ".join(words), settings.instruction)
     if each:
-        if trace:
-            raise click.UsageError("--trace follows one reply, and --each writes many. Leave one of them out.")
-        if sys.stdin.isatty():
-            raise click.UsageError("--each answers the lines of standard input. Pipe them in, or add < FILE.")
-        with settings.load_engine() as engine:
-            return Each(engine, settings, attached, " ".join(prompt)).run(
-                piped_lines(settings.encoding, impatient=True), as_json
-            )
-    message = compose(*attached, piped_text(settings.encoding), " ".join(prompt))
-    if not message:
+        from minicpm_edge.cli.each.command import run_each
+
+        single = {"code": code, "trace": settings.request.get("trace")} | {
+            name: name in settings.flags for name in ("functions", "mcp")
+        }
+        if name := next(filter(single.get, single), None):
+            raise click.UsageError(f"--{name} is for one reply, and --each writes many. Leave one of them out.")
+        return run_each(settings, attached, asked, rows, column, form)
+    if not (message := compose(*attached, asked := compose(piped_text(settings.encoding), asked))):
         raise click.UsageError('There is no prompt. Give one, as in `minicpm-edge run "Hello"`, or pipe text in.')
-    with settings.load_engine() as engine:
-        if settings.request.get("raw") and not (source or kept_in):
-            return _exit_code(_show(engine, engine.stream(message, **settings.request), as_json, trace))
-        chat = engine.load_chat(source) if source else engine.chat(system=settings.system)
-        if source and "system" in settings.flags:
-            chat.messages = engine.chat(system=settings.system, messages=chat.messages).messages
-        chat.metadata["settings"] = saved | _lasting(settings.to_remember())
-        reply = _show(engine, chat.stream(message, **settings.request), as_json, trace)
-        if kept_in:
+    with closing(Toolbox(settings)) as toolbox, settings.load_engine() as engine:
+        options, chat = settings.request | toolbox.options(engine), None
+        check_fit(engine, attached, asked, settings.system, options)
+        if source or kept_in or not options.get("raw"):
+            chat = engine.load_chat(source) if source else engine.chat(system=settings.system)
+            if source and "system" in settings.flags:
+                chat.messages = engine.chat(system=settings.system, messages=chat.messages).messages
+            chat.metadata["settings"] = saved | _lasting(settings.to_remember())
+        reply = _answer(engine, chat, message, options, Gate(toolbox), form)
+        if chat and kept_in:
             _keep_in_file(chat, kept_in, bool(source), history if settings.history else None)
-        elif settings.history:
+        elif chat and settings.history:
             history.save(chat, "chats" if source and source.parent.name == "chats" else "runs", source)
-    return _exit_code(reply)
+    if code and reply.finish_reason != "cancelled":
+        _print_code(options.get("prefix", "") + reply.text)
+    return {"cancelled": 130, "tool_calls": 1}.get(reply.finish_reason, 0)

@@ -7,12 +7,15 @@ import sys
 import termios
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
-from minicpm_edge import Done, Event, Reply, Stream
+from minicpm_edge import Done, Event, Reply, Stream, ToolCall, ToolResult
+from minicpm_edge.cli.console import say
 from minicpm_edge.cli.render.trace import TracedView
 from minicpm_edge.cli.render.views import View
+from minicpm_edge.cli.toolbox import Gate
 
 _FRAME_SECONDS = 1 / 30
 # Drawing takes no more than this share of the time, however slow the terminal.
@@ -42,50 +45,101 @@ def _no_echo() -> Iterator[None]:
             termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
-def play(stream: Stream, view: View, trace: bool = False) -> Reply:
-    view = TracedView(view) if trace else view
-    # The MLX thread needs the interpreter several times a round, and by default waits 5 ms for it each time.
-    sys.setswitchinterval(0.0002)
-    arrived: queue.SimpleQueue[Event | BaseException | None] = queue.SimpleQueue()  # None is a Ctrl-C
-    ended = threading.Event()
+class _Question(NamedTuple):
+    call: ToolCall
+    verdict: "queue.SimpleQueue[bool | str]"
 
-    def pump() -> None:
-        try:
-            for event in stream:
-                arrived.put(event)
-        except BaseException as error:
-            arrived.put(error)
-        ended.set()
 
-    # A KeyboardInterrupt could land in the middle of a frame, so the handler only leaves a note.
-    previous = signal.signal(signal.SIGINT, lambda *_: arrived.put(None))
+_Arrival = Event | _Question | BaseException | None  # None is a Ctrl-C
+
+
+@contextmanager
+def _on_interrupt(handler: Callable[..., object]) -> Iterator[None]:
+    previous = signal.signal(signal.SIGINT, handler)
     try:
-        with _no_echo(), stream, closing(view):
-            threading.Thread(target=pump, daemon=True).start()
-            return _draw_frames(stream, view, arrived, ended)
+        yield
     finally:
         signal.signal(signal.SIGINT, previous)
 
 
-def _draw_frames(
-    stream: Stream, view: View, arrived: queue.SimpleQueue[Event | BaseException | None], ended: threading.Event
-) -> Reply:
-    while True:
+class Playback:
+    """Of one turn. The stream is read on another thread, and all that is drawn or asked happens on this one."""
+
+    def __init__(self, open_view: Callable[[], View], trace: bool = False, gate: Gate | None = None) -> None:
+        self._open_view = (lambda: TracedView(open_view())) if trace else open_view
+        self._view, self._gate = self._open_view(), gate
+        self._arrived: queue.SimpleQueue[_Arrival] = queue.SimpleQueue()
+        self._ended, self._interrupted = threading.Event(), False
+
+    def approve(self, call: ToolCall) -> bool | str:
+        """The turn's hook. It waits until all that came before the call has been drawn."""
+        self._arrived.put(question := _Question(call, queue.SimpleQueue()))
+        return question.verdict.get()
+
+    def play(self, stream: Stream) -> Reply:
+        # The MLX thread needs the interpreter several times a round, and by default waits 5 ms for it each time.
+        sys.setswitchinterval(0.0002)
+        # A KeyboardInterrupt could land in the middle of a frame, so the handler only leaves a note.
+        with _on_interrupt(lambda *_: self._arrived.put(None)), _no_echo(), stream:
+            try:
+                threading.Thread(target=self._pump, args=(stream,), daemon=True).start()
+                return self._draw_frames(stream)
+            finally:
+                self._view.close()
+
+    def _pump(self, stream: Stream) -> None:
         try:
-            batch = [arrived.get(timeout=0.1)]
-        except queue.Empty:
-            continue  # A signal that another thread received is handled only between waits.
-        batch += [arrived.get() for _ in range(arrived.qsize())]
-        if None in batch:
-            stream.cancel()
-        began = time.perf_counter()
-        view.show([item for item in batch if item is not None and not isinstance(item, BaseException)])
-        for item in batch:
-            if isinstance(item, BaseException):
-                raise item
-            if isinstance(item, Done):
-                return item.reply
-        ended.wait(max(_FRAME_SECONDS, (time.perf_counter() - began) * (1 / _DRAWING_SHARE - 1)))
+            for event in stream:
+                self._arrived.put(event)
+        except BaseException as error:
+            self._arrived.put(error)
+        self._ended.set()
+
+    def _draw_frames(self, stream: Stream) -> Reply:
+        while True:
+            try:
+                batch = [self._arrived.get(timeout=0.1)]
+            except queue.Empty:
+                continue  # A signal that another thread received is handled only between waits.
+            batch += [self._arrived.get() for _ in range(self._arrived.qsize())]
+            if None in batch:
+                self._interrupt(stream)
+            began, events = time.perf_counter(), list[Event]()
+            for item in batch:
+                if isinstance(item, _Question | ToolResult):
+                    self._view.show(events)
+                    self._step_aside(item, stream)
+                    began, events = time.perf_counter(), []
+                elif item is not None and not isinstance(item, BaseException):
+                    events.append(item)
+            self._view.show(events)
+            for item in batch:
+                if isinstance(item, BaseException):
+                    raise item
+                if isinstance(item, Done):
+                    return item.reply
+            self._ended.wait(max(_FRAME_SECONDS, (time.perf_counter() - began) * (1 / _DRAWING_SHARE - 1)))
+
+    def _interrupt(self, stream: Stream) -> None:
+        self._interrupted = True
+        stream.cancel()
+
+    def _step_aside(self, item: _Question | ToolResult, stream: Stream) -> None:
+        """The text so far is finished, and what follows the call is drawn anew."""
+        assert self._gate
+        self._view.close()
+        self._view = self._open_view()
+        if isinstance(item, ToolResult):
+            self._gate.note(item)
+            return
+        try:
+            with _on_interrupt(signal.default_int_handler):
+                verdict = not self._interrupted and self._gate.approve(item.call)
+        except KeyboardInterrupt:
+            say("")
+            self._interrupt(stream)
+            verdict = False
+        item.verdict.put(verdict)
 
 
 def why_cut(reply: Reply, max_context: int) -> str | None:
@@ -98,7 +152,9 @@ def why_cut(reply: Reply, max_context: int) -> str | None:
 
 def summary(reply: Reply, max_context: int) -> str:
     stats = reply.stats
-    ending = {"cancelled": "stopped · ", "length": "out of tokens · "}.get(reply.finish_reason, "")
+    ending = {"cancelled": "stopped · ", "length": "out of tokens · ", "tool_calls": "no answer · "}.get(
+        reply.finish_reason, ""
+    )
     used = stats.prompt_tokens + stats.completion_tokens
     return (
         f"{ending}{stats.tokens_per_second:.1f} tok/s · first token {stats.first_token_seconds:.2f} s · "

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from minicpm_edge.api.engine import Engine, open_session
-from minicpm_edge.api.stream import collect
 from minicpm_edge.conversion.job import ProgressDisplay
 from minicpm_edge.errors import InputError
 from minicpm_edge.files.records import MAX_DATA_BYTES, each_read, holds_json, json_records
@@ -73,5 +72,5 @@ def written_by(model: Path, display: ProgressDisplay) -> list[list[int]]:
             engine.stream(ids[-longest:], temperature=1.0, top_p=0.95, seed=seed, max_tokens=_REPLY_TOKENS)
             for seed, ids in enumerate(asked)
         ]
-        replies = [collect(stream).tokens for stream in display.track(streams, "Writing calibration text")]
+        replies = [stream.wait().tokens for stream in display.track(streams, "Writing calibration text")]
     return [ids[-longest:] + reply for ids, reply in zip(asked, replies, strict=True)]

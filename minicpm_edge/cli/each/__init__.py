@@ -1,0 +1,1 @@
+"""`run --each`: an answer for every line or row."""

@@ -1,0 +1,52 @@
+"""Where `--each` reads, and how it writes."""
+
+import io
+import sys
+from collections.abc import Iterator, Sequence
+
+import click
+
+from minicpm_edge import InputError, Table, read_table
+from minicpm_edge.cli.attachments import check_fit
+from minicpm_edge.cli.each.answering import answer_each
+from minicpm_edge.cli.each.jobs import Jobs
+from minicpm_edge.cli.each.writing import csv_writer, write_json, write_text
+from minicpm_edge.cli.settings import Settings
+from minicpm_edge.cli.stdio import piped_bytes, piped_lines
+from minicpm_edge.documents.tables import table_of
+from minicpm_edge.files.records import MAX_DATA_BYTES
+from minicpm_edge.files.text import NAME_THE_ENCODING, decode, read_bytes, read_lines
+
+
+def _table(source: str | None, column: str, encoding: str | None) -> Table:
+    if source:
+        return read_table(source, column=column, encoding=encoding)
+    return table_of(piped_bytes(MAX_DATA_BYTES), "Standard input", column, encoding)
+
+
+def _lines(source: str | None, encoding: str | None) -> Iterator[str | InputError]:
+    if not source:
+        return piped_lines(encoding, impatient=True)
+    if source.lower().endswith((".csv", ".tsv", ".xlsx", ".xlsm", ".xls")):
+        raise click.UsageError(f"{source} is a table. Say which column to answer, with --column NAME.")
+    data = read_bytes(source, MAX_DATA_BYTES)
+    text = decode(data, source, encoding, NAME_THE_ENCODING) if data else ""
+    return read_lines(io.BufferedReader(io.BytesIO(text.encode(errors="replace"))), source)
+
+
+def run_each(
+    settings: Settings, attached: Sequence[str], instruction: str, source: str | None, column: str | None, form: str
+) -> int:
+    source = None if source == "-" else source
+    if not source and sys.stdin.isatty():
+        raise click.UsageError("--each answers the lines of standard input. Pipe them in, or add --input FILE.")
+    if form == "csv" and column is None:
+        raise click.UsageError("--csv adds columns to a table. Name the one to answer, with --column NAME.")
+    given = _lines(source, settings.encoding) if column is None else _table(source, column, settings.encoding)
+    with settings.load_engine() as engine:
+        check_fit(engine, attached, instruction, settings.system, settings.request)
+        jobs, write = Jobs(engine, settings, attached, instruction), write_json if form == "json" else write_text
+        if not isinstance(given, Table):
+            return answer_each(engine, settings, jobs.of_lines(given), write, None)
+        write_row = csv_writer(given, settings.request.get("schema")) if form == "csv" else write
+        return answer_each(engine, settings, jobs.of_rows(given), write_row, len(given.rows))

@@ -1,0 +1,108 @@
+"""The tools that a command offers, and which of their calls may run."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from minicpm_edge import Engine, InputError, ToolCall, ToolResult, Toolset, load_tools
+from minicpm_edge.cli.console import say
+from minicpm_edge.cli.render.calls import ask_leave, show_call, show_result
+from minicpm_edge.cli.settings import Settings
+from minicpm_edge.options import TOOLING, ResolvedOptions, suggest
+
+_REPEATED = "This call was not run: you have made it twice, with the same result. Use that, or do something else."
+
+
+class Toolbox:
+    def __init__(self, settings: Settings) -> None:
+        self._wanted = wanted = ResolvedOptions(TOOLING, settings.tooling)
+        self._is_asked_for = bool(settings.flags.keys() & {"functions", "mcp"})
+        self.tools, self.off = Toolset(), set[str]()
+        self.allowed, self.always = set(wanted.allow), set[str]()  # by a flag; and by an answer, for this chat
+        if (
+            wanted.tool == ("none",)
+            or not wanted.tool_steps
+            or (settings.request.get("raw") and not self._is_asked_for)
+        ):
+            return
+        if wanted.mcp or wanted.functions:
+            self.tools = load_tools(mcp=wanted.mcp, functions=wanted.functions, timeout=wanted.tool_timeout)
+        for notice in self.tools.notices:
+            say(notice, "yellow")
+        try:
+            self._check_names([*settings.flags.get("allow", ())], [tool.name for tool in self.tools])
+            self.off = self.named(["all"]) - self.named(wanted.tool) if wanted.tool else set()
+        except InputError:
+            self.close()
+            raise
+
+    @staticmethod
+    def _check_names(names: Iterable[str], known: list[str]) -> None:
+        for name in names:
+            if name not in known:
+                way_out = suggest(name, dict.fromkeys(known)) if known else "Offer some with --functions or --mcp."
+                raise InputError(f"There is no tool {name!r}. {way_out}")
+
+    def named(self, names: Iterable[str]) -> set[str]:
+        """A name may also be a server's, a file's, or `all`."""
+        self._check_names(set(names) - {"all"}, [name for tool in self.tools for name in (tool.name, tool.server)])
+        return {tool.name for tool in self.tools if {tool.name, tool.server, "all"}.intersection(names)}
+
+    def options(self, engine: Engine) -> dict[str, Any]:
+        """For a turn. Tools in config.toml are no reason to refuse a model that has none."""
+        offered = [tool for tool in self.tools if tool.name not in self.off]
+        if not (offered and (engine.info.can_call_tools or self._is_asked_for)):
+            return {}
+        return {
+            "tools": offered,
+            **{name: getattr(self._wanted, name) for name in ("tool_steps", "tool_result_tokens")},
+        }
+
+    def close(self) -> None:
+        self.tools.close()
+
+
+def _key(call: ToolCall) -> str:
+    return json.dumps([call.name, call.arguments], sort_keys=True)
+
+
+class Gate:
+    """One turn's calls: shows each, gets leave for it, and stops a model that goes round in a circle."""
+
+    def __init__(self, toolbox: Toolbox) -> None:
+        self._toolbox = toolbox
+        self.results: list[ToolResult] = []
+        self._shown: set[str] = set()
+        self._declined: set[str] = set()
+        self._stale: set[str] = set()  # calls that have given an old result since anything new happened
+
+    def approve(self, call: ToolCall) -> bool | str:
+        """Raises KeyboardInterrupt on Ctrl-C."""
+        show_call(call)
+        self._shown.add(call.id)
+        if _key(call) in self._stale:
+            say("Not run: the model keeps repeating this call.", "yellow")
+            return _REPEATED
+        if call.name in self._toolbox.allowed | self._toolbox.always:
+            return True
+        answer = "no" if _key(call) in self._declined else ask_leave(call.name)
+        if answer == "always":
+            self._toolbox.always.add(call.name)
+        if answer in ("once", "always"):
+            return True
+        self._declined.add(_key(call))
+        way_out = f" There is no terminal to ask on. To allow it, pass --allow {call.name}." if not answer else ""
+        say(f"Not run: {call.name} was refused.{way_out}", "yellow")
+        return False
+
+    def note(self, result: ToolResult) -> None:
+        if result.call.id not in self._shown:
+            show_call(result.call)
+        if result.status != "refused":
+            show_result(result)
+            if any((_key(old.call), old.text) == (_key(result.call), result.text) for old in self.results):
+                say("The model repeated this call, and got the same result.", "yellow")
+                self._stale.add(_key(result.call))
+            else:
+                self._stale.clear()
+        self.results.append(result)

@@ -1,0 +1,123 @@
+"""Paths, globs and folders as named texts, ready for a prompt."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from minicpm_edge.errors import InputError
+from minicpm_edge.files.sizes import human_size
+from minicpm_edge.files.text import MAX_TEXT_BYTES, read_bytes
+from minicpm_edge.options import ENCODING, Name, check_options
+from minicpm_edge.text.values import valid_text
+
+_WITH_PAGES = re.compile(r"(.+):((?:\d{1,6}(?:-\d{0,6})?,)*\d{1,6}(?:-\d{0,6})?)")
+_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Document:
+    name: str
+    text: str
+    path: str
+
+    def __str__(self) -> str:
+        """Fenced, so that nothing in it can pass for the end of it."""
+        fence = "`" * max([2, *map(len, re.findall("`+", self.text))]) + "`"
+        return f"{self.name}:\n{fence}\n{self.text}\n{fence}"
+
+
+class Documents(list[Document]):
+    """As a string, it is all of them for a prompt. `left_out` has each path with its reason, and `notices` say so."""
+
+    def __init__(self, documents: Iterable[Document], left_out: Mapping[str, str], notices: Iterable[str]) -> None:
+        super().__init__(documents)
+        self.left_out = dict(left_out)
+        self.notices = [*([f"Left out: {_summary(left_out)}."] if left_out else []), *notices]
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self))
+
+
+class _Source(NamedTuple):
+    path: str
+    pages: str | None = None
+    in_a_folder: bool = False
+    why_not: str | None = None
+
+
+def _summary(left_out: Mapping[str, str]) -> str:
+    names: dict[str, list[str]] = {}
+    for name, reason in left_out.items():
+        names.setdefault(reason, []).append(name)
+    return "; ".join(
+        f"{', '.join(some[:_NAMED])}{f' and {len(some) - _NAMED:,} more' if some[_NAMED:] else ''} ({reason})"
+        for reason, some in names.items()
+    )
+
+
+def _sources(word: str) -> Iterator[_Source]:
+    """One that names nothing stays, to be reported when it is read."""
+    if os.path.isdir(word):
+        from minicpm_edge.documents.folders import walk
+
+        yield from (_Source(path, None, True, reason) for path, reason in walk(word))
+    elif os.path.exists(word):
+        yield _Source(word)
+    else:
+        word, pages = found.groups() if (found := _WITH_PAGES.fullmatch(word)) else (word, None)
+        matched = [] if os.path.exists(word) else sorted(filter(os.path.isfile, glob.glob(word, recursive=True)))
+        yield from (_Source(path, pages) for path in matched or [word])
+
+
+def _names(paths: Sequence[str], folders: Sequence[str]) -> list[str]:
+    """From the current folder if it holds them all, or else from the nearest that does."""
+    whole, here = list(map(os.path.abspath, paths)), os.getcwd()
+    base = os.path.commonpath([*map(os.path.dirname, whole), *map(os.path.abspath, folders)] or [here])
+    base = here if os.path.commonpath([base, here]) == here else base
+    return [valid_text(os.path.relpath(path, base)).replace("\n", " ") for path in whole]
+
+
+def _too_much(sizes: Mapping[str, int]) -> InputError:
+    largest = ", ".join(f"{n} ({human_size(sizes[n])})" for n in sorted(sizes, key=lambda n: -sizes[n])[:_NAMED])
+    return InputError(
+        f"These files hold {human_size(sum(sizes.values()))} of text or more, and the limit is "
+        f"{human_size(MAX_TEXT_BYTES)}. The largest are {largest}. Pass fewer."
+    )
+
+
+def read_documents(*paths: Name, encoding: str | None = None) -> Documents:
+    """A file that is named must be readable. In a folder, one that is not is left out."""
+    from minicpm_edge.documents.formats import most_bytes, text_of
+
+    check_options({"encoding": encoding}, ENCODING)
+    if odd := [path for path in paths if not isinstance(path, str | os.PathLike)]:
+        raise InputError(f"{odd[0]!r} is not a path. Give each as an argument of its own.")
+    words = [os.path.expanduser(path) for path in paths]
+    # A file that is named wins over its being left out of a folder.
+    chosen: dict[tuple[str, str | None], _Source] = {}
+    for source in (source for word in words for source in _sources(word)):
+        if (key := (os.path.abspath(source.path), source.pages)) not in chosen or not source.in_a_folder:
+            chosen[key] = source
+    names = _names([path for path, _ in chosen], list(filter(os.path.isdir, words)))
+    documents, left_out, notices, total = list[Document](), dict[str, str](), list[str](), 0
+    for (path, pages, in_a_folder, why_not), name in zip(chosen.values(), names, strict=True):
+        if why_not:
+            left_out[name] = why_not
+            continue
+        try:
+            text = text_of(read_bytes(path, most_bytes(path)), path, encoding, pages, notices.append)
+        except InputError as error:
+            if not in_a_folder:
+                raise
+            left_out[name] = str(error).replace(f" {path}", "").removeprefix(f"{path} ").partition(". ")[0]
+            continue
+        documents.append(Document(f"{name} (pages {pages})" if pages else name, text, path))
+        if (total := total + len(text)) > MAX_TEXT_BYTES:
+            raise _too_much({document.name: len(document.text) for document in documents})
+    if words and not documents:
+        why = f"Left out: {_summary(left_out)}. Name a file to have it read." if left_out else "Check the path."
+        raise InputError(f"There is nothing to read in {', '.join(words)}. {why}")
+    return Documents(documents, left_out, notices)

@@ -1,0 +1,94 @@
+"""The rows of a CSV, a workbook or JSON Lines, each with the text of one column."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from minicpm_edge.errors import InputError
+from minicpm_edge.files.records import MAX_DATA_BYTES, holds_json, json_records
+from minicpm_edge.files.tables import Row, Table, as_text, below_header, column_key, csv_rows
+from minicpm_edge.files.text import NAME_THE_ENCODING, decode, read_bytes
+from minicpm_edge.options import ENCODING, Name, check_options, check_text
+from minicpm_edge.text.values import map_strings, valid_text
+
+Rows = Sequence[tuple[int, list[Any]]]
+_MAX_CELLS = 20_000_000
+
+
+def _no_column(name: str, column: str, header: Sequence[str]) -> InputError:
+    if not (names := [" ".join(cell.split())[:40] for cell in header if cell.strip()]):
+        return InputError(f"{name} has no rows. Check that it was saved whole.")
+    listed = ", ".join(map(repr, names[:30]))
+    return InputError(f"{name} has no column named {column!r}. Choose from {listed}, or add a header row.")
+
+
+def _of_workbook(data: bytes, name: str, column: str) -> tuple[list[str], Rows]:
+    """Its visible sheet that has the column. Of several, none may be passed over in silence."""
+    from minicpm_edge.documents.limits import parsing
+    from minicpm_edge.documents.xlsx import sheets
+
+    found, others = dict[str, tuple[list[str], Rows]](), list[str]()
+    with parsing(name):
+        for title, hidden, lines in sheets(data, name):
+            if not hidden:
+                header, rows = below_header(lines, [column])
+                found |= {title: (header, list(rows))} if rows else {}
+                others += header
+    if len(found) > 1:
+        raise InputError(f"The sheets {', '.join(found)} of {name} each have {column!r}. Hide all but one, and save.")
+    if not found:
+        raise _no_column(name, column, others)
+    return next(iter(found.values()))
+
+
+def _check_size(rows: int, columns: int, name: str) -> None:
+    if rows * columns > _MAX_CELLS:
+        raise InputError(f"{name} has more than the limit of {_MAX_CELLS:,} cells. Pass a part of it.")
+
+
+def _of_json(text: str, name: str) -> tuple[list[str], Rows]:
+    records = map_strings(json_records(Path(name), text), valid_text)
+    if odd := next((where for where, record in records if not isinstance(record, dict)), None):
+        raise InputError(f"{odd} of {name} is not a JSON object, so it has no columns. Put one object on each line.")
+    header = list(dict.fromkeys(key for _, record in records for key in record))
+    _check_size(len(records), len(header), name)
+    return header, [(int(where.split()[1]), list(map(record.get, header))) for where, record in records]
+
+
+def _place(header: Sequence[str], column: str, name: str) -> int:
+    alike = [at for at, own in enumerate(header) if column_key(own) == column_key(column)]
+    if not (places := [at for at in alike if header[at] == column] or alike):
+        raise _no_column(name, column, header)
+    if places[1:]:
+        raise InputError(f"{name} has {len(places)} columns named {column!r}. Rename all but one.")
+    return places[0]
+
+
+def table_of(data: bytes, name: str, column: str, encoding: str | None) -> Table:
+    from minicpm_edge.documents.formats import format_of
+
+    if not column_key(check_text(column, "The column")):
+        raise InputError("The column's name is empty. Give the one in the table's header.")
+    if (kind := format_of(data, name)) == "xlsx":
+        header, rows = _of_workbook(data, name, column)
+    elif kind != "text":
+        raise InputError(f"{name} is {kind.upper()}, and no table. Save it as CSV or XLSX.")
+    elif holds_json(Path(name), text := decode(data, name, encoding, NAME_THE_ENCODING) if data else ""):
+        header, rows = _of_json(text, name)
+    else:
+        header, lines = csv_rows(text, name, [column])
+        rows = list(lines or ())
+    at, used = _place(header, column, name), max(len(cells) for _, cells in [(0, header), *rows])
+    _check_size(len(rows), used, name)
+    padded = [[*cells, *[""] * (used - len(cells))] for _, cells in [(0, header), *rows]]
+    while all(cells[used - 1] == "" for cells in padded):  # Spreadsheets save columns that were only formatted.
+        used -= 1
+    numbered = zip(rows, padded[1:], strict=True)
+    return Table(padded[0][:used], [Row(row[0], cells[:used], as_text(cells[at]).strip()) for row, cells in numbered])
+
+
+def read_table(path: Name, *, column: str, encoding: str | None = None) -> Table:
+    """The column's name ignores case. Empty rows are passed over, and a row whose cell is empty has no text."""
+    check_options({"encoding": encoding}, ENCODING)
+    return table_of(read_bytes(path, MAX_DATA_BYTES), os.fspath(path), column, encoding)

@@ -1,0 +1,1 @@
+"""Tools that run in other processes: the functions of a Python file, and MCP servers."""

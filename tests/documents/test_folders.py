@@ -1,0 +1,43 @@
+"""Folders, and what is left out of them."""
+
+import os
+
+import pytest
+
+from minicpm_edge import InputError, read_documents
+from tests.documents.samples import pdf
+
+
+def tree(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def test_a_folder_gives_what_its_owner_would_expect_and_one_line_names_the_rest(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ours = {"p/a.txt": "A ``` fence", "p/lease.pdf": pdf("Rent"), "p/sub/keep.log": "K".encode("utf-16")}
+    rules = {".git/HEAD": "", ".gitignore": "\ufeff*.log\r\nbuild/\r\n!\r\n", "p/sub/.gitignore": "!keep.log"}
+    others = {"p/.env": "k", "p/x.log": "x", "p/build/b.txt": "b", "p/i.png": b"\x89PNG\0", "p/scan.pdf": pdf(None)}
+    tree(tmp_path, {**ours, **rules, **others, "secret/s.txt": "s"})
+    os.symlink(tmp_path / "secret", "p/out")
+    os.symlink(".env", "p/notes.txt")
+    os.mkfifo("p/pipe")
+    documents = read_documents("p")
+    assert [document.name for document in documents] == list(ours)
+    assert str(documents).startswith("p/a.txt:\n````\nA ``` fence\n````\n\np/lease.pdf:\n```\nRent\n```")
+    assert documents.notices == [
+        "Left out: p/.env, p/sub/.gitignore (hidden); p/build, p/x.log (in .gitignore); p/i.png, p/pipe (binary); "
+        "p/notes.txt, p/out (a link); p/scan.pdf (is a scan, or blank: it has no text)."
+    ]
+    assert [document.name for document in read_documents("p/build")] == ["p/build/b.txt"]
+    named = read_documents("p", "p/.env", "p/a.txt")
+    assert ([document.name for document in named], "p/.env" in named.left_out) == (["p/.env", *ours], False)
+
+
+def test_a_folder_with_nothing_to_read_or_too_much_is_refused(tmp_path):
+    tree(tmp_path, {"none/.env": "k", **{f"much/{n}.txt": "x" * n * 900_000 for n in (1, 3, 2)}})
+    with pytest.raises(InputError, match=r"nothing to read in .*Left out: \.env \(hidden\)"):
+        read_documents(tmp_path / "none")
+    with pytest.raises(InputError, match=r"limit is 4.* largest are 3\.txt \(2\.7 MB\), 2\.txt"):
+        read_documents(tmp_path / "much")
