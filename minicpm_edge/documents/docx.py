@@ -7,7 +7,10 @@ from xml.etree import ElementTree
 import mammoth
 
 from minicpm_edge.documents.html import as_markdown
-from minicpm_edge.documents.limits import MAX_MARKUP_BYTES, without_pictures
+from minicpm_edge.documents.limits import MAX_CHARACTERS, MAX_MARKUP_BYTES, too_much_text, without_pictures
+
+_MAX_TAGS = 1_000_000
+_TEXT = re.compile(rb"<w:t(?: [^<>]{0,40})?>([^<]*)")
 
 
 def _margins(archive: zipfile.ZipFile) -> list[str]:
@@ -22,7 +25,9 @@ def _margins(archive: zipfile.ZipFile) -> list[str]:
 
 
 def read(data: bytes, name: str) -> str:
-    archive = without_pictures(data, name, MAX_MARKUP_BYTES)
+    archive = without_pictures(data, name, MAX_MARKUP_BYTES, _MAX_TAGS)
+    if sum(len(text.decode(errors="ignore")) for text in _TEXT.findall(archive.getbuffer())) > MAX_CHARACTERS:
+        raise too_much_text(name)  # Parsing would take many seconds to tell.
     unread = mammoth.images.img_element(lambda image: {})
     converted = mammoth.convert_to_html(
         archive, convert_image=unread, style_map="comment-reference => sup", include_embedded_style_map=False

@@ -5,24 +5,26 @@ import re
 from markdownify import MarkdownConverter
 from selectolax.lexbor import LexborHTMLParser
 
-from minicpm_edge.documents.limits import MAX_CHARACTERS, too_much_text
+from minicpm_edge.documents.limits import MAX_CHARACTERS, check_tags, too_much_text
 
-_MAX_SPAN = 50
+_MAX_SPAN, _MAX_TAGS = 1000, 200_000
 
 
 def _span(value: str | None) -> int:
     return min(int(value), _MAX_SPAN) if value and re.fullmatch("[1-9][0-9]{0,5}", value) else 1
 
 
-def _align_cells(tree: LexborHTMLParser) -> None:
+def _align_cells(tree: LexborHTMLParser, name: str) -> None:
     """Markdown has no cell that spans rows, and with no stand-in the cells beside it would shift left."""
+    tags = len(tree.css("*"))
     for body in tree.css("tbody, thead"):
         above: dict[int, tuple[int, int]] = {}  # by column: the last row that is covered, and the width
         for number, row in enumerate(child for child in body.iter() if child.tag == "tr"):
             column = 0
             for cell in [child for child in row.iter() if child.tag in ("td", "th")]:
                 while above.get(column, (-1, 0))[0] >= number:
-                    for _ in range(width := above[column][1]):
+                    check_tags(tags := tags + (width := above[column][1]), name, _MAX_TAGS)
+                    for _ in range(width):
                         cell.insert_before(tree.create_node("td"))
                     column += width
                 if (width := _span(cell.attrs.get("colspan"))) > 1:
@@ -32,6 +34,7 @@ def _align_cells(tree: LexborHTMLParser) -> None:
 
 
 def as_markdown(source: str, name: str) -> str:
+    check_tags(len(re.findall("<[a-zA-Z]", source)), name, _MAX_TAGS)
     tree = LexborHTMLParser(source)  # It repairs unclosed cells, as a browser does.
     tree.strip_tags(["script", "style", "template", "svg"])
     if len(tree.text(strip=True)) > MAX_CHARACTERS:
@@ -45,7 +48,7 @@ def as_markdown(source: str, name: str) -> str:
         for node in list(cell.traverse(include_text=True)):
             if node.is_text_node and re.search(r"(?<!\\)\|", node.text()):
                 node.replace_with(node.text().replace("|", "\\|"))
-    _align_cells(tree)
+    _align_cells(tree, name)
     converter = MarkdownConverter(
         heading_style="ATX",
         bullets="-",

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import pairwise
 
 # In a line's heights: wider gaps part two cells and two tables, and a longer run is a line of prose.
 _CELL_GAP, _TABLE_GAP, _PROSE = 0.8, 3, 12
@@ -28,7 +28,10 @@ class Run:
         """Whether it is near enough, on either side, since some scripts run leftwards."""
         gap = max(other.left - self.right, self.left - other.right)
         if near := gap <= _CELL_GAP * max(self.height, other.height) and self.is_level_with(other):
-            self.text += other.text
+            # A footnote's mark, or a power, must not pass for a number's last digit.
+            is_raised = other.middle - self.middle > self.height / 8 and other.height < 0.85 * self.height
+            follows_a_number = is_raised and re.search(r"(?<![\^\d])\d+$", self.text[-40:])
+            self.text += f"^{other.text}" if follows_a_number and other.text.isdigit() else other.text
             self.left, self.right = min(self.left, other.left), max(self.right, other.right)
             if other.height > self.height:
                 self.middle, self.height = other.middle, other.height
@@ -91,7 +94,10 @@ def _lines(rows: list[list[Run]]) -> Iterator[str]:
 
 def laid_out(runs: list[Run]) -> str:
     """From the top down; but prose in columns is read in the order that it was drawn in, which is a column's."""
-    by_place = _rows(sorted(runs, key=lambda run: -run.middle))
-    abreast = (sum(run.right - run.left > _PROSE * run.height for run in row) > 1 for row in by_place)
-    has_columns = any(is_prose and len(list(rows)) > 3 for is_prose, rows in groupby(abreast))
-    return "\n".join(_lines(_rows(runs) if has_columns else by_place))
+    by_place = sorted(runs, key=lambda run: -run.middle)
+    prose = (run for run in by_place if run.right - run.left > _PROSE * run.height)
+    abreast = sum(
+        max(one.left, other.left) > min(one.right, other.right) and one.middle - other.middle < 1.5 * one.height
+        for one, other in pairwise(prose)
+    )
+    return "\n".join(_lines(_rows(runs if abreast > 5 else by_place)))

@@ -24,6 +24,12 @@ def unpacks_too_far(name: str, limit: int) -> InputError:
     return InputError(f"{name} unpacks to more than the limit of {human_size(limit)}. Save a part of it.")
 
 
+def check_tags(count: int, name: str, limit: int) -> None:
+    """A parser's time goes by these, and not by bytes."""
+    if count > limit:
+        raise InputError(f"{name} has more than the limit of {limit:,} tags. Save a part of it, or its plain text.")
+
+
 def damaged(name: str, reason: object) -> InputError:
     return InputError(f"{name} is damaged ({str(reason)[:100]}). Save or download it again.")
 
@@ -51,9 +57,9 @@ def parsing(name: str) -> Iterator[None]:
         raise damaged(name, cause or type(cause).__name__) from None
 
 
-def without_pictures(data: bytes, name: str, limit: int) -> BytesIO:
+def without_pictures(data: bytes, name: str, limit: int, most_tags: int) -> BytesIO:
     """An Office file's archive, unpacked in small steps: its own word on its size may be false."""
-    unpacked = BytesIO()
+    unpacked, tags = BytesIO(), 0
     with zipfile.ZipFile(BytesIO(data)) as source, zipfile.ZipFile(unpacked, "w") as copy:
         parts = {part.filename: part for part in source.infolist()}
         wanted = {path for path in parts if not any(folder in path for folder in _PICTURES)}
@@ -64,5 +70,6 @@ def without_pictures(data: bytes, name: str, limit: int) -> BytesIO:
                 while path in wanted and (chunk := packed.read(1 << 20)):
                     if b"<!ENTITY" in chunk.replace(b"\0", b"") and path.endswith((".xml", ".rels")):
                         raise damaged(name, "it defines XML entities, which could unpack without end")
+                    check_tags(tags := tags + chunk.count(b"<"), name, most_tags)
                     plain.write(chunk)
     return unpacked

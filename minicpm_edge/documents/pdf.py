@@ -123,7 +123,7 @@ def read(data: bytes, name: str, pages: str | None, tell: Callable[[str], object
         for number in numbers:
             with closing(_with_forms(document, number)) as page:
                 text = _page_text(page.get_textpage())
-                if len(text) < _LEAST_CHARACTERS and any(page.get_objects([raw.FPDF_PAGEOBJ_IMAGE])):
+                if len(text) < _LEAST_CHARACTERS and any(page.get_objects([raw.FPDF_PAGEOBJ_IMAGE] if text else None)):
                     scans.append(number)
                     text = f"[A picture, which cannot be read] {text}".strip()
                 texts.append(f"[Page {number}]\n{text}" if len(document) > 1 and text else text)

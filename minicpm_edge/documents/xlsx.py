@@ -14,6 +14,7 @@ from minicpm_edge.files.tables import Lines
 
 # Empty cells count: one far to the right makes its whole row that long.
 _MAX_CELLS = 5_000_000
+_MAX_TAGS = 4_000_000
 
 
 def _shown(cell: Any) -> str:
@@ -34,7 +35,7 @@ def _shown(cell: Any) -> str:
 
 def sheets(data: bytes, name: str) -> Iterator[tuple[str, bool, Lines]]:
     """Each one's title, whether it is hidden, and its rows. A formula that was never calculated is given as itself."""
-    archive, cells = without_pictures(data, name, 2 * MAX_MARKUP_BYTES), 0
+    archive, cells = without_pictures(data, name, 2 * MAX_MARKUP_BYTES, _MAX_TAGS), 0
 
     def lines(values: Any, formulas: Any) -> Lines:
         nonlocal cells

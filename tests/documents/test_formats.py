@@ -5,6 +5,7 @@ import struct
 import zlib
 
 import pytest
+from reportlab.platypus import Paragraph
 
 from minicpm_edge import InputError, read_documents
 from tests.documents.samples import archive, docx, paragraph, pdf, xlsx
@@ -33,11 +34,19 @@ def test_prose_in_two_columns_is_read_one_at_a_time_and_a_stamp_stays_whole(read
 
     def page(canvas):
         for n, line in enumerate(lines):
-            canvas.drawString(50 + 270 * (n // 6), 700 - 14 * (n % 6), line)
+            canvas.drawString(50 + 270 * (n // 6), 700 - 24 * (n % 6) - 12 * (n // 6), line)
         canvas.rotate(90)
         canvas.drawString(630, -20, "Draft copy")
 
     assert read("a.pdf", pdf(page))[0].text.split("\n") == [*lines, "Draft copy"]
+
+
+def test_a_footnotes_mark_is_no_digit_of_the_number_before_it(read):
+    def page(canvas):
+        (line := Paragraph("Pay 1,200<super>13</super> now")).wrap(300, 20)
+        line.drawOn(canvas, 72, 700)
+
+    assert read("a.pdf", pdf(page))[0].text == "Pay 1,200^13 now"
 
 
 def test_what_was_typed_into_a_form_is_read(read):
@@ -124,6 +133,8 @@ def packed_twice():
         ("a.docx", lambda: docx(paragraph("&a;"), '<!DOCTYPE d [<!ENTITY a "b">]>'), "entities"),
         ("a.xlsx", lambda: archive({"xl/workbook.xml": "<"}), "damaged"),
         ("a.xls", lambda: b"\xd0\xcf\x11\xe0\0", "Save it as PDF, DOCX or XLSX"),
+        ("a.xlsx", lambda: archive({"xl/workbook.xml": "<c/>" * 5_000_000}), "limit of 4,000,000 tags"),
+        ("a.html", lambda: b"<table><tr>" + b"<td rowspan=9 colspan=999>" * 300 + b"<tr><td>", "tags"),
         ("a.rtf", lambda: rb"{\rtf1 {\b cut", "damaged"),
         ("a.html", lambda: b"<div>" * 5000 + b"x", "nested too deeply"),
     ],
