@@ -233,8 +233,8 @@ class Chat:
 
     def _start(self, messages: list[Message], given: Mapping[str, Any]) -> Stream:
         turn = Turn(self._session, self._state, overridden(self.options, given))
-        if given.get("tool_steps"):
-            turn.check_it_runs_tools()
+        if given.get("tool_steps") and not turn.runs_tools:
+            raise InputError("tool_steps needs Python functions to run. Pass them in tools, or leave it out.")
         self._stop_warming()
         return Stream(turn.ask(messages), turn.complete, turn)
 

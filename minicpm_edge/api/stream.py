@@ -7,6 +7,7 @@ from typing import Any, Generic, Self
 
 from minicpm_edge.api.calling import Caller
 from minicpm_edge.api.turn import Turn
+from minicpm_edge.errors import InputError
 from minicpm_edge.events import Done, Event, Notice, Parsed, Reply, ToolCall
 from minicpm_edge.runtime.channel import Channel
 
@@ -25,7 +26,7 @@ class Stream(Generic[Parsed]):
     ) -> None:
         self._channel, self._complete, self._turn, self._outlives_us = channel, complete, turn, outlives_us
         self._reply: Reply | None = None
-        self._caller = Caller(turn) if turn else None
+        self._caller = Caller(turn) if turn and turn.runs_tools else None
         self._to_run: deque[ToolCall] = deque()
         self._step: Reply | None = None  # whose calls are being run
         self._last: deque[Event] = deque()
@@ -40,15 +41,27 @@ class Stream(Generic[Parsed]):
                 self._caller.cancel()
 
     def wait(self) -> Reply[Parsed]:
-        """Read all that is left, and give the reply. `await stream` does the same."""
-        deque(self, maxlen=0)
-        reply = self.reply
-        assert reply
+        """For the reply, as `await stream` does. Events stay to be read, unless it must read them to run tools."""
+        try:
+            for _ in self if self._caller else ():
+                pass
+            self._channel.wait()
+        except BaseException:
+            self.cancel()
+            raise
+        if not (reply := self.reply):
+            raise self._channel.error or InputError("Another thread is reading this stream. Take the reply there.")
         return reply
 
     async def _await(self) -> Reply[Parsed]:
-        async for _ in self:
-            pass
+        try:
+            if self._caller:
+                async for _ in self:
+                    pass
+            await self._channel.await_finish()
+        except BaseException:
+            self.cancel()
+            raise
         return self.wait()
 
     def __await__(self) -> Generator[Any, None, Reply[Parsed]]:
@@ -145,7 +158,7 @@ class Stream(Generic[Parsed]):
         await self._channel.await_finish()
 
     def __del__(self) -> None:
-        if not (self._done or self._outlives_us):
+        if not (self._done or self._outlives_us or self._channel.finished):
             self.cancel()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from minicpm_edge.api.request_options import RequestOptions, Runnable
 from minicpm_edge.api.seam import Session
-from minicpm_edge.errors import Error, InputError, ToolError
+from minicpm_edge.errors import Error, ToolError
 from minicpm_edge.events import Reply, ToolCall
 from minicpm_edge.limits import MAX_CHARACTERS_PER_TOKEN
 from minicpm_edge.options import CALLING, REQUEST, Approve, check_options, suggest
@@ -47,12 +47,8 @@ class Turn:
         self._steps_left = steps if self._asked.functions else 0
         self._channel: Channel | None = None
         self._before: list[Message] = []
-        self._runs_tools, self._declared = bool(self._steps_left), set[str]()
+        self.runs_tools, self._declared = bool(self._steps_left), set[str]()
         self._done: list[tuple[ToolCall, Message]] = []
-
-    def check_it_runs_tools(self) -> None:
-        if not self._runs_tools:
-            raise InputError("tool_steps needs Python functions to run. Pass them in tools, or leave it out.")
 
     def ask(self, messages: list[Message]) -> Channel:
         entries = self._state.checked.entries(messages)
@@ -66,7 +62,7 @@ class Turn:
         """Calls that this turn is to run join the history one by one, each with its result."""
         whole = from_reply(reply, reply.tool_calls, self._asked.prefix)
         pending = reply.finish_reason != "cancelled" and not (
-            self._runs_tools and (self._are_ours(reply) or reply.finish_reason == "length")
+            self.runs_tools and (self._are_ours(reply) or reply.finish_reason == "length")
         )
         self._state.withheld = None if pending or not reply.tool_calls else whole
         self._state.messages[:] = [*self._before, whole if pending else from_reply(reply, [], self._asked.prefix)]
@@ -81,7 +77,7 @@ class Turn:
         return reply.tool_calls if self._steps_left and self._are_ours(reply) else ()
 
     def complete(self, reply: Reply) -> Reply:
-        if self._runs_tools and self._are_ours(reply):
+        if self.runs_tools and self._are_ours(reply):
             notice = "The model was still calling tools when `tool_steps` ran out, so it gave no answer. Raise it."
             return replace(reply, notices=[*reply.notices, notice])
         return self._asked.with_parsed(reply)

@@ -4,7 +4,7 @@ import io
 import os
 import select
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from minicpm_edge import InputError
@@ -54,11 +54,16 @@ def piped_bytes(limit: int = MAX_TEXT_BYTES) -> bytes:
     return read_all(_piped(), _NAME, limit)
 
 
-def piped_text(encoding: str | None) -> str:
+def piped_text(encoding: str | None, tell: Callable[[str], object]) -> str:
     if sys.stdin.isatty():
         return ""
-    data = piped_bytes()
-    return decode(data, _NAME, encoding, NAME_THE_ENCODING).strip("\n") if data else ""
+    if not (data := piped_bytes()):
+        return ""
+    from minicpm_edge.documents.formats import format_of, text_of
+
+    if format_of(data, _NAME) != "text":
+        return text_of(data, _NAME, encoding, None, tell)
+    return decode(data, _NAME, encoding, NAME_THE_ENCODING).strip("\n")
 
 
 def piped_lines(encoding: str | None, impatient: bool = False) -> Iterator[str | InputError]:

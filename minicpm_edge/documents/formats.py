@@ -57,7 +57,7 @@ def format_of(data: bytes, name: str) -> str:
     return "html" if suffix in (".html", ".htm", ".xhtml") else "text"
 
 
-def _converted(data: bytes, name: str, kind: str, encoding: str | None) -> str:
+def _converted(data: bytes, name: str, kind: str, encoding: str | None, tell: Callable[[str], object]) -> str:
     if kind == "docx":
         from minicpm_edge.documents import docx
 
@@ -74,7 +74,7 @@ def _converted(data: bytes, name: str, kind: str, encoding: str | None) -> str:
     if kind == "rtf":
         from minicpm_edge.documents import rtf
 
-        return rtf.read(source, name)
+        return rtf.read(source, name, tell)
     return source
 
 
@@ -90,7 +90,7 @@ def text_of(data: bytes, name: str, encoding: str | None, pages: str | None, tel
 
             text = pdf.read(data, name, pages, tell)
         else:
-            text = _converted(data, name, kind, encoding)
+            text = _converted(data, name, kind, encoding, tell)
     if len(text) > MAX_CHARACTERS:
         raise too_much_text(name)
     if kind != "text" and not text.replace("[image]", "").strip():

@@ -81,7 +81,7 @@ def _lines(rows: list[list[Run]]) -> Iterator[str]:
         merged = _columns(row, columns)
         # A row goes on with a table if it neither bridges two columns, nor is a line of prose below it.
         fits = all(sum(left <= start <= right for start, _ in columns) < 2 for left, right in merged)
-        is_near = table and table[-1][0].middle - row[0].middle < _TABLE_GAP * row[0].height
+        is_near = table and 0 < table[-1][0].middle - row[0].middle < _TABLE_GAP * row[0].height
         if is_near and fits and (len(row) > 1 or row[0].left > columns[0][1]):
             table, columns = [*table, row], merged
             continue

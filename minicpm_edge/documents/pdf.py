@@ -1,6 +1,7 @@
 """A PDF's pages as text."""
 
 import base64
+import math
 import re
 import threading
 import zlib
@@ -80,9 +81,17 @@ def _spans(numbers: Iterable[int]) -> str:
     return ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
 
 
-def _page_text(characters: pypdfium2.PdfTextPage) -> str:
+def _as_shown(character: str, box: raw.FS_RECTF, quarter_turns: int) -> Run:
+    """A wide table's page is often stored on its side."""
+    left, bottom, right, top = box.left, box.bottom, box.right, box.top
+    for _ in range(quarter_turns):
+        left, bottom, right, top = bottom, -right, top, -left
+    return Run(character, left, right, (top + bottom) / 2, top - bottom)
+
+
+def _page_text(page: pypdfium2.PdfPage) -> str:
     """pdfium's own lines follow the order of drawing, and may glue one cell's digits to the next's."""
-    runs: list[Run] = []
+    runs, characters, quarter_turns = list[Run](), page.get_textpage(), page.get_rotation() // 90
     turned, is_turned, box, handle = "", False, raw.FS_RECTF(), characters.raw
     for at in range(characters.count_chars()):
         code = raw.FPDFText_GetUnicode(handle, at)
@@ -94,9 +103,10 @@ def _page_text(characters: pypdfium2.PdfTextPage) -> str:
                 runs[-1].text += " "
             continue
         raw.FPDFText_GetLooseCharBox(handle, at, box)
-        run = Run(character, box.left, box.right, (box.top + box.bottom) / 2, box.top - box.bottom)
+        run = _as_shown(character, box, quarter_turns)
         if not (runs and not is_turned and runs[-1].extend(run)):
-            if is_turned := _MOST_LEAN < raw.FPDFText_GetCharAngle(handle, at) < 6.28 - _MOST_LEAN:
+            angle = raw.FPDFText_GetCharAngle(handle, at) + quarter_turns * math.pi / 2
+            if is_turned := math.cos(angle) < math.cos(_MOST_LEAN):
                 turned += character
             else:
                 runs.append(run)
@@ -122,7 +132,7 @@ def read(data: bytes, name: str, pages: str | None, tell: Callable[[str], object
                     raise too_much_text(name, f"Take some of its pages, as in {name}:1-{max(1, number // 40)}.")
         for number in numbers:
             with closing(_with_forms(document, number)) as page:
-                text = _page_text(page.get_textpage())
+                text = _page_text(page)
                 if len(text) < _LEAST_CHARACTERS and any(page.get_objects([raw.FPDF_PAGEOBJ_IMAGE] if text else None)):
                     scans.append(number)
                     text = f"[A picture, which cannot be read] {text}".strip()

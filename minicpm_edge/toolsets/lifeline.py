@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 # A shell beside the child reads a pipe that only we hold open, and when that ends it kills their process group.
-_WATCH = 'exec 9<"$0"; (trap "" TERM; read _ <&9; kill -s KILL 0) >/dev/null 2>&1 & exec "$@" 9<&-'
+_WATCH = 'exec 9<"$0"; (trap "" TERM; read _ <&9; kill -s KILL 0) </dev/null >/dev/null 2>&1 & exec "$@" 9<&-'
 
 
 class Lifeline:

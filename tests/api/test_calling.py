@@ -111,7 +111,7 @@ def test_a_stream_can_be_waited_on_before_during_and_after_reading():
     first, second = asyncio.run(main())
     next(events := iter(stream := engine.stream("c")))
     assert (first.parsed, second.text, stream.wait().text) == (Answer(n=1), "Two", "Three words here")
-    assert (stream.wait() is stream.reply, list(events)) == (True, [])
+    assert (stream.wait() is stream.reply, next(events)) == (True, Text("Three"))
     with pytest.raises(ContextError, match="Full"):
         engine.stream("d").wait()
 

@@ -41,6 +41,16 @@ def test_prose_in_two_columns_is_read_one_at_a_time_and_a_stamp_stays_whole(read
     assert read("a.pdf", pdf(page))[0].text.split("\n") == [*lines, "Draft copy"]
 
 
+def test_a_page_that_is_stored_on_its_side_keeps_its_table(read):
+    def page(canvas):
+        canvas.setPageRotation(90)
+        canvas.rotate(90)
+        for x, y, text in [(99, -99, "Rent"), (99, -115, "Fee"), (300, -99, "12"), (300, -115, "34")]:
+            canvas.drawString(x, y, text)
+
+    assert read("a.pdf", pdf(page))[0].text == "| Rent | 12 |\n| Fee | 34 |"
+
+
 def test_a_footnotes_mark_is_no_digit_of_the_number_before_it(read):
     def page(canvas):
         (line := Paragraph("Pay 1,200<super>13</super> now")).wrap(300, 20)
@@ -86,9 +96,8 @@ def test_html_in_an_old_encoding_with_unclosed_and_spanning_cells(read):
 
 
 def test_rich_text_under_another_name(read):
-    data = (
-        rb"{\rtf1\ansi{\fonttbl\f0\fnil\fcharset134 Song;}\f0 \'d7\'e2\'bd\'f0 \u-10179?\u-8704?\par a\cell b\cell\row}"
-    )
+    data = rb"{\rtf1\ansi{\fonttbl\f0\fnil\fcharset134 Song;}"
+    data += rb"\f0 \'d7\'e2\'bd\'f0 \u-10179?\u-8704?\par {a\par}\cell b\cell\row}"
     assert read("a.doc", data)[0].text == "租金 😀\na|b|"
 
 

@@ -154,7 +154,8 @@ def run(
         if name := next(filter(single.get, single), None):
             raise click.UsageError(f"--{name} is for one reply, and --each writes many. Leave one of them out.")
         return run_each(settings, attached, asked, rows, column, form)
-    if not (message := compose(*attached, asked := compose(piped_text(settings.encoding), asked))):
+    asked = compose(piped_text(settings.encoding, lambda notice: say(notice, "yellow")), asked)
+    if not (message := compose(*attached, asked)):
         raise click.UsageError('There is no prompt. Give one, as in `minicpm-edge run "Hello"`, or pipe text in.')
     with closing(Toolbox(settings)) as toolbox, settings.load_engine() as engine:
         options, chat = settings.request | toolbox.options(engine), None
