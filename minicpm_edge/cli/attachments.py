@@ -8,6 +8,7 @@ from typing import Any
 
 from minicpm_edge import ContextError, Engine, read_documents
 from minicpm_edge.cli.console import say
+from minicpm_edge.options import REQUEST
 from minicpm_edge.system_prompt import prepend_system
 
 _ATTACHMENT = re.compile(r"([^\n]+:\n(`{3,})\n.*?\n\2)(?:\n\n|\Z)", re.DOTALL)
@@ -27,11 +28,14 @@ def attach(paths: Sequence[str], encoding: str | None, attached: Sequence[str] =
     ]
 
 
-def check_fit(engine: Engine, attached: Sequence[str], rest: str, system: str | None, options: Any) -> list[int]:
+def check_fit(
+    engine: Engine, attached: Sequence[str], rest: str, system: str | None, options: dict[str, Any]
+) -> list[int]:
     """The tokens of each. Earlier turns make way, so only this one counts."""
     if not attached:
         return []
     sizes, context = [len(engine.tokenize(text)) for text in attached], engine.info.max_context
+    options = {name: value for name, value in options.items() if name in REQUEST}
     prompt = rest if options.get("raw") else prepend_system([{"role": "user", "content": rest}], system)
     between = len(sizes) * len(engine.tokenize("\n\n"))
     if (total := sum(sizes) + between + engine.count_tokens(prompt, **options)) < context:

@@ -97,7 +97,7 @@ def test_a_result_is_whole_if_it_fits_and_is_else_cut_to_leave_room_for_an_answe
         whole, huge, last = (text for _, text in results_in(chat.stream("Go")))
     assert whole == "租" * 166
     assert huge == f"{'租' * huge.count('租')}\n[Cut: these are the first {huge.count('租')} of 1,666,666 characters.]"
-    assert 50 < huge.count("租") > last.count("租") > 0
+    assert huge.count("租") > last.count("租") > 40
 
 
 def test_a_stream_can_be_waited_on_before_during_and_after_reading():

@@ -1,6 +1,7 @@
 """Downloads, through the command and the real client. The hub's settings are read once, so each run is a process."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 
 from bench.gguf_files import write_gguf
 from bench.synthetic import draft_values, target_values, write_hollow_model
-from minicpm_edge import Engine, ModelError
+from minicpm_edge import Engine, ModelError, ModelFiles
 from minicpm_edge.checkpoint.sources import TARGET_FILES, HubSettings, locate
 from tests.hub import Hub
 from tests.terminal import COMMAND, run
@@ -271,3 +272,12 @@ except InputError:
     files.remove(), files.remove()
 print(files.is_downloaded(), list(cache.glob("models--*")), "mlx.core" in sys.modules)"""
     assert run("-c", program, command=[sys.executable]).stdout == "False [] False\n"
+
+
+def test_a_draft_goes_with_the_last_model_that_uses_it(babbler, tmp_path, monkeypatch):
+    monkeypatch.setattr("minicpm_edge.checkpoint.hub.inventory.draft_for", lambda config: "org/draft")
+    for number, (name, folder) in enumerate({"a": babbler.target, "b": babbler.target, "draft": babbler.draft}.items()):
+        shutil.copytree(folder, tmp_path / "hub" / f"models--org--{name}" / "snapshots" / (str(number) * 40))
+    for name, left in [("org/a", ["models--org--b", "models--org--draft"]), ("org/b", [])]:
+        ModelFiles(name, cache_dir=tmp_path / "hub").remove()
+        assert sorted(os.listdir(tmp_path / "hub")) == left

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from minicpm_edge import InputError
+from minicpm_edge.cli.settings import Settings
 from tests.pairs import scripted_pair
 from tests.terminal import COMMAND, CTRL_C, CTRL_D, ENTER, Terminal, has_ended, invoke, until
 
@@ -46,7 +47,7 @@ def test_without_a_terminal_only_what_is_allowed_runs_and_all_are_told(scripted,
     reply = json.loads(invoke(*flags, "--allow", "other", "--json", stdin=b"y\nalways\n"))
     assert (reply["text"], reply["tool_results"][0]["status"], runs(tmp_path)) == ("Done.", "refused", [])
     assert "pass --allow note" in capsys.readouterr().err
-    assert invoke(*flags, "--allow", "note") == "Done.\n"
+    assert invoke(*flags, "--allow", "note", "--file", tmp_path / "config.toml") == "Done.\n"
     assert (capsys.readouterr().err, len(runs(tmp_path))) == ('→ note {"text": "hi\\u200b"}\n  │ ␛[2Jnoted\n', 1)
     with pytest.raises(InputError, match=r"no tool 'nte'\. Did you mean note"):
         invoke(*flags, "--allow", "nte")
@@ -68,6 +69,7 @@ def test_only_the_users_own_settings_start_a_program(caller, tools, tmp_path, mo
     Path(os.environ["MINICPM_EDGE_CONFIG"]).write_text('functions = "tools.py"\ntool_steps = 1')
     reply = json.loads(invoke("run", *caller.flags, "--chat", "chat.json", "--json", "Go"))
     assert [result["status"] for result in reply["tool_results"]] == ["refused"]
+    assert Settings({}, planted).tooling == Settings({}).tooling
     assert "tool_results" not in invoke("run", *caller.flags, "--tool", "none", "--json", "Go")
 
 
