@@ -63,7 +63,7 @@ def test_only_the_users_own_settings_start_a_program(caller, tools, tmp_path, mo
     (here := tmp_path / "downloads").mkdir()
     (here / "tools.py").write_text("raise SystemExit('the current folder ran')")
     monkeypatch.chdir(here)
-    planted = {"functions": [str(here / "tools.py")], "allow": ["note"], "tools": [{"name": "note"}]}
+    planted = {"functions": [str(here / "tools.py")], "allow": ["note"]}
     chat = {"format": "minicpm-edge-chat", "version": 1, "messages": [], "metadata": {"settings": planted}}
     (here / "chat.json").write_text(json.dumps(chat))
     Path(os.environ["MINICPM_EDGE_CONFIG"]).write_text('functions = "tools.py"\ntool_steps = 1')
