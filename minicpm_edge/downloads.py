@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from minicpm_edge.errors import DownloadError, InputError, ModelError
 from minicpm_edge.events import Progress
-from minicpm_edge.options import SOURCE, Name, ResolvedOptions, check_options
+from minicpm_edge.options import SOURCE, Name, ResolvedOptions, check_options, suggest
 
 if TYPE_CHECKING:
     from minicpm_edge.checkpoint.pair import Pair
@@ -68,7 +68,8 @@ class ModelFiles:
         model, draft, cache_dir = self._wanted.model, self._wanted.draft, self._wanted.cache_dir
         if model not in TARGETS and os.path.exists(Path(model).expanduser()):
             raise InputError(f"{model} is a folder of yours, and no download, so it is left alone. Delete it yourself.")
-        repo = TARGETS.get(model, str(model))
+        if "/" not in (repo := TARGETS.get(model, str(model))):
+            raise InputError(f"{model!r} is not a model's name or a hub id. {suggest(repo, TARGETS)}")
         drafts = {found.repo: found.draft for found in cached_models(cache_dir)}
         own = drafts.pop(repo, None)
         remove_repo(repo, cache_dir)

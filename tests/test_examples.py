@@ -203,7 +203,7 @@ def test_the_server_as_a_child_of_node(yes, monkeypatch):
 
 
 def test_what_an_app_may_show_names_no_flag():
-    commands_own = ("cli", "server", "service", "doctor", "benchmark", "conversion", "kernels")
+    commands_own = ("cli", "server", "doctor", "benchmark", "conversion", "kernels")
     for file in (ROOT / "minicpm_edge").rglob("*.py"):
-        if file.relative_to(ROOT).parts[1] not in commands_own and file.name not in ("errors.py", "options.py"):
+        if file.relative_to(ROOT).parts[1] not in commands_own and file.name not in ("errors.py", "login.py"):
             assert not re.findall(r"[ (`]--[a-z].*", file.read_text()), file

@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import shlex
 import signal
 import sys
 from collections.abc import Collection, Iterator
@@ -36,7 +37,7 @@ def printable(text: str) -> str:
 
 def in_flags(text: str) -> str:
     """The library's `draft="none"` as --draft none."""
-    return _OPTION.sub(lambda found: f"--{found[1].replace('_', '-')} {found[2] or ''}".rstrip(), text)
+    return _OPTION.sub(lambda found: shlex.join(filter(None, (f"--{found[1].replace('_', '-')}", found[2]))), text)
 
 
 def is_terminal(stream: TextIO | None) -> bool:

@@ -1,11 +1,12 @@
 """The tools that a command offers, and which of their calls may run."""
 
 import json
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 from minicpm_edge import Engine, InputError, ToolCall, ToolResult, Toolset, load_tools
-from minicpm_edge.cli.console import say
+from minicpm_edge.cli.console import is_terminal, say
 from minicpm_edge.cli.render.calls import ask_leave, show_call, show_result
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.options import TOOLING, ResolvedOptions, suggest
@@ -26,6 +27,8 @@ class Toolbox:
         ):
             return
         if wanted.mcp or wanted.functions:
+            if wanted.mcp and is_terminal(sys.stderr):
+                say("Starting the MCP servers…", dim=True)
             self.tools = load_tools(mcp=wanted.mcp, functions=wanted.functions, timeout=wanted.tool_timeout)
         for notice in self.tools.notices:
             say(notice, "yellow")

@@ -61,8 +61,13 @@ def _filled(cells: Sequence[str]) -> int:
 def _header_among(head: Sequence[tuple[int, list[str]]], wanted: Iterable[str]) -> int | None:
     """The first row that names a wanted column. A title may have the same word, and then stands alone in its row."""
     keys = set(map(column_key, wanted))
-    naming = [at for at, (_, cells) in enumerate(head) if keys.intersection(map(column_key, cells))]
-    return next((at for at in naming if _filled(head[at][1]) > 1), naming[0] if naming else None)
+    widths = [_filled(cells) for _, cells in head]
+    # Right below a row as full as itself, it is data that happens to hold the word.
+    data = {
+        at for at in range(1, len(head)) if head[at - 1][0] + 1 == head[at][0] and widths[at - 1] >= max(3, widths[at])
+    }
+    naming = [at for at, (_, cells) in enumerate(head) if keys.intersection(map(column_key, cells)) and at not in data]
+    return next((at for at in naming if widths[at] > 1), naming[0] if naming else None)
 
 
 def _head_of(lines: Lines) -> list[tuple[int, list[str]]]:

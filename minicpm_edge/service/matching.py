@@ -1,7 +1,6 @@
 """Whether the service has the model, and the settings, that a command asks for."""
 
 import os
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,8 +25,8 @@ def _check(wanted: Mapping[str, Any], own: Mapping[str, Any], names: list[str]) 
     for name in names:
         asked, has = (options.get(name, LOADING[name].default) for options in (wanted, own))
         if _canonical(name, asked) != _canonical(name, has):
-            flag = f" (to use it, pass --{name.replace('_', '-')} {shlex.quote(str(has))})" if has else ""
-            raise ServiceError(f"The service's {name} is {has or 'unset'}, not {asked or 'unset'}{flag}.")
+            way_out = f' (to use it, pass `{name}="{has}"`)' if has else ""
+            raise ServiceError(f"The service's {name} is {has or 'unset'}, not {asked or 'unset'}{way_out}.")
 
 
 def check_identity(wanted: Mapping[str, Any], own: Mapping[str, Any]) -> None:

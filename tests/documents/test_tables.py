@@ -52,13 +52,14 @@ def test_odd_tables(tmp_path, name, data, texts):
     [
         ("t.csv", "Title\nid;body\n1;a", "no column named 'TEXT'. Choose from 'id', 'body'"),
         ("t.csv", "", "no rows"),
+        ("t.csv", "id,kind,body\n1,image,a\n2,text,b\n3,text,c", "Choose from 'id', 'kind', 'body'"),
         ("t.csv", "text,Text\na,b", "2 columns named"),
         ("t.csv", "id,text\n1,a\n2,b, c", "Row 3 .* more cells"),
         ("t.csv", 'id,text\n1,"open\n2,b\n', "Row 2 .* Close its quotes"),
         ("t.jsonl", '{"text": 1}\n2', "Line 2 .* not a JSON object"),
         ("t.xlsx", xlsx(A=[["text"]], B=[["text"]]), "sheets A, B"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_is_ambiguous_is_refused_with_its_cause(tmp_path, name, data, told):
     with pytest.raises(InputError, match=told):

@@ -92,7 +92,7 @@ class Conversation:
         self.load.close()
         try:
             self.load = BackgroundLoad(settings.engine)
-            self.load.wait_until_checked()
+            self.load.engine  # noqa: B018  (It waits, and raises what the load did.)
         except BaseException:
             self.load.close()
             self.load = BackgroundLoad(self.settings.engine)
