@@ -72,4 +72,4 @@ __all__ = [
 ]
 
 # None of the imports above loads MLX, so this still comes before it.
-_blas.preload()
+_blas.BeforeMlx.install()

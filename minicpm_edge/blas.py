@@ -1,6 +1,5 @@
 """Fast float32 products on Linux, where MLX's wheel links a reference BLAS."""
 
-import ctypes
 import sys
 from functools import cache
 from importlib.util import find_spec
@@ -12,7 +11,9 @@ def preload() -> str | None:
     """Put an OpenBLAS ahead of MLX's own, and name it. This works only before `mlx.core` is imported."""
     if sys.platform != "linux" or "mlx.core" in sys.modules:
         return None
-    package = find_spec("scipy_openblas32")  # Importing it would do the same, and add 30 ms to every command.
+    import ctypes
+
+    package = find_spec("scipy_openblas32")  # Importing it would do the same, and add 30 ms to a load.
     if not (package and package.origin):
         return None  # A bundled app may have left it out.
     try:
@@ -20,3 +21,15 @@ def preload() -> str | None:
     except OSError:
         return None
     return "scipy-openblas32"
+
+
+class BeforeMlx:
+    """An import hook that finds nothing. With it, a process that never imports MLX loads no BLAS, and no threads."""
+
+    def find_spec(self, name: str, *where: object) -> None:
+        if name == "mlx.core":
+            preload()
+
+    @classmethod
+    def install(cls) -> None:
+        sys.meta_path.insert(0, cls())

@@ -111,7 +111,7 @@ def test_a_drafts_report(scripted, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux needs another BLAS")
 def test_a_converter_loads_the_blas_ahead_of_mlx():
-    run("-c", "import convert.target, minicpm_edge.blas as b; assert b.preload()", command=[sys.executable])
+    run("-c", "import convert.target, mlx.core, minicpm_edge.blas as b; assert b.preload()", command=[sys.executable])
 
 
 def test_nothing_is_replaced_unasked_and_the_source_never(babbler, tmp_path):

@@ -36,9 +36,10 @@ def check_private(folder: Path) -> None:
 def build() -> str:
     """The version, and a checksum of the source, since two commits may share a version. A frozen app has no source."""
     checksum = 0
-    for folder, _, names in sorted(os.walk(os.path.dirname(version.__file__))):  # pathlib takes thrice as long.
+    for folder, inner, names in os.walk(os.path.dirname(version.__file__)):  # pathlib takes thrice as long.
+        inner[:] = sorted({*inner} - {"__pycache__"})
         for name in sorted(name for name in names if name.endswith(".py")):
-            with open(os.path.join(folder, name), "rb") as source:
+            with open(os.path.join(folder, name), "rb", buffering=0) as source:
                 checksum = zlib.crc32(source.read(), checksum)
     return version.__version__ + (f"+{checksum:08x}" if checksum else "")
 
