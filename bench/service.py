@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 from time import perf_counter
 
@@ -55,8 +56,8 @@ def service(model: str, out: Path | None) -> None:
         subprocess.run([*_COMMAND, "service", "start", "--model", model, "--port", "0"], stdout=sys.stderr, check=True)
         try:
             with Engine.connect() as connected, Engine.load(model) as loaded:
-                for trial, prompt in enumerate(2 * list(built_in())):
-                    for arm, engine in in_turn({"with": connected, "without": loaded}, trial):
+                for repeat, (number, prompt) in product(range(8), enumerate(built_in())):
+                    for arm, engine in in_turn({"with": connected, "without": loaded}, repeat + number):
                         note("a token of a reply", arm, _seconds_a_token(engine, prompt.messages))
             for trial in range(20):
                 for arm, home in in_turn(homes, trial):

@@ -5,6 +5,7 @@ import os
 import shlex
 from pathlib import Path
 
+import click
 import pytest
 
 from minicpm_edge import InputError
@@ -51,6 +52,8 @@ def test_without_a_terminal_only_what_is_allowed_runs_and_all_are_told(scripted,
     assert (capsys.readouterr().err, len(runs(tmp_path))) == ('→ note {"text": "hi\\u200b"}\n  │ ␛[2Jnoted\n', 1)
     with pytest.raises(InputError, match=r"no tool 'nte'\. Did you mean note"):
         invoke(*flags, "--allow", "nte")
+    with pytest.raises(click.UsageError, match="--functions is for one reply"):
+        invoke(*flags, "--each")
 
 
 def test_a_call_that_goes_round_is_noticed_and_the_steps_end_it(caller, tools, tmp_path, capsys):

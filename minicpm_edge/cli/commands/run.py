@@ -148,11 +148,6 @@ def run(
     if each:
         from minicpm_edge.cli.each.command import run_each
 
-        single = {"code": code, "trace": settings.request.get("trace")} | {
-            name: name in settings.flags for name in ("functions", "mcp")
-        }
-        if name := next(filter(single.get, single), None):
-            raise click.UsageError(f"--{name} is for one reply, and --each writes many. Leave one of them out.")
         return run_each(settings, attached, asked, rows, column, form)
     asked = compose(piped_text(settings.encoding, lambda notice: say(notice, "yellow")), asked)
     if not (message := compose(*attached, asked)):

@@ -37,6 +37,9 @@ def _lines(source: str | None, encoding: str | None) -> Iterator[str | InputErro
 def run_each(
     settings: Settings, attached: Sequence[str], instruction: str, source: str | None, column: str | None, form: str
 ) -> int:
+    is_given = {"code": form == "code", "trace": settings.request.get("trace"), **settings.flags}
+    if name := next(filter(is_given.get, ("code", "trace", "functions", "mcp")), None):
+        raise click.UsageError(f"--{name} is for one reply, and --each writes many. Leave one of them out.")
     source = None if source == "-" else source
     if not source and sys.stdin.isatty():
         raise click.UsageError("--each answers the lines of standard input. Pipe them in, or add --input FILE.")
