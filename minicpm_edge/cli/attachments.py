@@ -8,11 +8,12 @@ from typing import Any
 
 from minicpm_edge import ContextError, Engine, read_documents
 from minicpm_edge.cli.console import say
-from minicpm_edge.options import REQUEST
 from minicpm_edge.system_prompt import prepend_system
 
 _ATTACHMENT = re.compile(r"([^\n]+:\n(`{3,})\n.*?\n\2)(?:\n\n|\Z)", re.DOTALL)
 _LARGEST = 3
+# A schema is not among them: where it has no room, it is not shown.
+_OF_THE_PROMPT = ("tools", "think", "prefix", "raw")
 
 
 def attach(paths: Sequence[str], encoding: str | None, attached: Sequence[str] = ()) -> list[str]:
@@ -35,7 +36,7 @@ def check_fit(
     if not attached:
         return []
     sizes, context = [len(engine.tokenize(text)) for text in attached], engine.info.max_context
-    options = {name: value for name, value in options.items() if name in REQUEST}
+    options = {name: value for name, value in options.items() if name in _OF_THE_PROMPT}
     prompt = rest if options.get("raw") else prepend_system([{"role": "user", "content": rest}], system)
     between = len(sizes) * len(engine.tokenize("\n\n"))
     if (total := sum(sizes) + between + engine.count_tokens(prompt, **options)) < context:

@@ -33,6 +33,8 @@ def test_a_folder_and_pages_go_in_and_what_does_not_fit_is_measured(yes, tmp_pat
     whole = json.loads(invoke("run", *yes.flags, "-f", "d", "--json", "Why?"))["stats"]["prompt_tokens"]
     with pytest.raises(ContextError, match=rf"is {whole - 599} too many.*: d/b.txt \(517 tokens\), d/a.txt"):
         invoke("run", *yes.flags, "-f", "d", "--max-context", 600, "Why?")
+    tight = ["--max-context", whole + 10, "--choices", "Yes.,No."]
+    assert invoke("run", *yes.flags, "-f", "d", *tight, "Why?") == "Yes.\n"
     invoke("run", *yes.flags, "Why?", stdin=pdf("Piped"))
     assert said("runs")[0] == "Piped\n\nWhy?"
     invoke("chat", *yes.flags, "-f", "l.pdf:1", stdin=b"/file l.pdf:2\nWhy?")
