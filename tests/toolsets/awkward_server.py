@@ -1,4 +1,4 @@
-"""An MCP server that misbehaves on request: python awkward_server.py [PORT]."""
+"""An MCP server that misbehaves on request: python awkward_server.py [PORT TRANSPORT]."""
 
 import os
 import subprocess
@@ -30,7 +30,7 @@ def act(how: str, ctx: Context):
 
 
 if sys.argv[1:]:
-    server.run("streamable-http", port=int(sys.argv[1]))
+    server.run(sys.argv[2], port=int(sys.argv[1]))
 else:
     print("a banner, which is no JSON", flush=True)
     server.run()

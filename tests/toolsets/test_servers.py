@@ -128,13 +128,14 @@ def test_a_server_that_hangs_is_ended_and_started_again_and_clashing_names_get_t
 
 
 @pytest.mark.slow
-def test_over_http_with_headers_until_the_server_goes(tmp_path):
+@pytest.mark.parametrize(("transport", "path"), [("streamable-http", "mcp"), ("sse", "sse")])
+def test_over_http_with_headers_until_the_server_goes(tmp_path, transport, path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    file = mcp_file(tmp_path, web={"url": f"http://127.0.0.1:{port}/mcp", "headers": {"X-Key": "k"}})
+    file = mcp_file(tmp_path, web={"url": f"http://127.0.0.1:{port}/{path}", "headers": {"X-Key": "k"}})
     with pytest.raises(ToolError, match=r"server web .* could not start"):
         load_tools(mcp=file)
-    with subprocess.Popen([*AWKWARD, str(port)], stderr=subprocess.PIPE) as server:
+    with subprocess.Popen([*AWKWARD, str(port), transport], stderr=subprocess.PIPE) as server:
         try:
             assert any(b"running on" in line for line in server.stderr)
             with load_tools(mcp=file) as tools:
