@@ -28,10 +28,10 @@ class ModelFiles:
         given = {"model": model, "draft": draft, "revision": revision, "cache_dir": cache_dir}
         self._wanted = ResolvedOptions(SOURCE, check_options(given, SOURCE))
 
-    def _hub(self, offline: bool = False, refresh: bool = False) -> "HubSettings":
+    def _hub(self, offline: bool = False) -> "HubSettings":
         from minicpm_edge.checkpoint.sources import HubSettings
 
-        return HubSettings(cache_dir=self._wanted.cache_dir, offline=offline, refresh=refresh)
+        return HubSettings(cache_dir=self._wanted.cache_dir, offline=offline)
 
     def _pair(self, hub: "HubSettings", report: Callable[[Progress], object] = _silent) -> "Pair":
         from minicpm_edge.checkpoint.pair import fetch_pair

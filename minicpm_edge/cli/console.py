@@ -123,5 +123,5 @@ def run_command(command: click.Command, name: str | None = None) -> None:
     # The MLX thread stops within a pass. Another Ctrl-C should end the wait, not print a traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     close_streams()
-    gc.freeze()  # Collecting what the process is about to give up would take 20 ms or more.
+    gc.freeze()  # Collecting what the process is about to give up would only delay its end.
     sys.exit(code)

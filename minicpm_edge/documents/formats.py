@@ -11,6 +11,7 @@ from minicpm_edge.documents.limits import (
     MAX_FILE_BYTES,
     MAX_MARKUP_BYTES,
     damaged,
+    locked,
     parsing,
     too_much_text,
 )
@@ -44,7 +45,7 @@ def format_of(data: bytes, name: str) -> str:
     if data[:20].lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{\\rtf"):
         return "rtf"
     if data.startswith(_OLD_OFFICE) and "EncryptedPackage".encode("utf-16-le") in data:
-        raise InputError(f"{name} is locked with a password. Open it, and save a copy that has none.")
+        raise locked(name)
     if data.startswith(_ZIP):
         with suppress(zipfile.BadZipFile, ValueError, NotImplementedError):
             parts = zipfile.ZipFile(BytesIO(data)).namelist()

@@ -10,7 +10,7 @@ from minicpm_edge.files.sizes import human_size
 from minicpm_edge.files.text import MAX_TEXT_BYTES
 
 MAX_FILE_BYTES = 200_000_000
-# Parsed, markup takes some 30 times its size in memory.
+# Parsed, markup takes many times its size in memory.
 MAX_MARKUP_BYTES = 30_000_000
 MAX_CHARACTERS = MAX_TEXT_BYTES
 _PICTURES = ("/media/", "/embeddings/", "/fonts/")
@@ -28,6 +28,10 @@ def check_tags(count: int, name: str, limit: int) -> None:
     """A parser's time goes by these, and not by bytes."""
     if count > limit:
         raise InputError(f"{name} has more than the limit of {limit:,} tags. Save a part of it, or its plain text.")
+
+
+def locked(name: str) -> InputError:
+    return InputError(f"{name} is locked with a password. Open it, and save a copy that has none.")
 
 
 def damaged(name: str, reason: object) -> InputError:
@@ -54,7 +58,7 @@ def parsing(name: str) -> Iterator[None]:
     except RecursionError:
         raise InputError(f"{name} is nested too deeply to be read. Save it as plain text.") from None
     except Exception as cause:
-        raise damaged(name, cause or type(cause).__name__) from None
+        raise damaged(name, str(cause) or type(cause).__name__) from None
 
 
 def without_pictures(data: bytes, name: str, limit: int, most_tags: int) -> BytesIO:

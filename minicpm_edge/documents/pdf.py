@@ -13,7 +13,14 @@ import pypdfium2
 from pypdfium2 import raw
 
 from minicpm_edge.documents.layout import Run, laid_out
-from minicpm_edge.documents.limits import MAX_CHARACTERS, MAX_MARKUP_BYTES, damaged, too_much_text, unpacks_too_far
+from minicpm_edge.documents.limits import (
+    MAX_CHARACTERS,
+    MAX_MARKUP_BYTES,
+    damaged,
+    locked,
+    too_much_text,
+    unpacks_too_far,
+)
 from minicpm_edge.errors import InputError
 
 _PDFIUM = threading.Lock()  # It is not thread-safe.
@@ -57,7 +64,7 @@ def _opened(data: bytes, name: str) -> pypdfium2.PdfDocument:
         document = pypdfium2.PdfDocument(data)
     except pypdfium2.PdfiumError as cause:
         if cause.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
-            raise InputError(f"{name} is locked with a password. Open it, and save a copy that has none.") from None
+            raise locked(name) from None
         raise damaged(name, "it is not a whole PDF") from None
     document.init_forms()
     return document

@@ -7,7 +7,7 @@ from typing import Any
 
 from minicpm_edge import Engine, Error, Progress
 from minicpm_edge.checkpoint.catalog import TARGETS
-from minicpm_edge.options import CONSTRAINTS
+from minicpm_edge.options import overridden
 from minicpm_edge.server.awake import Awake
 from minicpm_edge.server.refusal import RefusalError
 
@@ -71,10 +71,7 @@ class Service:
             )
 
     def options(self, asked: Mapping[str, Any]) -> dict[str, Any]:
-        given = {name: value for name, value in asked.items() if value is not None}
-        return {
-            name: v for name, v in self.defaults.items() if not (name in CONSTRAINTS and given.keys() & CONSTRAINTS)
-        } | given
+        return overridden(self.defaults, {name: value for name, value in asked.items() if value is not None})
 
     def health(self) -> dict[str, Any]:
         step = None if self.loaded else self.progress

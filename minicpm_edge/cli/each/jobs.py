@@ -21,7 +21,7 @@ def _one_to_a_line(lines: Iterator[str | InputError]) -> Iterator[str | InputErr
     for line in lines:
         if isinstance(line, str) and _OPENS_A_DOCUMENT.fullmatch(line):
             raise InputError(
-                "Standard input is one JSON document, and --each takes one record on each line. "
+                "The input is one JSON document, and --each takes one record on each line. "
                 "Convert it, as with `jq -c '.[]'`."
             )
         yield line
