@@ -34,5 +34,5 @@ lint: .venv/.dev
 
 # The last two serve only the tests of the docs' examples, and are no dependency of ours.
 .venv/.dev: pyproject.toml
-	@PYTHON="$(PYTHON)" sh .ci/install ".[dev]" PySide6-Essentials pyinstaller
+	@PYTHON="$(PYTHON)" sh .ci/install ".[dev,mcp]" PySide6-Essentials pyinstaller
 	@touch $@ .venv/.run

@@ -9,6 +9,13 @@ import shlex
 CLOSED = "This engine is closed. Make another with Engine.load() or Engine.connect()."
 
 
+def how_to_get_context(needed: int, longest: int) -> str:
+    """Advice that can be taken, for a prompt that needs more than this many tokens."""
+    if needed >= longest:
+        return f"This model takes {longest:,} tokens at most, so a longer text must be asked about in parts."
+    return f"You can also raise `max_context`, which may be up to {longest:,}."
+
+
 class Error(Exception):
     """The base of everything that minicpm-edge raises."""
 

@@ -154,6 +154,7 @@ class ModelInfo:
     can_think: bool
     can_call_tools: bool
     notices: tuple[str, ...]
+    longest_context: int = 0  # the most that `max_context` may be
     vocab_size: int = 0
     parameters: int = 0
     bits: int = 0

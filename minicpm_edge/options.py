@@ -155,7 +155,10 @@ class Option:
 class SamplingOptions(TypedDict, total=False):
     """Those that decide how a token is chosen. A model's `generation_config.json` may give them other defaults."""
 
-    temperature: Annotated[float | None, Option(_number(0, 100), "0 is greedy. The default is the model's own.", 0.0)]
+    temperature: Annotated[
+        float | None,
+        Option(_number(0, 100), "0 is greedy. Default: the model's own, or 0 for a constrained answer.", 0.0),
+    ]
     top_p: Annotated[
         float | None,
         Option(_number(1e-30, 1, "above 0 and at most 1"), "Sample from this share of the probability.", 1.0),
@@ -164,6 +167,9 @@ class SamplingOptions(TypedDict, total=False):
     min_p: Annotated[float | None, Option(_number(0, 1), "Drop tokens less likely than this share of the best.", 0.0)]
     repetition_penalty: Annotated[
         float | None, Option(_number(0.01, 100), "1 is none. Default while thinking: 1.05.", 1.0)
+    ]
+    repetition_window: Annotated[
+        int | None, Option(whole(0)._replace(flag_type=None), "The penalties count only this many of the last tokens.")
     ]
     presence_penalty: Annotated[float | None, Option(_number(-2, 2), "Lower every token that the reply has used.", 0.0)]
     frequency_penalty: Annotated[float | None, Option(_number(-2, 2), "Lower a token for each time it was used.", 0.0)]
@@ -209,6 +215,13 @@ class Options(SamplingOptions, Generic[Parsed], total=False):
         Option(
             _SWITCH._replace(flag_type=None), "Stream a call's arguments, and logprobs, as they are written.", False
         ),
+    ]
+    truncate: Annotated[
+        bool | None,
+        Option(_SWITCH._replace(flag_type=None), "Leave out old turns that do not fit, as a chat does.", False),
+    ]
+    client: Annotated[
+        str | None, Option(_TEXT._replace(flag_type=None), "Who is asking, where one engine serves several people.")
     ]
     trace: Annotated[
         bool | None, Option(_SWITCH, "Report each round: what was proposed, verified and accepted.", False)
@@ -273,7 +286,9 @@ TOOLING = {
 }
 SERVING = {
     "host": Option(_TEXT, "The address to listen on. Default: 127.0.0.1.", "127.0.0.1"),
-    "port": Option(whole(0, 65535), "0 takes any that is free. Default: 30000.", 30000),
+    "port": Option(
+        whole(0, 65535), "0 takes any that is free. Default: 30000 for serve, and none for the service.", 30000
+    ),
     "api_key": Option(_TEXT, "Require this key, or set MINICPM_EDGE_API_KEY. Beyond loopback, one is needed."),
     "allow_origin": Option(_ORIGINS, "Let in web pages from this origin, or http://localhost:*. May be repeated.", ()),
     "served_model_name": Option(_TEXT, "The model's name in lists and replies."),
@@ -298,6 +313,13 @@ def overridden(options: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str
     replaced = {*CONSTRAINTS} if later.keys() & CONSTRAINTS else set()
     replaced |= {"tool_choice"} if "tools" in later else set()
     return {name: value for name, value in options.items() if name not in replaced} | dict(later)
+
+
+def advised_sampling(options: Mapping[str, Any], reasoning: bool) -> dict[str, Any]:
+    """What takes the place of the model's own defaults. A label or a record must not be drawn by lot."""
+    if not reasoning and any(options.get(name) is not None for name in CONSTRAINTS):
+        return {"temperature": 0.0}
+    return {"repetition_penalty": THINKING_PENALTY} if options.get("think") else {}
 
 
 def check_options(given: Mapping[str, Any], declared: Mapping[str, Option] = REQUEST) -> dict[str, Any]:

@@ -73,6 +73,7 @@ class _Script:
             can_think=True,
             can_call_tools=True,
             notices=(),
+            longest_context=max_context,
             vocab_size=2**31,
         )
 

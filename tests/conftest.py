@@ -4,8 +4,6 @@ import signal
 
 # The models here are narrow, and several tests run at once.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-# Some GPUs would otherwise round float32 products to fewer bits than the reference did.
-os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
 import pytest
 from hypothesis import settings

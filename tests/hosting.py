@@ -20,8 +20,8 @@ def hosting(engine, options=None):
         service.close()
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
 
-    with engine, as_the_service() as listener:
-        loop.run_until_complete(host.start(listener))
+    with engine, as_the_service() as place:
+        loop.run_until_complete(host.start(place.listener))
         (thread := threading.Thread(target=loop.run_forever)).start()
         try:
             yield service

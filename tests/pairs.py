@@ -112,11 +112,13 @@ def random_pair(folder, **changes):
     return _write(folder, config, target_fill, draft_fill)
 
 
-def scripted_pair(folder, script, *, draft="right", cycle_from=None, after=None):
+def scripted_pair(folder, script, *, draft="right", cycle_from=None, after=None, has_marker=True):
     """A pair that answers every prompt with `script`, one token for each of its pieces, and then ends its turn.
 
     `after` is (control token, script): what to say instead when that token is in the context. With `cycle_from`, the
     script goes round for ever from that piece, unless a penalty of more than 1.11 lets the end of turn win.
+
+    A control token can be spoken only once. So a script of several calls needs a model that `has_marker` for none.
     """
     pieces, scripts = [], []
     for spoken in [script, *after[1:]] if after else [script]:
@@ -167,8 +169,16 @@ def scripted_pair(folder, script, *, draft="right", cycle_from=None, after=None)
 
     config = narrow_values(vocab_size=size, hidden_size=size, num_hidden_layers=2, num_attention_heads=2)
     folders = _write(folder, config, target_fill, draft_fill, markov_rank=size)
-    byte_tokenizer(pieces).save(str(folders.target / "tokenizer.json"))
+    tokenizer = byte_tokenizer(pieces).to_str()
+    (folders.target / "tokenizer.json").write_text(
+        tokenizer if has_marker else tokenizer.replace('"<function"', '"<f>"')
+    )
     return folders
+
+
+def marked(call):
+    """The pieces of a true call, which starts with the marker token."""
+    return ["<function", call.removeprefix("<function")]
 
 
 def words(count):

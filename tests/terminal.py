@@ -14,7 +14,7 @@ import pyte
 
 from minicpm_edge.cli.main import commands
 
-COMMAND = [sys.executable, "-m", "minicpm_edge"]
+COMMAND = [sys.executable, "-P", "-m", "minicpm_edge"]
 ENTER, CTRL_C, CTRL_D, CTRL_R, UP, TAB, BACKSPACE = "\r", "\x03", "\x04", "\x12", "\x1b[A", "\t", "\x7f"
 
 

@@ -59,7 +59,8 @@ def test_asyncio(scripted):
 
 def test_tools(scripted):
     call = [
-        '<function name="days_between">',
+        "<function",
+        ' name="days_between">',
         '<param name="first">2024-02-01</param>',
         '<param name="second">2024-03-01</param>',
     ]

@@ -84,7 +84,7 @@ class Caller:
             return partial(following, error)
 
     def _begin(self, reply: Reply, call: ToolCall) -> Step:
-        from minicpm_edge.api.tools import result_text
+        from minicpm_edge.api.results import error_text, result_text
 
         def keep(text: str, status: Any) -> ToolResult:
             return ToolResult(call, self._turn.keep(reply, call, text), status)
@@ -92,7 +92,14 @@ class Caller:
         def ran(outcome: Any) -> ToolResult:
             if isinstance(outcome, _StoppedError):
                 return keep(_STOPPED, "stopped")
-            return keep(result_text(outcome), "error" if isinstance(outcome, Exception) else "ok")
+            if not isinstance(outcome, Exception):
+                try:
+                    text = result_text(outcome)
+                except Exception as error:  # A generator runs only now.
+                    outcome = error
+                else:
+                    return keep(text, "ok")
+            return keep(error_text(outcome), "error")
 
         def judged(verdict: Any) -> Step:
             if self._cancelled or isinstance(verdict, _StoppedError):

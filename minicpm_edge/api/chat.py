@@ -208,7 +208,7 @@ class Chat:
             raise InputError("There is no message to send. Give a string, or a list of messages.")
         with self._lock:
             (start, removed), self._undone = self._undone, (0, [])
-            asks_again = removed and isinstance(message, list) and len(message) == 1 and message[0] is removed[0]
+            asks_again = not isinstance(message, str) and said == _copied(removed[:1])
             if asks_again and len(self._idle_messages()) == start:
                 self._state.messages += removed
                 return self._start_again(start, options)

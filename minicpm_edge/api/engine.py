@@ -85,7 +85,8 @@ class Engine:
         return await self.stream(prompt, **options)
 
     def _check(self, prompt: Prompt, asked: RequestOptions) -> Checked:
-        return self._session.check(read_prompt(prompt, asked.options.get("raw", False), self.info), asked.options)
+        raw, most = asked.options.get("raw", False), MAX_VALUES if asked.options.get("truncate") else None
+        return self._session.check(read_prompt(prompt, raw, self.info, most), asked.options)
 
     def _ask(self, prompt: Prompt, options: Options, use: Callable[[Stream], T]) -> T:
         asked, channel = RequestOptions(options), Channel()

@@ -6,7 +6,7 @@ import json
 import sys
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Annotated, Any
 
 import docstring_parser
@@ -14,10 +14,10 @@ import pydantic
 import pydantic_core
 from pydantic.fields import FieldInfo
 
+from minicpm_edge.api.results import MAX_RESULT_VALUES
 from minicpm_edge.api.types import json_schema, problems, understood
 from minicpm_edge.errors import InputError, ToolError
 from minicpm_edge.text.declarations import CLOSED
-from minicpm_edge.text.values import valid_text
 
 
 def _described_by(function: Any) -> tuple[Any, set[str]]:
@@ -105,25 +105,14 @@ class FunctionTool:
                 positional.append(getattr(checked, key))
             elif key in checked.model_fields_set or isinstance(parameter.default, FieldInfo):
                 named[parameter.name] = getattr(checked, key)
-        return self._function(*positional, **named)
+        result = self._function(*positional, **named)
+        return _collected(result) if isinstance(result, AsyncIterator) else result
 
 
-def result_text(result: Any) -> str:
-    """Whatever a function returned or raised, as text or as JSON."""
-    if isinstance(result, BaseException):
-        result = str(result) if isinstance(result, ToolError) else f"{type(result).__name__}: {result}"
-    elif isinstance(result, bytes | bytearray):
-        text = result.decode(errors="replace")
-        is_binary = "\0" in text or 10 * text.count("\ufffd") > len(text)
-        result = f"[{len(result):,} bytes of binary data, which cannot be shown]" if is_binary else text
-    elif not isinstance(result, str):
-        try:
-            plain = pydantic_core.to_jsonable_python(result, inf_nan_mode="null", fallback=_plain)
-            result = json.dumps(json.loads(json.dumps(plain), parse_constant=lambda name: None), ensure_ascii=False)
-        except (ValueError, TypeError, RecursionError):
-            result = str(result)
-    return valid_text(result)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else dict(value) if isinstance(value, Mapping) else str(value)
+async def _collected(items: AsyncIterator[Any]) -> list[Any]:
+    found = []
+    async for item in items:
+        found.append(item)
+        if len(found) > MAX_RESULT_VALUES:  # It may have no end, and is refused for its size.
+            break
+    return found

@@ -15,7 +15,7 @@ from minicpm_edge.benchmark.together import BatchTiming
 from minicpm_edge.checkpoint.adapters import Adapter
 from minicpm_edge.checkpoint.configs import config_for_mlx_lm
 from minicpm_edge.checkpoint.inspection import Checkpoint
-from minicpm_edge.checkpoint.weights import lora_arrays
+from minicpm_edge.checkpoint.weights import lora_arrays, table_arrays
 from minicpm_edge.models.config import TargetConfig
 from minicpm_edge.prefixes import common_prefix
 from minicpm_edge.runtime.threads import MLX_THREAD, Process
@@ -36,6 +36,12 @@ def _adapt(model: Any, adapter: Adapter) -> None:
     from mlx.utils import tree_unflatten
     from mlx_lm.tuner.lora import LoRALinear
 
+    for name, table in table_arrays(adapter).items():
+        own = dict(model.named_modules())[name]
+        if "scales" in own:
+            own.weight, own.scales, own.biases = mx.quantize(table.astype(own.scales.dtype), own.group_size, own.bits)
+        else:
+            own.weight = table.astype(own.weight.dtype)
     modules, adapted = dict(model.named_modules()), []
     for name, (down, up) in lora_arrays(adapter).items():
         layer = LoRALinear.from_base(modules[name], r=down.shape[0], scale=1.0)

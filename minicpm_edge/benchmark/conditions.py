@@ -41,6 +41,8 @@ def _lines(result: Result) -> list[dict[str, Any]]:
             "draft": _with_revision(model["draft"], model.get("draft_revision")),
             "draft's bits": settings.get("draft_bits") or "",
             "kernels": model.get("kernels"),
+            "our threads": model.get("threads") or "",
+            "mlx-lm run as": model.get("mlx_lm_precision") if settings["room_for_mlx_lm"] else "",
         },
         {
             "reply length": f"up to {settings['max_tokens']:,} tokens",

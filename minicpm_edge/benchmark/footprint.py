@@ -37,7 +37,9 @@ def measure_footprint(session: Session, arm: str, draft_bits: int | None, task: 
         "adapter": pair.adapter and str(pair.adapter.file.parent),
     }
     request = json.dumps({"arm": arm, "load": load, "prompt": task.prompt, "max_tokens": task.max_tokens})
-    done = subprocess.run([sys.executable, "-m", __name__], input=request, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", __name__], input=request, capture_output=True, text=True, check=False
+    )
     if done.returncode:
         raise Error(
             f"Measuring {arm} in a process of its own failed. Run `minicpm-edge doctor`.\n{done.stderr[-1000:]}"

@@ -115,6 +115,8 @@ def describe_model(session: "Session") -> dict[str, Any]:
         "draft_revision": info.draft_revision,
         "precision": info.precision,
         "kernels": session.kernels.name,
+        "threads": session.kernels.threads,
+        "mlx_lm_precision": session.peer_precision,
         "bits": target.bits,
         "demo": info.demo,
         "minicpm5": draft_for(target.config) == MINICPM5_DRAFT,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minicpm_edge.checkpoint.configs import ConfigFile
-from minicpm_edge.checkpoint.safetensors import read_headers
+from minicpm_edge.checkpoint.safetensors import Header, read_headers
 from minicpm_edge.checkpoint.shapes import Shapes, is_matrix
 from minicpm_edge.errors import ModelError
 
@@ -22,9 +22,12 @@ _NAMES = {
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|module)\.")
 # PEFT saves the frozen head beside a LoRA on it.
 _COPY_OF_THE_HEAD = "lm_head.base_layer.weight"
+# It may also save these two whole, trained or not.
+_TABLE = re.compile(
+    r"(?:base_model\.model\.)?(model\.embed_tokens|lm_head)(?:\.modules_to_save(?:\.default)?)?\.weight"
+)
 _CHANGE_THE_MATHS = (
     "use_dora",
-    "modules_to_save",
     "alora_invocation_tokens",
     "layer_replication",
     "trainable_token_indices",
@@ -42,6 +45,7 @@ class Lora(NamedTuple):
 class Adapter:
     file: Path
     modules: dict[str, Lora]
+    tables: dict[str, str]  # by module, the tensor that takes the place of the model's own
 
     @property
     def inputs_first(self) -> bool:
@@ -87,6 +91,19 @@ def _peft_scale(config: ConfigFile, module: str, rank: int) -> float:
     return config.positive("lora_alpha", alpha) / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
+def _tables(config: ConfigFile, headers: dict[str, Header], shapes: Shapes, model: str) -> dict[str, str]:
+    """They are used as saved. Against rounded weights, nothing could show that they are unchanged."""
+    found = {table[1]: name for name in headers if (table := _TABLE.fullmatch(_WRAPPERS.sub("", name)))}
+    is_tied, trained = "lm_head.weight" not in shapes, config.get("modules_to_save")
+    if trained and (is_tied or not found):
+        raise _cannot_apply(config.path.parent, "sets modules_to_save")
+    tables = {module: name for module, name in found.items() if f"{module}.weight" in shapes}
+    for module, name in tables.items():
+        if headers[name].shape != shapes[f"{module}.weight"]:
+            raise _cannot_apply(config.path.parent, f"has a {module} of another size than {model} has")
+    return tables
+
+
 def read_adapter(folder: Path, shapes: Shapes, model: str) -> Adapter:
     if not (folder / CONFIG).exists():
         raise ModelError(f"{folder} has no {CONFIG}. Pass a LoRA adapter's folder.")
@@ -94,8 +111,9 @@ def read_adapter(folder: Path, shapes: Shapes, model: str) -> Adapter:
     _check_kind(config)
     file = folder / weights_file((path.name for path in folder.iterdir()), str(folder))[0]
     headers, pairs, modules = read_headers([file]), dict[str, dict[str, str]](), {}
+    tables = _tables(config, headers, shapes, model)
     for name in headers:
-        if name.endswith(_COPY_OF_THE_HEAD):
+        if name.endswith(_COPY_OF_THE_HEAD) or _TABLE.fullmatch(_WRAPPERS.sub("", name)):
             continue
         if not (found := _NAMES[file.name].fullmatch(_WRAPPERS.sub("", name))) or found[1].endswith("embed_tokens"):
             raise _cannot_apply(folder, f"holds the tensor {name}")
@@ -121,4 +139,4 @@ def read_adapter(folder: Path, shapes: Shapes, model: str) -> Adapter:
         modules[module] = Lora(names["a"], names["b"], scale)
     if not modules:
         raise ModelError(f"{file} holds no tensors. Train or download the adapter again.")
-    return Adapter(file, modules)
+    return Adapter(file, modules, tables)

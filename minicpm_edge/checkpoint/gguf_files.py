@@ -12,6 +12,9 @@ from minicpm_edge.files.model_files import read_model_json
 OLLAMA = "ollama:"
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$", re.IGNORECASE)
 _KIND = re.compile(r"(?:(?<![^-./])UD-)?[^-./]+$", re.IGNORECASE)
+# A vision projector; a quantizer's statistics, unless the name has a kind such as Q4 and so is a model's; and the `._`
+# file that Finder leaves beside each on a disk that is not a Mac's own.
+_NO_MODEL = re.compile(r"mmproj|(^|/)\.|^(?!.*q\d).*imatrix[^/]*$", re.IGNORECASE)
 _LAYER = "application/vnd.ollama.image."
 _MANIFESTS = ("manifests-v2/ollama.com", "manifests/registry.ollama.ai", "manifests-v2", "manifests")
 
@@ -33,8 +36,7 @@ def parts_of(name: str) -> list[str]:
 
 def quantizations(listing: Iterable[str]) -> dict[str, str]:
     """Each model's first file, and the word in its name that tells it from the others."""
-    # Finder leaves a `._` file beside each on a disk that is not a Mac's own.
-    models = (name for name in listing if name.lower().endswith(".gguf") and not re.search(r"mmproj|(^|/)\.", name))
+    models = (name for name in listing if name.lower().endswith(".gguf") and not _NO_MODEL.search(name))
     firsts = sorted({parts_of(name)[0] for name in models})
     return {name: "".join(_KIND.findall(_PART.sub(".gguf", name)[:-5])[:1]) for name in firsts}
 

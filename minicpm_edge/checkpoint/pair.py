@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from minicpm_edge.checkpoint.adapters import Adapter, read_adapter
@@ -69,11 +70,18 @@ class Pair:
         adapter = self.adapter and (self.adapter.modules, file_identity(self.adapter.file))
         return repr((self.target.identity, adapter, self.draft and (self.draft.identity, draft_bits), kernels.name))
 
-    def text_files(self) -> dict[str, int]:
-        files = (self.target.folder / name for name in TEXT_FILES)
-        return {file.name: zlib.crc32(file.read_bytes()) for file in files if file.is_file()}
+    @property
+    def folders(self) -> list[Path]:
+        files = [part.file.path for part in (self.target, self.draft) if part]
+        return [file.parent.resolve() for file in files + ([self.adapter.file] if self.adapter else [])]
 
-    def as_it_is_now(self, text_files: dict[str, int]) -> "Pair":
+    def text_files(self) -> dict[str, object]:
+        """What an engine keeps of the files, even while it is unloaded."""
+        files = (self.target.folder / name for name in TEXT_FILES)
+        checksums: dict[str, object] = {file.name: zlib.crc32(file.read_bytes()) for file in files if file.is_file()}
+        return checksums | {"config.json": self.target.file.get("eos_token_id")}
+
+    def as_it_is_now(self, text_files: dict[str, object]) -> "Pair":
         """Checked again, for loading again. Its weights may have changed, and nothing that the engine has kept."""
         name, file = self.target_source.name, read_config(self.target.folder)
         target = inspect(file, target_config(file))

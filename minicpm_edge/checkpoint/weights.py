@@ -21,6 +21,12 @@ def lora_arrays(adapter: Adapter) -> dict[str, tuple[mx.array, mx.array]]:
     return found
 
 
+def table_arrays(adapter: Adapter) -> dict[str, mx.array]:
+    """By module, and still unread."""
+    arrays = cast(dict[str, mx.array], mx.load(str(adapter.file), format="safetensors")) if adapter.tables else {}
+    return {module: arrays[name] for module, name in adapter.tables.items()}
+
+
 class Weights:
     """Each tensor is read as it is asked for: read inside the GPU's work, a slow disk can make that work time out.
 
@@ -40,6 +46,7 @@ class Weights:
         """`bits` packs what is stored dense, `as_float32` unpacks to float32, and `dtype` is that of activations."""
         self._packing, self._expand, self._bits = stored.packing, as_float32, bits
         self._loras, self._lazy = lora_arrays(adapter) if adapter else {}, lazy
+        self._tables = table_arrays(adapter) if adapter else {}
         self.packed = bool(stored.packing) and not as_float32
         self.raw: dict[str, list[mx.array]] = {}  # as the files have them, by the part of the model that they go into
         self._arrays: dict[str, mx.array] = {}
@@ -56,8 +63,10 @@ class Weights:
         return Matrix(weight, scales, biases, *self._packing[module])
 
     def matrix(self, module: str) -> Matrix:
-        matrix = self._stored(module)
+        matrix = Matrix(self._tables[module]) if module in self._tables else self._stored(module)
         self._note(module, matrix.arrays)
+        if module in self._tables and (packing := self._packing.get(module)):
+            matrix = matrix.astype(self.dtype).packed(packing.bits, [packing.group_size])
         if self._bits < 16 and matrix.scales is None:
             matrix = matrix.packed(self._bits)
         matrix = matrix.astype(self.dtype)

@@ -1,16 +1,16 @@
 """Files as part of a message."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from minicpm_edge import ContextError, Engine, read_documents
+from minicpm_edge import ContextError, Engine, InputError, read_documents
 from minicpm_edge.cli.console import say
+from minicpm_edge.errors import how_to_get_context
 from minicpm_edge.system_prompt import prepend_system
+from minicpm_edge.text.attachments import name_of
 
-_ATTACHMENT = re.compile(r"([^\n]+:\n(`{3,})\n.*?\n\2)(?:\n\n|\Z)", re.DOTALL)
 _LARGEST = 3
 # A schema is not among them: where it has no room, it is not shown.
 _OF_THE_PROMPT = ("tools", "think", "prefix", "raw")
@@ -21,6 +21,9 @@ def attach(paths: Sequence[str], encoding: str | None, attached: Sequence[str] =
     if not paths:
         return []
     documents, taken = read_documents(*paths, encoding=encoding), set(map(name_of, attached))
+    if not documents:
+        why = f"{documents.notices[0]} Name a file to have it read." if documents.left_out else "Check the path."
+        raise InputError(f"There is nothing to read in {', '.join(paths)}. {why}")
     for notice in documents.notices:
         say(notice, "yellow")
     return [
@@ -46,23 +49,6 @@ def check_fit(
         f"With its files, the message has {total:,} tokens, and the context holds {context:,}. That is "
         f"{total - context + 1:,} too many, before any answer. "
         f"Largest: {', '.join(f'{name} ({size:,} tokens)' for size, name in largest)}. "
-        "Attach less, take a PDF's pages as in FILE.pdf:1-10, or raise --max-context."
+        "Attach less, or take a PDF's pages as in FILE.pdf:1-10. "
+        + how_to_get_context(total, engine.info.longest_context)
     )
-
-
-def name_of(attached: str) -> str:
-    return attached.partition(":\n")[0]
-
-
-def compose(*parts: str) -> str:
-    """The material first and the question last, where the model heeds it best."""
-    return "\n\n".join(part for part in parts if part.strip())
-
-
-def decompose(message: str) -> tuple[list[str], str]:
-    """A message's attachments, and what was typed."""
-    attached, at = [], 0
-    while found := _ATTACHMENT.match(message, at):
-        attached.append(found[1])
-        at = found.end()
-    return attached, message[at:]

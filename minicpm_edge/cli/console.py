@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from rich.progress import Progress as Bar
 
 T = TypeVar("T")
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_ESCAPES, _DIRECTIONS = "\x00-\x08\x0b-\x1f\x7f-\x9f", "\u202a-\u202e\u2066-\u2069"
+_CONTROL, _ESCAPE = re.compile(f"[{_ESCAPES}{_DIRECTIONS}]"), re.compile(f"[{_ESCAPES}]")
 _OPTION = re.compile(f'`({"|".join(LOADING | ENCODING | CALLING)})(?:="([^"`]*)")?`')
 
 
@@ -33,6 +34,11 @@ def _visible(match: re.Match[str]) -> str:
 def printable(text: str) -> str:
     """Control characters become their pictures, such as ␛."""
     return _CONTROL.sub(_visible, text)
+
+
+def for_stdout(text: str) -> str:
+    """Hebrew and Arabic need their direction controls, so those are replaced only on a terminal."""
+    return (_CONTROL if sys.stdout.isatty() else _ESCAPE).sub(_visible, text)
 
 
 def in_flags(text: str) -> str:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Literal
 
 from minicpm_edge import Chat, InputError, ServiceError
-from minicpm_edge.cli.attachments import decompose
 from minicpm_edge.cli.console import say
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.errors import FileChangedError
@@ -20,6 +19,7 @@ from minicpm_edge.files.home import home
 from minicpm_edge.files.saving import locked, remove_unfinished, replacing, write_atomically
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder, default_folder
 from minicpm_edge.service.process import clear_log, delete_from_memory
+from minicpm_edge.text.attachments import decompose
 from minicpm_edge.text.call_order import for_template
 from minicpm_edge.text.saved import read_chat
 

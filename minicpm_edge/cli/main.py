@@ -1,5 +1,6 @@
 """The entry point. Only the command that runs is imported, and it imports what is heavy only when it needs it."""
 
+import os
 import shlex
 from collections import UserDict
 from difflib import get_close_matches
@@ -13,6 +14,16 @@ from minicpm_edge import __version__
 from minicpm_edge.cli.console import run_command
 
 _NAMES = ("chat", "run", "serve", "service", "bench", "pull", "models", "convert", "cache", "doctor", "completion")
+
+
+# Ollama's commands, and ours that do their work.
+_OLLAMAS = {
+    **dict.fromkeys(("list", "ls"), "models"),
+    **dict.fromkeys(("ps", "status", "show"), "service status"),
+    **{word: f"service {word}" for word in ("start", "stop", "logs")},
+    "rm": "models rm",
+    "create": "convert",
+}
 
 
 class _Imported(UserDict[str, Any]):
@@ -44,6 +55,8 @@ class _ChatByDefault(click.Group):
             return super().parse_args(context, args)  # The shell is completing a command's name.
         if not args or (args[0].startswith("-") and args[0] not in ("-h", "--help", "--version")):
             args = ["chat", *args]
+        elif args[0] in _OLLAMAS and len(args) <= 2 and not context.resilient_parsing:
+            raise click.UsageError(f"There is no command {args[0]}. Use: minicpm-edge {_OLLAMAS[args[0]]}", context)
         elif not (context.resilient_parsing or args[0].startswith("-") or _is_meant_as_a_command(args[0])):
             raise click.UsageError(f"That is no command. To ask it, use: minicpm-edge run {shlex.join(args)}", context)
         return super().parse_args(context, args)
@@ -60,4 +73,8 @@ def commands() -> None:
 
 
 def main() -> None:
+    # GNOME's settings write socks://, which the HTTP library refuses.
+    for name, value in os.environ.items():
+        if name.lower().endswith("_proxy") and value.startswith("socks://"):
+            os.environ[name] = value.replace("socks", "socks5", 1)
     run_command(commands, "minicpm-edge")

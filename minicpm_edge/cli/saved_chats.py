@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from minicpm_edge import InputError
-from minicpm_edge.cli.attachments import decompose
 from minicpm_edge.cli.console import printable, say
 from minicpm_edge.cli.flags import Command
 from minicpm_edge.cli.history import KINDS, History, Kind, modified
+from minicpm_edge.text.attachments import decompose
 from minicpm_edge.text.call_order import for_template
 from minicpm_edge.text.saved import read_chat
 

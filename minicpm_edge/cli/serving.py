@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -18,13 +17,15 @@ from minicpm_edge.cli.background import BackgroundLoad
 from minicpm_edge.cli.console import say
 from minicpm_edge.cli.history import History
 from minicpm_edge.cli.settings import Settings
-from minicpm_edge.options import LOADING, SERVING, ResolvedOptions
+from minicpm_edge.options import CONSTRAINTS, LOADING, SERVING, ResolvedOptions
 from minicpm_edge.server.listening import Server, listen
 from minicpm_edge.server.service import Service
 from minicpm_edge.service import process
 from minicpm_edge.service.host import Host
 
 _IDLE_SECONDS = 300
+# In config.toml, these and `system` are for the owner's own commands. A client could read them back from the replies.
+_OWNERS_TEXT = ("prefix", "stop", *CONSTRAINTS)
 
 
 def _log(line: str) -> None:
@@ -39,8 +40,12 @@ def _example(url: str, keyed: bool) -> str:
 
 def _service(settings: Settings, own: ResolvedOptions, resident: bool) -> Service:
     return Service(
-        defaults={name: value for name, value in settings.request.items() if name != "raw"},
-        system=settings.system,
+        defaults={
+            name: value
+            for name, value in settings.request.items()
+            if name != "raw" and (name in settings.flags or name not in _OWNERS_TEXT)
+        },
+        system=settings.flags.get("system"),
         served_name=own.served_model_name,
         capacity=own.max_queue + settings.loading.get("max_concurrent", LOADING["max_concurrent"].default),
         idle_seconds=_IDLE_SECONDS if resident and own.idle_unload is None else own.idle_unload,
@@ -51,19 +56,28 @@ def _service(settings: Settings, own: ResolvedOptions, resident: bool) -> Servic
     )
 
 
-def run_server(
-    settings: Settings, owners_socket: socket.socket | None = None, parent: int | None = None, **about: Any
-) -> None:
-    """With the owner's socket it is the service, whose status has `about`. It ends if it loses this `parent`."""
+def _stay_reachable(place: process.Place, host: Host, server: Server) -> None:
+    """A cleaner of temporary files, or a person, may delete the socket or the lock."""
+    try:
+        if place.bind_if_lost():
+            host.start_again(place.listener)
+    except (Error, OSError) as error:
+        _log(f"Error: {error}")
+        server.stop()
+
+
+def run_server(settings: Settings, place: process.Place | None = None, parent: int | None = None, **about: Any) -> None:
+    """With a `place` it is the service, whose status has `about`. It ends if it loses this `parent`."""
     settings.loading["prompt_cache"] = History().cache_for(settings, serving=True)
     own, failures = ResolvedOptions(SERVING, settings.serving), list[BaseException]()
-    service = _service(settings, own, resident=bool(owners_socket))
+    service = _service(settings, own, resident=bool(place))
     with ExitStack() as stack:
-        server = Server(stack.enter_context(listen(own.host, own.port)), service, own.allow_origin, own.api_key)
-        if owners_socket:
+        listener = stack.enter_context(listen(own.host, own.port)) if settings.names_a_port or not place else None
+        server = Server(listener, service, own.allow_origin, own.api_key)
+        if place:
             host = Host(service, settings.located_loading(), about | {"url": server.url})
-            server.on_start.append(lambda: host.start(owners_socket))
-            server.each_second.append(process.rotate_log)
+            server.on_start.append(lambda: host.start(place.listener))
+            server.each_second += [process.rotate_log, lambda: _stay_reachable(place, host, server)]
         if parent:
             server.each_second.append(lambda: server.stop() if os.getppid() != parent else None)
         if not own.port:
@@ -75,7 +89,7 @@ def run_server(
                 show(step)
 
             session = open_session(settings.loading, report)
-            if owners_socket:
+            if place:
                 host.ready(session)
                 process.import_everything()
             return Engine(session)
@@ -88,7 +102,10 @@ def run_server(
                 server.stop()
                 return
             server.ready(load.engine)
-            click.echo(f"Serving on {server.url}. Try:\n  {_example(server.url, bool(own.api_key))}")
+            if server.url:
+                click.echo(f"Serving on {server.url}. Try:\n  {_example(server.url, bool(own.api_key))}")
+            else:
+                _log("The model is ready. No port is open.")
 
         load = stack.enter_context(closing(BackgroundLoad(open_engine)))
         load.when_done(loaded)

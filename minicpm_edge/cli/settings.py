@@ -49,17 +49,28 @@ def _names(values: Mapping[str, Any]) -> list[Any]:
     return [_located(values.get(name, LOADING[name].default)) for name in ("model", *_OF_THE_MODEL)]
 
 
+def _files_allowed(*layers: Mapping[str, Any]) -> set[str]:
+    """The files of tools that `allow` speaks of: those in force where it was set, and not any that came later."""
+    files, allowed = dict[str, Any](), set[str]()
+    for layer in layers:
+        files |= {key: layer[key] for key in ("functions", "mcp") if layer.get(key)}
+        if layer.get("allow"):
+            allowed = {os.path.realpath(os.path.expanduser(file)) for names in files.values() for file in names}
+    return allowed
+
+
 class Settings:
     def __init__(
         self, given: Mapping[str, Any], remembered: Mapping[str, Any] | None = None, trusted: bool = True
     ) -> None:
         """A chat that is not `trusted` may be someone else's, and can name only a model that is already here."""
         self.flags = {name: value for name, value in given.items() if value is not None}
-        config, self.instruction = Config(), ""  # a saved prompt's text
+        config, saved, self.instruction = Config(), dict[str, Any](), ""  # a saved prompt's settings and text
         if (name := self.flags.pop("saved_prompt", None)) is not None:
             self.instruction, saved = config.prompt(name)
             self.flags = _overridden(saved, self.flags)
         defaults = config.defaults
+        self.files_allowed = _files_allowed(defaults, saved, given)
         kept = {name: value for name, value in (remembered or {}).items() if name in (*_REMEMBERED, *REQUEST)}
         values = _overridden(_overridden(defaults, checked_settings(kept, "the saved chat")), self.flags)
         self.loading = {name: value for name, value in values.items() if name in LOADING}
@@ -70,6 +81,11 @@ class Settings:
         self.encoding: str | None = values.get("encoding")
         self.history: bool = values.get("history", True)
         self._may_not_fetch = not trusted and _names(values) != _names(_overridden(defaults, self.flags))
+
+    @property
+    def names_a_port(self) -> bool:
+        """An address alone stands for the default port on it."""
+        return bool(self.serving.keys() & {"port", "host"})
 
     def with_model(self, model: str) -> "Settings":
         """Its options are these very ones, and not a copy."""

@@ -1,17 +1,25 @@
 """The tools that a command offers, and which of their calls may run."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from minicpm_edge import Engine, InputError, ToolCall, ToolResult, Toolset, load_tools
 from minicpm_edge.cli.console import is_terminal, say
-from minicpm_edge.cli.render.calls import ask_leave, show_call, show_result
+from minicpm_edge.cli.render.calls import ask_permission, show_call, show_result
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.options import TOOLING, ResolvedOptions, suggest
 
+if TYPE_CHECKING:
+    from minicpm_edge.toolsets.servers import ServedTool
+
 _REPEATED = "This call was not run: you have made it twice, with the same result. Use that, or do something else."
+
+
+def _names(tool: "ServedTool") -> tuple[str, ...]:
+    return tool.name, tool.own_name, f"{tool.server}_{tool.own_name}"
 
 
 class Toolbox:
@@ -19,7 +27,7 @@ class Toolbox:
         self._wanted = wanted = ResolvedOptions(TOOLING, settings.tooling)
         self._is_asked_for = bool(settings.flags.keys() & {"functions", "mcp"})
         self.tools, self.off = Toolset(), set[str]()
-        self.allowed, self.always = set(wanted.allow), set[str]()  # by a flag; and by an answer, for this chat
+        self.allowed, self.always = set[str](), set[str]()  # by a setting; and by an answer, for this chat
         if (
             wanted.tool == ("none",)
             or not wanted.tool_steps
@@ -33,23 +41,38 @@ class Toolbox:
         for notice in self.tools.notices:
             say(notice, "yellow")
         try:
-            self._check_names([*settings.flags.get("allow", ())], [tool.name for tool in self.tools])
+            self._check_names(settings.flags.get("allow", ()), [name for tool in self.tools for name in _names(tool)])
+            self.allowed = {tool for name in wanted.allow for tool in self._allowed_by(name, settings.files_allowed)}
             self.off = self.named(["all"]) - self.named(wanted.tool) if wanted.tool else set()
         except InputError:
             self.close()
             raise
 
-    @staticmethod
-    def _check_names(names: Iterable[str], known: list[str]) -> None:
+    def _allowed_by(self, name: str, files: set[str]) -> list[str]:
+        """One tool at most. A name without its server's counts only if no other server can have such a tool."""
+        meant = [tool for tool in self.tools if os.path.realpath(tool.file) in files and name in _names(tool)]
+        if exact := [tool.name for tool in meant if name != tool.own_name or name == tool.name]:
+            return exact[:1]
+        if len(meant) == 1 and files.isdisjoint(map(os.path.realpath, self.tools.failed)):
+            return [meant[0].name]
+        if alike := [tool.name for tool in self.tools if name in _names(tool)]:
+            why = "may be another server's" if meant else "is allowed only for the files that are named with it"
+            say(f"The tool {name} {why}. To run one unasked, pass --allow {alike[0]}.", "yellow")
+        return []
+
+    def _check_names(self, names: Iterable[str], known: list[str]) -> None:
         for name in names:
             if name not in known:
                 way_out = suggest(name, dict.fromkeys(known)) if known else "Offer some with --functions or --mcp."
-                raise InputError(f"There is no tool {name!r}. {way_out}")
+                if not self.tools.failed:
+                    raise InputError(f"There is no tool {name!r}. {way_out}")
+                say(f"There is no tool {name!r} among the servers that started.", "yellow")
 
     def named(self, names: Iterable[str]) -> set[str]:
         """A name may also be a server's, a file's, or `all`."""
-        self._check_names(set(names) - {"all"}, [name for tool in self.tools for name in (tool.name, tool.server)])
-        return {tool.name for tool in self.tools if {tool.name, tool.server, "all"}.intersection(names)}
+        known = {tool.name: [*_names(tool), tool.server] for tool in self.tools}
+        self._check_names(set(names) - {"all"}, [name for own in known.values() for name in own])
+        return {tool for tool, own in known.items() if {*own, "all"}.intersection(names)}
 
     def options(self, engine: Engine) -> dict[str, Any]:
         """For a turn. Tools in config.toml are no reason to refuse a model that has none."""
@@ -70,7 +93,7 @@ def _key(call: ToolCall) -> str:
 
 
 class Gate:
-    """One turn's calls: shows each, gets leave for it, and stops a model that goes round in a circle."""
+    """One turn's calls: shows each, gets permission for it, and stops a model that goes round in a circle."""
 
     def __init__(self, toolbox: Toolbox) -> None:
         self._toolbox = toolbox
@@ -81,14 +104,16 @@ class Gate:
 
     def approve(self, call: ToolCall) -> bool | str:
         """Raises KeyboardInterrupt on Ctrl-C."""
-        show_call(call)
         self._shown.add(call.id)
+        is_allowed = call.name in self._toolbox.allowed | self._toolbox.always
+        if is_allowed or _key(call) in self._stale | self._declined:
+            show_call(call)
         if _key(call) in self._stale:
             say("Not run: the model keeps repeating this call.", "yellow")
             return _REPEATED
-        if call.name in self._toolbox.allowed | self._toolbox.always:
+        if is_allowed:
             return True
-        answer = "no" if _key(call) in self._declined else ask_leave(call.name)
+        answer = "no" if _key(call) in self._declined else ask_permission(call)
         if answer == "always":
             self._toolbox.always.add(call.name)
         if answer in ("once", "always"):

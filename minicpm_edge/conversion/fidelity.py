@@ -5,6 +5,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
+from minicpm_edge.checkpoint.adapters import Adapter
 from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.checkpoint.weights import Weights
 from minicpm_edge.conversion.job import ProgressDisplay
@@ -19,16 +20,19 @@ _MAX_TOKENS = 384
 _HEAD_ROWS = 8192
 
 
-def _final_hidden(stored: Checkpoint[TargetConfig], texts: list[list[int]], display: ProgressDisplay) -> mx.array:
+def _final_hidden(
+    stored: Checkpoint[TargetConfig], adapter: Adapter | None, texts: list[list[int]], display: ProgressDisplay
+) -> mx.array:
     """[tokens of all texts, hidden], in float32, so that only the weights differ between two models."""
     config, first = stored.config, mx.array(0)
-    table = Weights(stored, dtype=mx.float32).matrix if stored.packing else Weights(stored).matrix
+    table = Weights(stored, dtype=mx.float32 if stored.packing else None, adapter=adapter).matrix
     embedding = table("model.embed_tokens")
     states = [embedding.rows(mx.array(ids)).astype(mx.float32) for ids in texts]
     del table, embedding
     for index in display.track(range(config.num_hidden_layers), "Comparing"):
         # Opened anew for each layer, since a tensor once read lives as long as its opener.
-        layer = Layer.of(heads_of(config), read_layer(Weights(stored, as_float32=True), f"model.layers.{index}"))
+        weights = Weights(stored, as_float32=True, adapter=adapter)
+        layer = Layer.of(heads_of(config), read_layer(weights, f"model.layers.{index}"))
         states = [layer.after_attention(x, attend(*layer.before_attention(x, first), "causal")) for x in states]
         mx.eval(states)
         mx.clear_cache()
@@ -36,14 +40,19 @@ def _final_hidden(stored: Checkpoint[TargetConfig], texts: list[list[int]], disp
     return mx.fast.rms_norm(mx.concatenate(states), norm, config.rms_norm_eps)
 
 
-def _log_probabilities(stored: Checkpoint[TargetConfig], hidden: mx.array) -> mx.array:
-    head = Weights(stored).matrix("model.embed_tokens" if stored.config.tie_word_embeddings else "lm_head")
+def _log_probabilities(stored: Checkpoint[TargetConfig], adapter: Adapter | None, hidden: mx.array) -> mx.array:
+    head = Weights(stored, adapter=adapter).matrix(
+        "model.embed_tokens" if stored.config.tie_word_embeddings else "lm_head"
+    )
+    lora, head = head.lora, head._replace(lora=None)
     pieces = []
     for start in range(0, stored.config.vocab_size, _HEAD_ROWS):
         part = head.with_arrays([array[start : start + _HEAD_ROWS] for array in head.arrays])
         pieces.append(hidden @ part.astype(mx.float32).dense().T)
         mx.eval(pieces[-1])
     logits = mx.concatenate(pieces, axis=1)
+    if lora:
+        logits += hidden @ lora[0].T @ lora[1].T
     return logits - mx.logsumexp(logits, axis=1, keepdims=True)
 
 
@@ -52,15 +61,20 @@ def compare(
     converted: Checkpoint[TargetConfig],
     tokenizer: Tokenizer,
     display: ProgressDisplay,
+    adapter: Adapter | None = None,
 ) -> dict[str, dict[str, float]]:
-    """For each built-in text, the mean KL(source || converted) in nats, and how often the best tokens agree."""
+    """For each built-in text, the mean KL(source || converted) in nats, and how often the best tokens agree.
+
+    The `adapter` is applied to the source, since the converted model has it merged in.
+    """
     passages = [(Path(__file__).parent / "texts" / file).read_text(encoding="utf-8") for file in _TEXTS.values()]
     texts = [(tokenizer.opening() + tokenizer.encode(passage))[:_MAX_TOKENS] for passage in passages]
     cuts = np.cumsum([len(ids) for ids in texts])[:-1].tolist()
-    before, after = (mx.split(_final_hidden(stored, texts, display), cuts) for stored in (source, converted))
+    models = (source, adapter), (converted, None)
+    before, after = (mx.split(_final_hidden(*model, texts, display), cuts) for model in models)
     figures = {}
     for name, exact, rounded in zip(_TEXTS, before, after, strict=True):
-        p, q = (np.asarray(_log_probabilities(source, exact)), np.asarray(_log_probabilities(converted, rounded)))
+        p, q = np.asarray(_log_probabilities(*models[0], exact)), np.asarray(_log_probabilities(*models[1], rounded))
         figures[name] = {
             "tokens": len(p),
             "kl_divergence": round(float(np.einsum("tv,tv->t", np.exp(p), p - q).mean()), 6),

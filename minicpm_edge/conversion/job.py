@@ -24,7 +24,7 @@ class Job:
     out: Path
     display: ProgressDisplay
     hub: HubSettings
-    bits: int | None = None  # None keeps another format's own codes, and is otherwise 4
+    bits: int | None = None  # None keeps the source's own with another format or an adapter, and is otherwise 4
     group_size: int | None = None
     head_bits: int | None = None
     calibrate: bool | None = None  # None: at 4 bits or fewer

@@ -16,7 +16,7 @@ from minicpm_edge.checkpoint.inspection import Checkpoint, Packing, inspect
 from minicpm_edge.checkpoint.safetensors import local_shards, read_headers, shard_names
 from minicpm_edge.checkpoint.shapes import Shapes
 from minicpm_edge.checkpoint.sources import DRAFT_FILES, TARGET_FILES, TEXT_FILES, FileList, ModelSource, locate
-from minicpm_edge.checkpoint.weights import Weights, lora_arrays
+from minicpm_edge.checkpoint.weights import Weights, lora_arrays, table_arrays
 from minicpm_edge.conversion.job import Job
 from minicpm_edge.conversion.readers.awq_gptq import PackedModel
 from minicpm_edge.conversion.staging import LICENCES
@@ -78,6 +78,7 @@ class Merged:
     def __init__(self, base: Origin, adapter: Adapter) -> None:
         self.values, self.config, self.shapes = base.values, base.config, base.shapes
         self.files, self.dtype, self._base, self._loras = base.files, base.dtype, base, lora_arrays(adapter)
+        self._adapter = adapter
 
     def packing_of(self, module: str) -> Packing | None:
         return self._base.packing_of(module)
@@ -87,7 +88,8 @@ class Merged:
 
     def pieces(self, module: str) -> Iterator[Matrix]:
         row = 0
-        for piece in self._base.pieces(module):
+        table = table_arrays(self._adapter).get(module)
+        for piece in self._base.pieces(module) if table is None else [Matrix(table)]:
             if module in self._loras:
                 down, up = self._loras[module]
                 piece = Matrix(piece.astype(mx.float32).dense() + up[row : row + len(piece.weight)] @ down)

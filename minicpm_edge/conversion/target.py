@@ -40,7 +40,7 @@ def _plan(origin: Origin, job: Job, own: PackingPlan) -> PackingPlan:
     """What is asked for; and where nothing is, or it is what the source already has, the source's own packing."""
     widths = Counter(packing.bits for packing in own.values() if packing)
     usual = widths.most_common(1)[0][0] if widths else 16
-    bits = job.bits or (4 if isinstance(origin, OwnFormat) else usual)
+    bits = job.bits or (4 if isinstance(origin, OwnFormat) and not job.adapter else usual)
     if job.head_bits and job.head_bits < bits:
         raise InputError(f"--head-bits {job.head_bits} is below --bits {bits}. The head needs at least as many.")
     plan: PackingPlan = {}
@@ -121,7 +121,7 @@ def _quantized_again(origin: Origin, plan: PackingPlan, calibrated: bool) -> lis
 
 def convert_target(job: Job, source: ModelSource, stored: Origin) -> dict[str, Any]:
     """Gives the report's figures."""
-    origin, merged = stored, {}
+    origin, merged, adapter = stored, {}, None
     if job.adapter:
         folder = fetched(locate(job.adapter, ADAPTER_FILES, job.hub), job).folder
         adapter = read_adapter(folder, stored.shapes, source.name)
@@ -129,8 +129,8 @@ def convert_target(job: Job, source: ModelSource, stored: Origin) -> dict[str, A
         origin, merged = Merged(stored, adapter), {"adapter": folder.resolve().name}
     modules = [name.removesuffix(".weight") for name, shape in origin.shapes.items() if is_matrix(shape)]
     own = {module: origin.packing_of(module) for module in modules}
-    plan, checkpoint = _plan(stored, job, own), origin.checkpoint if isinstance(origin, OwnFormat) else None
-    copied = bool(checkpoint and checkpoint.value_bytes == 2 and plan == own)
+    plan, checkpoint = _plan(stored, job, own), stored.checkpoint if isinstance(stored, OwnFormat) else None
+    copied = bool(checkpoint and not adapter and checkpoint.value_bytes == 2 and plan == own)
     in_layers = [module for module in modules if module not in TABLES]
     usual, head = Counter(map(plan.get, in_layers)).most_common(1)[0][0], plan[TABLES[0]]
     bits = usual.bits if usual else 16
@@ -164,6 +164,6 @@ def convert_target(job: Job, source: ModelSource, stored: Origin) -> dict[str, A
         converted = inspect(staging.write_config(_config(origin, plan)), origin.config)
         figures["bytes_after"] = converted.nbytes
         if job.report and checkpoint:
-            figures["texts"] = compare(checkpoint, converted, tokenizer, job.display)
+            figures["texts"] = compare(checkpoint, converted, tokenizer, job.display, adapter)
         staging.write_record(source, {"bits": bits, "copied": True} if copied else settings | merged, figures)
     return figures

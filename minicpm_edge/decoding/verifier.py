@@ -90,7 +90,10 @@ class TargetPass:
         tokens, drafted = [], self._batch[sequence].drafted
         for row, (peak,) in enumerate(cast(list[list[float]], peaks.tolist())):
             if not math.isfinite(peak):
-                raise ModelError("Its logits are not finite, so its weights are damaged or overflow.")
+                raise ModelError(
+                    "Its logits are not finite: its weights are damaged, or its values overflow 16 bits. "
+                    'Try `precision="float32"`, or download it again.'
+                )
             tokens.append(choice.token(row))
             if tokens[-1:] != drafted[row : row + 1] or tokens[-1] in sequence.end_ids:
                 break

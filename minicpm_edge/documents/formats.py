@@ -40,7 +40,7 @@ def most_bytes(path: str) -> int:
 def format_of(data: bytes, name: str) -> str:
     """By its first bytes where they tell, since a name may lie."""
     suffix = suffix_of(name)
-    if data.startswith(b"%PDF-") or (suffix == ".pdf" and b"%PDF-" in data[:1024]):
+    if (data.startswith(b"%PDF-") and b"endobj" in data) or (suffix == ".pdf" and b"%PDF-" in data[:1024]):
         return "pdf"
     if data[:20].lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{\\rtf"):
         return "rtf"

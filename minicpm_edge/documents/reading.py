@@ -117,7 +117,6 @@ def read_documents(*paths: Name, encoding: str | None = None) -> Documents:
         documents.append(Document(f"{name} (pages {pages})" if pages else name, text, path))
         if (total := total + len(text)) > MAX_TEXT_BYTES:
             raise _too_much({document.name: len(document.text) for document in documents})
-    if words and not documents:
-        why = f"Left out: {_summary(left_out)}. Name a file to have it read." if left_out else "Check the path."
-        raise InputError(f"There is nothing to read in {', '.join(words)}. {why}")
+    if words and not (documents or left_out):
+        notices.append(f"There is nothing to read in {', '.join(words)}.")
     return Documents(documents, left_out, notices)

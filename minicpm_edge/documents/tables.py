@@ -1,6 +1,7 @@
-"""The rows of a CSV, a workbook or JSON Lines, each with the text of one column."""
+"""The rows of a CSV, a workbook or JSON Lines, each with the text of the columns that are asked for."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -65,30 +66,42 @@ def _place(header: Sequence[str], column: str, name: str) -> int:
     return places[0]
 
 
-def table_of(data: bytes, name: str, column: str, encoding: str | None) -> Table:
+def _text_of(cells: Sequence[Any], header: Sequence[str], places: Sequence[int]) -> str:
+    """Where there are several cells, each follows its column's name."""
+    texts = {at: re.sub("\r\n?", "\n", as_text(cells[at]).strip()) for at in places}
+    return "\n".join(
+        f"{header[at].strip()}: {text}" if texts.keys() - {at} else text for at, text in texts.items() if text
+    )
+
+
+def table_of(data: bytes, name: str, columns: Sequence[str], encoding: str | None) -> Table:
     from minicpm_edge.documents.formats import format_of
 
-    if not column_key(check_text(column, "The column")):
+    if not (columns and all(column_key(check_text(column, "The column")) for column in columns)):
         raise InputError("The column's name is empty. Give the one in the table's header.")
     if (kind := format_of(data, name)) == "xlsx":
-        header, rows = _of_workbook(data, name, column)
+        header, rows = _of_workbook(data, name, columns[0])
     elif kind != "text":
         raise InputError(f"{name} is {kind.upper()}, and no table. Save it as CSV or XLSX.")
-    elif holds_json(Path(name), text := decode(data, name, encoding, NAME_THE_ENCODING) if data else ""):
-        header, rows = _of_json(text, name)
+    elif holds_json(Path(name), text := decode(data, name, encoding, NAME_THE_ENCODING, newline="")):
+        header, rows = _of_json(re.sub("\r\n?", "\n", text), name)
     else:
-        header, lines = csv_rows(text, name, [column])
+        header, lines = csv_rows(text, name, columns[:1])
         rows = list(lines or ())
-    at, used = _place(header, column, name), max(len(cells) for _, cells in [(0, header), *rows])
+    places = [_place(header, column, name) for column in columns]
+    used = max(len(cells) for _, cells in [(0, header), *rows])
     _check_size(len(rows), used, name)
     padded = [[*cells, *[""] * (used - len(cells))] for _, cells in [(0, header), *rows]]
     while all(cells[used - 1] == "" for cells in padded):  # Spreadsheets save columns that were only formatted.
         used -= 1
     numbered = zip(rows, padded[1:], strict=True)
-    return Table(padded[0][:used], [Row(row[0], cells[:used], as_text(cells[at]).strip()) for row, cells in numbered])
+    return Table(
+        padded[0][:used], [Row(row[0], cells[:used], _text_of(cells, header, places)) for row, cells in numbered]
+    )
 
 
-def read_table(path: Name, *, column: str, encoding: str | None = None) -> Table:
+def read_table(path: Name, *, column: str | Sequence[str], encoding: str | None = None) -> Table:
     """The column's name ignores case. Empty rows are passed over, and a row whose cell is empty has no text."""
     check_options({"encoding": encoding}, ENCODING)
-    return table_of(read_bytes(path, MAX_DATA_BYTES), os.fspath(path), column, encoding)
+    columns = column if isinstance(column, list | tuple) else [check_text(column, "The column")]
+    return table_of(read_bytes(path, MAX_DATA_BYTES), os.fspath(path), columns, encoding)

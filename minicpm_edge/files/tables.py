@@ -4,9 +4,9 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import IO, Any
 
 from minicpm_edge.errors import InputError
@@ -16,6 +16,13 @@ Lines = Iterator[tuple[int, list[str]]]
 _ROWS_ABOVE_A_HEADER = 30
 _MAX_CELL_CHARACTERS = 100_000_000
 _FORMULA = re.compile(r"(?!-\d[\d.,]*([eE][+-]?\d+)?%?\Z)(\s*[=+\-@＝＋－＠]|[\t\r])")
+# Of those, what can do something: a call, a command, a reference, or a sum. A phone number or a dash cannot.
+_COULD_RUN = re.compile(
+    r"""\s* (?: [=＝] \s* \S
+        | [+\-@＋－＠] (?: [\s+\-(]* \$?[A-Z]{1,3}\$?\d+\b
+            | .*? (?: [^\W\d]\d{0,3}[ ]?[(（] | \| | !\$?\w | \d[ ]?[+*^][ ]?\d )))""",
+    re.IGNORECASE | re.DOTALL | re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -30,15 +37,34 @@ class Table:
     columns: list[str]
     rows: list[Row]
 
-    def writer(self, stream: IO[str], *added: str) -> Callable[..., None]:
-        """Begins a CSV with these columns added. The function that it gives takes a row, and their values."""
-        write, columns = csv.writer(stream).writerow, list(self.columns)
-        for name in added:
-            taken = set(map(column_key, columns))
-            names = chain([name], (f"{name}_{number}" for number in range(2, len(columns) + 3)))
-            columns.append(next(name for name in names if column_key(name) not in taken))
-        write(map(as_cell, columns))
-        return lambda row, *values: write(map(as_cell, [*row.cells, *values, *[None] * (len(added) - len(values))]))
+    def writer(self, stream: IO[str], *added: str) -> "TableWriter":
+        """Begins a CSV with these columns added. Call what it gives with a row, and their values."""
+        return TableWriter(stream, self.columns, added)
+
+
+class TableWriter:
+    def __init__(self, stream: IO[str], columns: Sequence[str], added: Sequence[str]) -> None:
+        self._write, self._added = csv.writer(stream).writerow, len(added)
+        self.guarded = 0  # how many of the table's own cells got a mark in front
+        self._write(map(self._own_cell, distinct_names(columns, added)))
+
+    def _own_cell(self, value: Any) -> str:
+        could_run = bool(_COULD_RUN.match(text := as_text(value)))
+        self.guarded += could_run
+        return f"'{text}" if could_run else text
+
+    def __call__(self, row: Row, *values: Any) -> None:
+        self._write([*map(self._own_cell, row.cells), *map(as_cell, values), *[""] * (self._added - len(values))])
+
+
+def distinct_names(columns: Sequence[str], added: Sequence[str]) -> list[str]:
+    """The columns, and then the added ones, each with a number if its name is taken."""
+    named, taken = list(columns), set(map(column_key, columns))
+    for name in added:
+        names = chain([name], (f"{name}_{number}" for number in count(2)))
+        named.append(next(name for name in names if column_key(name) not in taken))
+        taken.add(column_key(named[-1]))
+    return named
 
 
 def as_text(value: Any) -> str:
@@ -85,7 +111,9 @@ def below_header(lines: Lines, wanted: Sequence[str]) -> tuple[list[str], Lines 
 def _csv_lines(text: str, name: str, delimiter: str, strict: bool) -> Lines:
     number = 0
     try:
-        for number, cells in enumerate(csv.reader(io.StringIO(text), delimiter=delimiter, strict=strict), start=1):
+        for number, cells in enumerate(
+            csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=strict), start=1
+        ):
             yield number, cells
     except csv.Error as cause:
         raise InputError(
@@ -105,7 +133,7 @@ def csv_rows(text: str, name: str, wanted: Sequence[str]) -> tuple[list[str], Li
     delimiter = max(",;\t|", key=merit)
     # Tab-separated text seldom quotes, so a quote there may be the cell's own.
     if delimiter == "\t" and not _is_quoted(text, name):
-        lines: Lines = ((number, line.split("\t")) for number, line in enumerate(text.split("\n"), start=1))
+        lines: Lines = ((number, line.split("\t")) for number, line in enumerate(re.split("\r\n?|\n", text), start=1))
     else:
         lines = _csv_lines(text, name, delimiter, True)
     header, rows = below_header(lines, wanted)

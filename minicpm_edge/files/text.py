@@ -5,6 +5,7 @@ import io
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, Any
 
 from minicpm_edge.errors import Error, InputError
@@ -20,29 +21,26 @@ codecs.register_error("minicpm-edge-nul", lambda error: ("\0", error.end))
 
 
 def _encoding_of(data: bytes) -> str | None:
-    import chardet  # It takes a while to load, and a first reply needs none of it.
+    with suppress(UnicodeError):
+        if "\0" not in data.decode():  # UTF-16 without its mark, or a binary file, may be valid UTF-8 too.
+            return "utf-8"
+    import chardet  # It takes a while to load. It goes by a byte-order mark where there is one.
 
-    # The regional era has UTF-7 and HZ, which would rewrite plain ASCII that only resembles them.
-    eras = chardet.EncodingEra.ALL ^ chardet.EncodingEra.LEGACY_REGIONAL
-    found = chardet.detect(data, encoding_era=eras, max_bytes=len(data) + 1, prefer_superset=True, compat_names=False)
-    if found["mime_type"] == "application/octet-stream" and b"\0" not in data:
-        return "ascii"  # It says this of a coloured log too, and what is truly binary will not decode.
-    if found["confidence"] < _LEAST_CONFIDENCE or (found["confidence"] < 0.5 and _is_damaged_utf8(data)):
-        return None
-    return found["encoding"]
+    found = chardet.detect(data, max_bytes=len(data) + 1, prefer_superset=True, compat_names=False)
+    return found["encoding"] if found["confidence"] >= _LEAST_CONFIDENCE else None
 
 
-def _is_damaged_utf8(data: bytes) -> bool:
-    """chardet takes English with one stray byte for cp1252, with confidence, and every accent would be garbled."""
-    text = data.decode(errors="replace")
-    return 0 < 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore"))
-
-
-def decode(data: bytes, name: str, encoding: str | None = None, way_out: str = "Save it as UTF-8 text.") -> str:
-    """A whole file's text, with plain newlines."""
+def decode(
+    data: bytes,
+    name: str,
+    encoding: str | None = None,
+    way_out: str = "Save it as UTF-8 text.",
+    newline: str | None = None,
+) -> str:
+    """A whole file's text. Its line ends become plain newlines, unless `newline` is empty."""
     try:
         if found := encoding or _encoding_of(data):
-            return io.TextIOWrapper(io.BytesIO(data), found).read().removeprefix("\ufeff")
+            return io.TextIOWrapper(io.BytesIO(data), found, newline=newline).read().removeprefix("\ufeff")
     except UnicodeError as cause:
         if encoding:
             raise InputError(f"{name} is not valid {encoding} ({cause}). {way_out}") from None

@@ -41,7 +41,7 @@ def cpu_kernels(instructions: str, notify: Notify, call: Call) -> CpuKernels:
     threads = thread_count()
     native = _loaded.get("native") or _loaded.setdefault("native", load_extension(instructions, notify))
     native.set_threads(threads)
-    kernels = CpuKernels(native)
+    kernels = CpuKernels(native, threads)
     call(lambda: _check(kernels))
     return kernels
 

@@ -102,6 +102,7 @@ def integers(array: mx.array) -> list[int]:
 
 class Kernels(Protocol):
     name: str  # two sets with one name give the same values
+    threads: int | None  # None where MLX decides
     as_float32: bool  # whether weights are unpacked as they are loaded
     uses_rough_head: bool
 

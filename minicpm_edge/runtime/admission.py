@@ -1,13 +1,14 @@
-"""Which requests run: as many as there are slots and memory for, in the order that they came."""
+"""Which requests run: as many as there are slots and memory for. Each client gets an equal share of the slots."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from functools import partial
+from time import perf_counter
 
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.prefixes import common_prefix
 from minicpm_edge.runtime.generation import Generation
 from minicpm_edge.runtime.loaded_models import LoadedModels
-from minicpm_edge.runtime.pool import Pool, reusable
+from minicpm_edge.runtime.pool import Pool
 
 # A round may write this many rows past the last token that it keeps.
 SPARE_ROWS = 64
@@ -47,11 +48,28 @@ class Admission:
                 start(generation, partial(self._take, generation, pool, placed[generation] + spare))
         pool.make_room(sum(needed for generation, needed in placed.items() if generation.sequence))
 
+    def _in_turn(self) -> list[Generation]:
+        """Every client's oldest request, then every client's second, and so on."""
+        counts, places = Counter[Hashable](), dict[Generation, tuple[int, bool, float]]()
+        for generation in self.generations:
+            if generation.prepared.request.writes:
+                counts[generation.client] += 1
+                places[generation] = counts[generation.client], not generation.sequence, generation.waits_since
+        return sorted(places, key=places.__getitem__)
+
+    def remove(self, generation: Generation) -> None:
+        """Its client has had a turn, so other clients that wait come before that one's next request."""
+        self.generations.remove(generation)
+        now = perf_counter()
+        for other in self.generations:
+            if other.client == generation.client and not other.sequence:
+                other.waits_since = now
+
     def _placed(self, pool: Pool) -> dict[Generation, int]:
         """Those that have a slot, and the bytes that each needs for its next round."""
         placed: dict[Generation, int] = {}
         # A warming runs only while nothing else would.
-        queue = [g for g in self.generations if g.prepared.request.writes] or self.generations[:1]
+        queue = self._in_turn() or self.generations[:1]
         for generation in queue[: self._slots]:
             held = _context(generation).nbytes if generation.sequence else 0
             needed = max(held, pool.bytes_for(generation.length + SPARE_ROWS))
@@ -63,8 +81,7 @@ class Admission:
 
     def _take(self, generation: Generation, pool: Pool, free: int) -> Context:
         busy = [_context(other) for other in self.running]
-        owner = generation.prepared.request.owner
-        return pool.take(generation.tokens, owner, generation.partition, generation.drafting, busy, free)
+        return pool.take(generation.wanted, generation.prepared.request.owner, busy, free)
 
     def _should_follow(self, generation: Generation, pool: Pool) -> bool:
         """Whether a running request is about to prefill much of this one's prompt."""
@@ -78,10 +95,9 @@ class Admission:
         ]
         if not prefilling:
             return False
-        tokens = generation.tokens
-        coming = max(min(common_prefix(other.prepared.prompt, tokens), len(tokens) - 1) for other in prefilling)
-        contexts = [*pool.idle, *map(_context, self.running)]
-        here = max(reusable(context, tokens, generation.drafting, generation.partition) for context in contexts)
+        wanted = generation.wanted
+        coming = max(wanted.shared_with(other.prepared.prompt) for other in prefilling)
+        here = max(pool.reusable(context, wanted) for context in [*pool.idle, *map(_context, self.running)])
         generation.following = coming - here >= (1 if generation.following else _WORTH_WAITING)
         return generation.following
 

@@ -120,13 +120,15 @@ class Batcher:
         for generation in [generation for generation in self.admission.generations if generation.over]:
             try:
                 generation.channel.finish(generation.reply())
-                self._recent[generation.partition].add(generation.writer.tokens)
+                # The count of accepted tokens would let one client test guesses at another's reply.
+                if generation.prepared.request.options.client is None:
+                    self._recent[generation.partition].add(generation.writer.tokens)
                 if self.loaded:
                     self.admission.release(generation, self.loaded)
             except Exception as cause:
                 self._fail(generation, cause)
             else:
-                self.admission.generations.remove(generation)
+                self.admission.remove(generation)
 
     def _recover(self, cause: BaseException) -> None:
         """Nothing half-written is reused. Where several shared the failed pass, each tries again by itself."""
@@ -143,7 +145,7 @@ class Batcher:
 
     def _fail(self, generation: Generation, cause: BaseException) -> None:
         generation.leave()
-        self.admission.generations.remove(generation)
+        self.admission.remove(generation)
         if isinstance(cause, Error):
             error = type(cause)(f"{self._name} could not write the reply. {cause}")
         else:

@@ -12,7 +12,9 @@ from minicpm_edge.decoding.sampling.logprobs import read_logprobs
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.decoding.sequence import Sequence, Verdict
 from minicpm_edge.events import Prefill, Reply, Round, Stats, TokenLogprob
+from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.channel import Channel
+from minicpm_edge.runtime.pool import Wanted
 from minicpm_edge.runtime.prompt_cache.store import Store
 from minicpm_edge.runtime.request import PreparedRequest
 from minicpm_edge.text.tokenizer import Tokenizer
@@ -33,6 +35,8 @@ class Generation:
         self.suspect = False  # it was in a pass that failed, and now runs alone
         self.following = False  # it waits for another to read the start of its prompt
         self.drafting = has_draft and prepared.request.options.schedule != "off"
+        self.client = prepared.request.connection, prepared.request.options.client
+        self.waits_since = perf_counter()
         self._admitted_at: float | None = None
         self._first_token_at: float | None = None
         self._cached = self._rounds = self._round_tokens = self._drafted = self._accepted = 0
@@ -40,6 +44,15 @@ class Generation:
     @property
     def tokens(self) -> list[int]:
         return self.prepared.prompt + self.writer.tokens
+
+    @property
+    def wanted(self) -> Wanted:
+        return Wanted(self.tokens, self.partition, self.drafting, self.prepared.steps)
+
+    @property
+    def _sampling(self) -> Sampling:
+        request = self.prepared.request
+        return request.sampling if self.writer.answering else request.reasoning_sampling
 
     @property
     def length(self) -> int:
@@ -56,7 +69,7 @@ class Generation:
     def start(self, context: Context, planner: Planner, recent: RecentReplies, whitespace: WhitespacePredictor) -> None:
         """Begin, or go on after being preempted, with a context that holds the first of its tokens."""
         prepared, written = self.prepared, self.writer.tokens
-        options, sampling = prepared.request.options, prepared.request.sampling
+        options, sampling = prepared.request.options, self._sampling
         kernels, vocab_size = context.target.kernels, context.target.config.vocab_size
         sampler = Sampler(kernels, sampling, prepared.seed, vocab_size, written, options.acceptance == "rejection")
         scheduled = options.schedule == "auto"
@@ -85,7 +98,7 @@ class Generation:
     def restore_from(self, store: Store, row_seconds: float | None) -> None:
         assert self.sequence
         # The last token is prefilled in any case, for its logits.
-        self._restoring = store.restore(self.sequence.context, self.tokens[:-1], row_seconds)
+        self._restoring = store.restore(self.sequence.context, self.tokens[:-1], self.prepared.steps, row_seconds)
 
     def restore_more(self) -> bool:
         """Take the next part of its prompt from the disk, and say whether more is to come from there."""
@@ -133,7 +146,7 @@ class Generation:
         return self._stood
 
     def steer(self, sampler: Sampler) -> None:
-        sampler.forced = self.writer.forced_tokens()
+        sampler.forced, sampler.settings = self.writer.forced_tokens(), self._sampling
         sampler.guide = self.prepared.guide if self.writer.answering else None
 
     def record(self, outcome: Outcome, seconds: float) -> None:

@@ -75,6 +75,7 @@ def load_pair(pair: Pair, options: ResolvedOptions, report: Report) -> Session:
         demo=pair.demo,
         can_think=prompter.template.can_think,
         can_call_tools=prompter.template.can_call_tools,
+        longest_context=trained,
         vocab_size=pair.target.config.vocab_size,
         parameters=pair.target.parameters,
         bits=pair.target.bits,
@@ -95,15 +96,14 @@ def load_pair(pair: Pair, options: ResolvedOptions, report: Report) -> Session:
         return LoadedModels(now, kernels, draft_bits, cache_bytes, options.prompt_cache_bytes)
 
     batcher = Batcher(name, models, admission, Scheduler(chunker=Chunker(steady)))
-    session = Session(
-        info,
-        pair,
-        kernels,
-        prompter,
-        batcher,
-        folder,
-        lambda: pair.as_it_is_now(text_files).identity(kernels, draft_bits),
-    )
+
+    def is_same(now: Pair) -> bool:
+        """New weights in the same folders make no difference while none are loaded."""
+        loaded = batcher.loaded
+        kept = now.folders == pair.folders and now.configs == pair.configs and now.text_files() == text_files
+        return kept and (not loaded or loaded.identity == now.identity(kernels, draft_bits))
+
+    session = Session(info, pair, kernels, prompter, batcher, folder, is_same)
     try:
         done, total = 0, 1
         while done < total:

@@ -8,6 +8,7 @@ from minicpm_edge.models.cache import STEP, capacity_for, token_bytes
 from minicpm_edge.models.draft import Draft
 from minicpm_edge.models.target import Target
 from minicpm_edge.prefixes import common_prefix
+from minicpm_edge.runtime.prefix_steps import PrefixSteps
 
 # Every request compares its prompt with every context.
 _MAX_CONTEXTS = 64
@@ -20,10 +21,20 @@ class _Entry(NamedTuple):
     worth: float
 
 
-def reusable(context: Context, prompt: list[int], drafting: bool, partition: str) -> int:
-    """The last token is always read again, for its logits."""
-    shared = min(common_prefix(context.tokens, prompt), len(prompt) - 1) if context.partition == partition else 0
-    return min(shared, context.draft_length) if drafting else shared
+class Wanted(NamedTuple):
+    """What a request looks for among the contexts."""
+
+    tokens: list[int]
+    partition: str
+    drafting: bool
+    steps: PrefixSteps | None = None
+
+    def shared_with(self, other: list[int], is_finished: bool = False) -> int:
+        """The last token is always read again, for its logits."""
+        shared = common_prefix(other, self.tokens)
+        if self.steps:
+            shared = self.steps.round_down(shared, is_finished and shared == len(other))
+        return min(shared, len(self.tokens) - 1)
 
 
 class Pool:
@@ -42,20 +53,25 @@ class Pool:
     def bytes_for(self, tokens: int) -> int:
         return capacity_for(tokens) * self._token_bytes
 
-    def take(
-        self, prompt: list[int], owner: Hashable, partition: str, drafting: bool, busy: Sequence[Context], free: int
-    ) -> Context:
+    def reusable(self, context: Context, wanted: Wanted) -> int:
+        if context.partition != wanted.partition:
+            return 0
+        shared = wanted.shared_with(context.tokens, is_finished=context in self.idle)
+        return min(shared, context.draft_length) if wanted.drafting else shared
+
+    def take(self, wanted: Wanted, owner: Hashable, busy: Sequence[Context], free: int) -> Context:
         """A context of at most `free` bytes that holds as much of the prompt as is cached, or is `busy` elsewhere.
 
         An owner, such as a chat, rewinds its own context. What belongs to another is copied from.
         """
+        prompt, partition = wanted.tokens, wanted.partition
 
         def expendable(context: Context) -> bool:
             if context not in self.idle or (self.idle[context].owner, context.partition) != (owner, partition):
                 return False
             return owner is not None or common_prefix(context.tokens, prompt) == min(context.length, len(prompt))
 
-        lengths = {context: reusable(context, prompt, drafting, partition) for context in [*self.idle, *busy]}
+        lengths = {context: self.reusable(context, wanted) for context in [*self.idle, *busy]}
         source = max(lengths, key=lambda context: (lengths[context], expendable(context)), default=None)
         for context in [context for context in self.idle if (owner or context is source) and expendable(context)]:
             del self.idle[context]
@@ -68,7 +84,7 @@ class Pool:
         else:
             context = source  # It is the owner's own or has just been evicted, and is about the right size.
             context.rewind(lengths[source])
-        context.drafting, context.partition = drafting, partition
+        context.drafting, context.partition = wanted.drafting, partition
         return context
 
     def give_back(self, context: Context, owner: Hashable) -> None:

@@ -14,16 +14,17 @@ from typing import Any, Self
 from minicpm_edge.checkpoint.configs import generation_defaults
 from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.decoding.sampling.guide import Guide
-from minicpm_edge.errors import ContextError, InputError, ModelError
+from minicpm_edge.errors import ContextError, InputError, ModelError, how_to_get_context
 from minicpm_edge.events import Reply
 from minicpm_edge.limits import MAX_CHARACTERS_PER_TOKEN, MAX_OPTION_CHARACTERS
 from minicpm_edge.models.config import TargetConfig
-from minicpm_edge.options import REQUEST, THINKING_PENALTY, ResolvedOptions, Sampling
+from minicpm_edge.options import REQUEST, ResolvedOptions, Sampling, advised_sampling
 from minicpm_edge.runtime.owner import Owner
+from minicpm_edge.runtime.prefix_steps import PrefixSteps
 from minicpm_edge.runtime.request import PreparedRequest, Request
 from minicpm_edge.text.call_order import arrange, for_template
 from minicpm_edge.text.calls import OPEN
-from minicpm_edge.text.constraints import choose_tools, grammar_for
+from minicpm_edge.text.constraints import Grammars, choose_tools
 from minicpm_edge.text.declarations import as_shown, tool_schemas
 from minicpm_edge.text.folder import TextFiles
 from minicpm_edge.text.messages import Entry, Message, from_reply
@@ -32,15 +33,27 @@ from minicpm_edge.text.showing import instruction_for
 from minicpm_edge.text.template import Template
 from minicpm_edge.text.tokenization_cache import TokenizationCache
 from minicpm_edge.text.vocabulary import Vocabulary
-from minicpm_edge.text.window import weight
+from minicpm_edge.text.window import Fitted, PromptLimits, RecentWindows, weight
 from minicpm_edge.text.writer import ReplyRules
 
-_MAX_NOTICES = 8
+_MAX_NOTICES, _MAX_NAMED = 8, 20
 
 
 def _besides_messages(request: Request) -> int:
     """The characters of all else that goes into the prompt."""
     return len(request.text or "") + len(request.prefix) + (len(repr(request.tools)) if request.tools else 0)
+
+
+def _told_of(turns: int, files: Sequence[str], context: int) -> tuple[str, ...]:
+    """The notices of what a chat leaves out."""
+    opening = f"The chat has outgrown its {context:,} tokens of context, so"
+    oldest = "turn" if turns == 1 else f"{turns} turns"
+    names = ", ".join(f'"{name[:200]}"' for name in files[:_MAX_NAMED])
+    names += f" and {len(files) - _MAX_NAMED:,} more" if files[_MAX_NAMED:] else ""
+    return (
+        *([f"{opening} the talk of its oldest {oldest} is left out."] if turns else []),
+        *([f"{opening} these files are left out: {names}."] if files else []),
+    )
 
 
 class Prompter:
@@ -53,15 +66,19 @@ class Prompter:
         self.tokenizer = files.tokenizer(self._vocab_size)
         self.template = Template(files, self.tokenizer)
         self._lacks_its_template = not (self.template.exists or is_whole_copy)
-        self.tokenization_cache = TokenizationCache(self.template, self.tokenizer)
         self.sampling, end_ids = generation_defaults(target.file)
         self.end_ids = frozenset(end_ids | self.template.end_ids)
         self.vocabulary = Vocabulary(self.tokenizer, self._vocab_size, self.end_ids)
+        self._start_caches()
+
+    def _start_caches(self) -> None:
+        self.tokenization_cache = TokenizationCache(self.template, self.tokenizer)
+        self.grammars, self._windows = Grammars(self.vocabulary, self.tokenizer.added), RecentWindows()
 
     def apart(self) -> Self:
         """One that remembers no text of this one's."""
         other = copy(self)
-        other.tokenization_cache = TokenizationCache(self.template, self.tokenizer)
+        other._start_caches()
         return other
 
     def check(self, prompt: Prompt, options: Mapping[str, Any], owner: Owner | None = None) -> Request:
@@ -103,16 +120,19 @@ class Prompter:
             raise InputError(f"{self._name} cannot call tools: its chat template has no format. Leave out tools.")
         if options.raw and (options.think or options.tools):
             raise InputError("raw has no template, and think and tools need one. Leave out one or the other.")
-        advised = {"repetition_penalty": THINKING_PENALTY} if options.think else {}
-        sampling = Sampling(**vars(self.sampling) | advised | dict(given))
+        sampling, while_reasoning = (
+            Sampling(**vars(self.sampling) | advised_sampling(given, reasoning) | dict(given))
+            for reasoning in (False, True)
+        )
         check_ids(list(sampling.logit_bias or ()), self._vocab_size, "logit_bias")
         tools = tool_schemas(options.tools)
         callable_tools, choice = choose_tools(tools, options.tool_choice)
         if tools and not callable_tools and OPEN in self.tokenizer.added:
-            sampling.logit_bias = (sampling.logit_bias or {}) | {self.tokenizer.added[OPEN]: -math.inf}
+            no_calls = {self.tokenizer.added[OPEN]: -math.inf}
+            sampling.logit_bias = while_reasoning.logit_bias = (sampling.logit_bias or {}) | no_calls
         notices, fits = [], len(repr(tools)) <= self._max_context * MAX_CHARACTERS_PER_TOKEN
         # Tools that are far past the context are refused for that, and need no grammar.
-        grammar = grammar_for(options, callable_tools, choice, self.tokenizer.added) if fits else None
+        grammar = self.grammars.of(options, callable_tools, choice) if fits else None
         if grammar and options.stop and (grammar.constrained_answer or choice != "auto"):
             options.stop, notices = (
                 (),
@@ -123,11 +143,12 @@ class Prompter:
             prefix=options.prefix,
             options=options,
             sampling=sampling,
+            reasoning_sampling=while_reasoning,
             tools={name: as_shown(tool) for name, tool in tools.items()},
             callable_tools=callable_tools,
             grammar=grammar,
             instruction=instruction_for(options) if shows else None,
-            notices=tuple(notices),
+            notices=(*notices, *(grammar.notices if grammar else ())),
         )
 
     def encode(self, request: Request, messages: list[Message] | None = None) -> list[int]:
@@ -179,10 +200,15 @@ class Prompter:
                 given=self.tokenizer.decode(to_spell),
             ),
             guide=guide,
+            steps=None if options.client is None else self._steps(request, prompt),
             notices=request.notices + notices,
             note_spelling=partial(self._note_spelling, request),
             prepare_seconds=perf_counter() - began,
         )
+
+    def _steps(self, request: Request, prompt: list[int]) -> PrefixSteps:
+        goes_on = any(message["role"] == "assistant" for message in request.messages)
+        return PrefixSteps.of(prompt, self.end_ids, self.template.reply_openings, goes_on)
 
     def _steer(self, request: Request, prompt: list[int]) -> tuple[list[int], list[int], Guide | None]:
         """The prompt with its prefix, the tokens that are taken back to be chosen again, and what constrains it."""
@@ -243,27 +269,25 @@ class Prompter:
             sizes.append(f"about {characters:,} characters" if characters > limit * MAX_CHARACTERS_PER_TOKEN else None)
             return [] if sizes[-1] else self.encode(request, messages)
 
-        if request.too_long or not request.owner:
-            prompt, left_out = [] if request.too_long else encode_unless_huge(request.messages), 0
+        messages, options, owner = request.messages, request.options, request.owner
+        window = replace(owner.window if owner else self._windows.find(messages if options.truncate else []))
+        if request.too_long or not (messages and (owner or options.truncate)):
+            fitted = Fitted([] if request.too_long else encode_unless_huge(messages))
         else:
-            window = replace(request.owner.window)
-            most = limit - min(request.options.max_tokens or limit, max(limit // 4, 1))
-            prompt, left_out = window.fit(request.messages, most, encode_unless_huge) or [], window.left_out
-        if len(prompt) >= limit or (not prompt and any(sizes)):
+            limits = PromptLimits.of(limit, options.max_tokens, options.think)
+            fitted = window.fit(messages, limits, encode_unless_huge, lambda text: len(self.tokenizer.encode(text)))
+        if len(prompt := fitted.prompt) >= limit or (not prompt and any(sizes)):
             raise self.too_long(
                 f"{len(prompt):,} tokens" if prompt else str(next(filter(None, reversed(sizes)))), len(prompt)
             )
-        if request.owner and request.writes:
-            request.owner.window = window
-        turns = "turn is" if left_out == 1 else f"{left_out} turns are"
-        notice = f"The chat has outgrown its {limit:,} tokens of context, so its oldest {turns} left out."
-        return prompt, (notice,) if left_out else ()
+        if not owner:
+            self._windows.add(messages, window)
+        elif request.writes:
+            owner.window = window
+        return prompt, _told_of(window.left_out, fitted.files_left_out, limit)
 
     def too_long(self, size: str, tokens: int = 0) -> ContextError:
-        longest = self._longest_context
-        way_out = f"Shorten it, or raise `max_context`, which may be up to {longest:,}."
-        if max(tokens, self._max_context) >= longest:
-            way_out = f"This model takes {longest:,} at most, so shorten it, or ask about it in parts."
         return ContextError(
-            f"The prompt has {size}, and the context holds {self._max_context:,} tokens, the reply included. {way_out}"
+            f"The prompt has {size}, and the context holds {self._max_context:,} tokens, the reply included. "
+            f"Shorten it. {how_to_get_context(max(tokens, self._max_context), self._longest_context)}"
         )

@@ -10,6 +10,7 @@ from minicpm_edge.decoding.sampling.guide import Guide
 from minicpm_edge.events import Reply
 from minicpm_edge.options import ResolvedOptions, Sampling
 from minicpm_edge.runtime.owner import Owner
+from minicpm_edge.runtime.prefix_steps import PrefixSteps
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
 from minicpm_edge.text.declarations import Schema
 from minicpm_edge.text.messages import Message
@@ -30,7 +31,8 @@ class Request:
     too_long: str | None = None  # its size, where it was too large to be looked at
     prefix: str
     options: ResolvedOptions
-    sampling: Sampling
+    sampling: Sampling  # of the answer
+    reasoning_sampling: Sampling
     tools: dict[str, Schema]  # that the prompt shows
     callable_tools: dict[str, Schema]
     grammar: "ReplyGrammar | None"
@@ -38,6 +40,7 @@ class Request:
     compiled: "Future[Any] | None" = None  # the grammar's matcher, which each request copies
     owner: Owner | None = None  # a chat, whose old turns may be left out
     partition: str = ""  # nothing that is warm or learned is shared between two
+    connection: str = ""  # to the service. With the option `client`, it says whose share of the slots this takes
     cache_folder: CacheFolder | None = None
     notices: tuple[str, ...] = ()
     writes: bool = True
@@ -51,6 +54,7 @@ class PreparedRequest:
     seed: int
     rules: ReplyRules
     guide: Guide | None
+    steps: PrefixSteps | None  # None reuses a cached prefix up to the first token that differs
     notices: tuple[str, ...]
     note_spelling: Callable[[Reply], None]
     prepare_seconds: float

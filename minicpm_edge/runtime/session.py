@@ -1,5 +1,6 @@
 """One loaded pair. `Engine` and `Chat` are handles on it, and any thread may use it."""
 
+import secrets
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -41,11 +42,11 @@ class Session:
         prompter: Prompter,
         batcher: Batcher,
         cache_folder: CacheFolder | None,
-        identity_on_disk: Callable[[], str],
+        has_loaded: Callable[[Pair], bool],
     ) -> None:
-        self.kernels, self.cache_folder, self._identity_on_disk = kernels, cache_folder, identity_on_disk
+        self.kernels, self.cache_folder, self.has_loaded = kernels, cache_folder, has_loaded
         self.info, self.pair, self.prompter, self._batcher = info, pair, prompter, batcher
-        self._partition, self._closed = "", False
+        self._partition, self._connection, self._closed = "", "", False
         weakref.finalize(self, _unload_later, batcher)
 
     @property
@@ -64,14 +65,14 @@ class Session:
         return other
 
     def keeping(self, cache_folder: CacheFolder | None) -> Self:
-        """The same, with another prompt cache. Only the first session is closed."""
+        """The same, with another prompt cache and its own share of the slots. Only the first session is closed."""
         other = copy(self)
-        other.cache_folder = cache_folder
+        other.cache_folder, other._connection = cache_folder, secrets.token_hex(8)
         return other
 
-    def is_as_on_disk(self) -> bool:
-        loaded = self._batcher.loaded
-        return self._identity_on_disk() == (loaded and loaded.identity) or not loaded
+    def running(self) -> int:
+        """How many requests have a slot, of all the sessions on these weights."""
+        return self.inside(lambda batcher: len(batcher.admission.running))
 
     def check(self, prompt: Prompt, options: Mapping[str, Any], owner: Owner | None = None) -> Request:
         check_not_forked()
@@ -83,13 +84,14 @@ class Session:
         request = replace(
             request,
             partition=self._partition,
+            connection=self._connection,
             cache_folder=self.cache_folder,
             writes=writes,
             grammar=request.grammar if writes else None,
         )
         if request.grammar:
             # Compiling may be slow, and must hold up no other request.
-            compiling = self.prompter.vocabulary.compiling(request.grammar.source)
+            compiling = self.prompter.grammars.compiling(request.grammar.source)
             compiling.add_done_callback(lambda done: self._post(replace(request, compiled=done), channel))
         else:
             self._post(request, channel)
@@ -147,6 +149,7 @@ class Session:
     def drop(self, is_doomed: Callable[[Owner | None], bool], thoroughly: bool = False) -> None:
         """From memory. Nothing of it waits to be written afterwards."""
         self.prompter.tokenization_cache.clear(spellings=thoroughly)
+        self.prompter.grammars.clear()
         self.inside(lambda batcher: batcher.drop(self._partition, is_doomed, thoroughly))
         DISK_THREAD.call(lambda: None)
 

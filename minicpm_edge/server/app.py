@@ -39,8 +39,14 @@ async def _body(service: Service, request: Request) -> Body:
     return body
 
 
+def _client(request: Request, body: Body) -> str:
+    """As near as HTTP tells one program from another. It only decides whose share of the slots a request takes."""
+    return ascii((request.client and request.client.host, request.headers.get("user-agent"), body.get("user")))[:500]
+
+
 async def _answer(kind: type[Dialect], service: Service, request: Request) -> Exchange | Response:
-    dialect = await run_in_threadpool(kind, await _body(service, request), service)
+    body = await _body(service, request)
+    dialect = await run_in_threadpool(kind, body, service, _client(request, body))
     if dialect.unknown:
         note(request.scope, f"ignores the unknown fields {json.dumps(dialect.unknown)[:300]}")
     if dialect.asks or not isinstance(dialect, Ollama):
@@ -108,7 +114,11 @@ async def _ollama_version(service: Service, request: Request) -> Response:
 
 
 async def _not_served(service: Service, request: Request) -> Response:
-    raise RefusalError("This server writes text with one model. It makes no embeddings, and manages no models.", 501)
+    raise RefusalError(
+        "This server writes text with one model. It makes no embeddings, and manages no models. "
+        "Point the app at another server for those, such as Ollama, which can run beside this one.",
+        501,
+    )
 
 
 _ROUTES: dict[str, Handler] = {
@@ -126,6 +136,7 @@ _ROUTES: dict[str, Handler] = {
     "POST /api/show": _posted(listings.show),
     "POST /api/pull": _posted(listings.pull),
     **{f"POST /api/{name}": _not_served for name in ("embed", "embeddings", "create", "copy", "push")},
+    **{f"POST {path}": _not_served for path in ("/v1/embeddings", "/embeddings", "/embedding")},
     "DELETE /api/delete": _not_served,
 }
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -24,9 +23,9 @@ from minicpm_edge import (
     ToolCall,
     ToolCallDelta,
 )
-from minicpm_edge.server.dialects.base import Ask, Dialect
+from minicpm_edge.server.dialects.base import Dialect
 from minicpm_edge.server.log import note, outcome
-from minicpm_edge.server.refusal import RefusalError, json_response
+from minicpm_edge.server.refusal import RefusalError, json_response, without_quotations
 
 KEEP_ALIVE_SECONDS = 5.0
 # A request that has no place by then is told that its stream has begun.
@@ -75,7 +74,7 @@ class Exchange:
                 await refusal.response(dialect.path)(scope, receive, send)
         finally:
             for notice in self._notices:
-                note(scope, notice[:500])
+                note(scope, without_quotations(notice)[:500])
             service.on_close.discard(self._shut_down)
             for task in tasks:
                 task.cancel()
@@ -98,10 +97,11 @@ class Exchange:
         """The places are free when the engine is done, whether or not the client has read everything."""
         asks = self._dialect.asks
         try:
+            engine = self._service.engine
             if len(asks) > 1:
                 await run_in_threadpool(self._check_fit)
             # Checking a request may compile its grammar. A stream that nobody takes cancels itself.
-            self._streams = await run_in_threadpool(lambda: list(map(self._start, asks)))
+            self._streams = await run_in_threadpool(lambda: [engine.stream(ask.prompt, **ask.options) for ask in asks])
             await asyncio.gather(*(self._pump(index, stream) for index, stream in enumerate(self._streams)))
         except Exception as error:
             self._end(
@@ -111,21 +111,6 @@ class Exchange:
             for stream in self._streams:
                 stream.cancel()
             self._service.leave(len(asks))
-
-    def _start(self, ask: Ask) -> Stream:
-        """A chat leaves old turns out. It has a context of its own, so one is made only where that may be needed."""
-        engine = self._service.engine
-        if "trims" in self._dialect.asked and not self._is_short(ask):
-            return engine.chat().stream(ask.prompt, **ask.options)
-        return engine.stream(ask.prompt, **ask.options)
-
-    def _is_short(self, ask: Ask) -> bool:
-        with suppress(ContextError):
-            return (
-                self._service.engine.count_tokens(ask.prompt, **ask.options)
-                < self._service.engine.info.max_context // 2
-            )
-        return False
 
     async def _pump(self, index: int, stream: Stream) -> None:
         called, hides_reasoning = False, self._dialect.asked.get("hides_reasoning")
@@ -151,7 +136,7 @@ class Exchange:
     def _check_fit(self) -> int:
         """Gives the last prompt's tokens."""
         engine, tokens = self._service.engine, 0
-        asks = [] if "trims" in self._dialect.asked else self._dialect.asks
+        asks = [ask for ask in self._dialect.asks if not ask.options.get("truncate")]
         for ask in {id(ask.prompt): ask for ask in asks}.values():
             if (tokens := engine.count_tokens(ask.prompt, **ask.options)) >= engine.info.max_context:
                 raise ContextError(

@@ -16,6 +16,11 @@ Body = dict[str, Any]
 NO_LIMIT = 2**31
 _MAX_GBNF, _MAX_GBNF_RULES = 200_000, 2000
 _ANY_SEED = (-1, 2**32 - 1)
+_THINKING: dict[str, bool | None] = {
+    **dict.fromkeys(["false", "none", "off", "no", "disabled", "disable", "0"], False),
+    **dict.fromkeys(["true", "on", "yes", "enabled", "1", "minimal", "low", "medium", "high", "xhigh", "max"], True),
+    **dict.fromkeys(["", "auto", "default", "adaptive"], None),
+}
 
 
 class Field(NamedTuple):
@@ -41,6 +46,12 @@ def _only(*neutral: Any) -> Field:
 
 def _seed(seed: int) -> int | None:
     return None if seed in _ANY_SEED else seed % 2**64 if -(2**63) <= seed < 0 else seed
+
+
+def _thinks(level: bool | str) -> bool | None:
+    if (word := str(level).strip().lower()) not in _THINKING:
+        raise ValueError("must be true, false, none, low, medium or high")
+    return _THINKING[word]
 
 
 def _biases(given: Body | list[list[Any]]) -> dict[Any, Any]:
@@ -89,9 +100,7 @@ _PENALTY, _SEED = _sets("repetition_penalty", float), _sets("seed", int, _seed)
 _SCHEMA, _FORM = _sets("schema", Body | bool | str, _schema), Field(Body, _form)
 _REGEX, _GRAMMAR = _sets("regex", str, lambda text: text or None), _sets("grammar", str, _grammar)
 _CHOICES = _sets("choices", list[str])
-_THINK = _sets(
-    "think", bool | str, lambda level: level if isinstance(level, bool) else level != "none" if level else None
-)
+_THINK = _sets("think", bool | str, _thinks)
 _BUDGET = _sets("think_budget", int, lambda count: NO_LIMIT if count == -1 else count)
 _COUNT = _sets("n", int, lambda count: None if count == 1 else count)
 _TOP_LOGPROBS = _sets("logprobs", int, lambda count: count or None)
@@ -114,7 +123,7 @@ FIELDS: dict[str, Field] = {
     "top_p": _sets("top_p", float, lambda share: share or 1e-30),
     "top_k": _sets("top_k", int, lambda count: 0 if count == -1 else count),
     **dict.fromkeys(["repetition_penalty", "repeat_penalty"], _PENALTY),
-    "repeat_last_n": _sets("penalty_window", int, lambda count: None if count == -1 else count),
+    "repeat_last_n": _sets("repetition_window", int, lambda count: None if count == -1 else count),
     "logit_bias": _sets(
         "logit_bias", Body | list[Annotated[list[Any], pydantic.Field(min_length=2, max_length=2)]], _biases
     ),
@@ -153,7 +162,8 @@ FIELDS: dict[str, Field] = {
     **dict.fromkeys(["n_probs", "top_logprobs"], _TOP_LOGPROBS),
     "include": _sets("logprobs", list[str], lambda parts: 0 if "message.output_text.logprobs" in parts else None),
     "echo": _sets("echo", bool, lambda on: on or None),
-    "truncation": _sets("trims", Literal["auto", "disabled"], {"auto": True}.get),
+    "truncation": _sets("truncate", Literal["auto", "disabled"], lambda how: how == "auto"),
+    "truncate": _sets("truncate", bool),
     "model": _sets("model", str),
     "stream": _sets("stream", bool),
     "stream_options.include_usage": _sets("with_usage", bool),
@@ -184,7 +194,7 @@ FIELDS: dict[str, Field] = {
 # They are known to change nothing here, so the log need not name them.
 _IDLE = """user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention cache_control
     client_metadata context_management prediction keep_alive thinking.display reasoning.summary
-    output_config.effort stream_options.include_obfuscation truncate shift num_ctx num_keep num_batch num_gpu main_gpu
+    output_config.effort stream_options.include_obfuscation shift num_ctx num_keep num_batch num_gpu main_gpu
     num_thread numa low_vram f16_kv use_mmap use_mlock""".split()  # noqa: SIM905
 _GROUPS = {name.partition(".")[0] for name in FIELDS if "." in name}
 # Their keys mean what they would at the top.
@@ -241,7 +251,6 @@ def read_fields(body: Body, lacking: Set[str], route: str) -> tuple[Body, list[s
             asked[key], names[key] = value, name
     for key, is_idle in (
         ("opens_no_turn", "continues" in asked),
-        ("penalty_window", asked.get("repetition_penalty", 1) == 1),
         ("best_of", asked.get("best_of", 1) <= asked.get("n", 1)),
     ):
         if key in asked and not is_idle:

@@ -40,18 +40,27 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _url_of(listener: socket.socket, api_key: str | None) -> tuple[str, bool]:
+    """And whether it is on loopback."""
+    host, port = listener.getsockname()[:2]
+    address = ipaddress.ip_address(host)
+    if not (address.is_loopback or api_key):
+        raise InputError(
+            f"Anyone who can reach {host} could use the model, so it needs a key. "
+            "Set MINICPM_EDGE_API_KEY, or pass --api-key."
+        )
+    shown = "127.0.0.1" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
+    return f"http://{shown}:{port}", address.is_loopback
+
+
 class Server(uvicorn.Server):
-    def __init__(self, listener: socket.socket, service: Service, origins: Sequence[str], api_key: str | None) -> None:
-        host, port = listener.getsockname()[:2]
-        address = ipaddress.ip_address(host)
-        if not (address.is_loopback or api_key):
-            raise InputError(
-                f"Anyone who can reach {host} could use the model, so it needs a key. "
-                "Set MINICPM_EDGE_API_KEY, or pass --api-key."
-            )
-        shown = "127.0.0.1" if address.is_unspecified else f"[{host}]" if address.version == 6 else host
-        self.url = f"http://{shown}:{port}"
-        app = build_app(service, Guards(address.is_loopback, origins, api_key))
+    def __init__(
+        self, listener: socket.socket | None, service: Service, origins: Sequence[str], api_key: str | None
+    ) -> None:
+        """With no listener it opens no port, and only runs what is added to `on_start` and `each_second`."""
+        self.url: str | None
+        self.url, on_loopback = _url_of(listener, api_key) if listener else (None, True)
+        app = build_app(service, Guards(on_loopback, origins, api_key))
         quiet: dict[str, Any] = {
             "log_config": None,
             "log_level": "critical",
@@ -75,7 +84,7 @@ class Server(uvicorn.Server):
         with suppress(ValueError, OSError):
             wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(_DESCRIPTORS, hard)
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-        self.run([self._listener])
+        self.run([self._listener] if self._listener else [])
 
     async def on_tick(self, counter: int) -> bool:
         """uvicorn would wait for ever for a request that never comes, and each wait holds a descriptor."""

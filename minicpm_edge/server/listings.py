@@ -69,10 +69,10 @@ def show(service: Service, body: Body) -> Body:
         "llama.context_length": info.max_context,
         "llama.vocab_size": info.vocab_size,
     }
-    # Ollama's templates are Go's, and ours is not. Clients only look into it for features that we lack.
+    # Ollama's templates are Go's, and ours is not. Clients only look into it for the names of features.
     return _described(service) | {
         "model_info": facts,
-        "template": "{{ .Prompt }}",
+        "template": "{{ .System }}" + ("{{ .Tools }}" if info.can_call_tools else "") + "{{ .Prompt }}",
         "parameters": f"num_ctx {info.max_context}",
     }
 

@@ -18,8 +18,12 @@ _KINDS = {
     500: "api_error",
     503: "overloaded_error",
 }
-# The engine may quote the part of a request that it cannot read.
 _QUOTED = re.compile(r""" ?(?<!\w)['"\[{(].*""", re.DOTALL)
+
+
+def without_quotations(message: str) -> str:
+    """For the log. The engine may quote a part of a request, such as one that it cannot read."""
+    return _QUOTED.sub(" …", message)
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -55,7 +59,7 @@ class RefusalError(Exception):
         if not isinstance(error, InputError):
             return cls(str(error), 500)
         refusal = cls(str(error))
-        refusal.reason = _QUOTED.sub(" …", refusal.reason)
+        refusal.reason = without_quotations(refusal.reason)
         return refusal
 
     def body(self, path: str) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class Service:
     doubtful: bool = False  # the model failed in the last request
     on_close: set[Callable[[], None]] = field(default_factory=set)
     busy: int = 0
+    busy_for_owner: int = 0  # those of them that came through the socket, and count against no limit
     served: int = 0
     resident: bool = True
     _keep_alive: float | None = None  # the latest request's own `idle_seconds`
@@ -128,14 +129,17 @@ class Service:
     def unloads_in(self) -> float | None:
         return self._unloading.when() - asyncio.get_running_loop().time() if self._unloading else None
 
-    def enter(self, requests: int, keep_alive: float | None = None, may_refuse: bool = True) -> None:
-        if may_refuse and self.busy and self.busy + requests > self.capacity:
+    def enter(self, requests: int, keep_alive: float | None = None, for_owner: bool = False) -> None:
+        over_http = self.busy - self.busy_for_owner
+        self.busy_for_owner += requests * for_owner
+        if not for_owner and over_http and over_http + requests > self.capacity:
             raise RefusalError("Too many requests are waiting. Try again, or raise --max-queue.", 503)
         self.busy, self._keep_alive = self.busy + requests, keep_alive
         self._cancel_unloading()
         self._awake.hold()
 
-    def leave(self, requests: int) -> None:
+    def leave(self, requests: int, for_owner: bool = False) -> None:
+        self.busy_for_owner -= requests * for_owner
         self.busy, self.served = self.busy - requests, self.served + requests
         if self.busy:
             return

@@ -79,7 +79,7 @@ class Guest:
         channel = self._running[name] = session.submit(request, Channel(), writes)
         if self._gone:
             channel.cancel()
-        self._service.enter(1, may_refuse=False)
+        self._service.enter(1, for_owner=True)
         try:
             while not isinstance(event := await channel.aget(), Done):
                 self._service.note_resident()
@@ -90,7 +90,7 @@ class Guest:
             raise
         finally:
             del self._running[name]
-            self._service.leave(1)
+            self._service.leave(1, for_owner=True)
             self._service.log(f"socket {'reply' if writes else 'warm'} {time.monotonic() - began:.2f} s {told}")
         return {"reply": asdict(event.reply), "window": request.owner and asdict(request.owner.window)}
 

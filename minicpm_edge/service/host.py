@@ -21,7 +21,7 @@ from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
 from minicpm_edge.runtime.session import Session
 from minicpm_edge.server.service import Service
 from minicpm_edge.service.guest import Guest
-from minicpm_edge.service.matching import check_identity, check_settings
+from minicpm_edge.service.matching import check_identity, check_settings, files_changed
 
 _MAX_LINE_BYTES = 500_000_000
 Emit = Callable[[Any], None]
@@ -41,6 +41,9 @@ class Host:
     async def start(self, listener: socket.socket) -> None:
         server = await asyncio.start_unix_server(self._serve, sock=listener, limit=_MAX_LINE_BYTES)
         self._service.on_close.add(server.close)
+
+    def start_again(self, listener: socket.socket) -> None:
+        self._starting = asyncio.create_task(self.start(listener))  # The loop holds a task only weakly.
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """However a client leaves, its work stops."""
@@ -85,6 +88,7 @@ class Host:
 
     async def _status(self) -> dict[str, Any]:
         service, sessions = self._service, self._sessions
+        running = min(service.busy, await asyncio.to_thread(sessions[0].running)) if sessions else 0
         return {
             **self._about,
             **service.health(),
@@ -92,9 +96,13 @@ class Host:
             "process": os.getpid(),
             "model": sessions[0].info.model if sessions else self._options.get("model", LOADING["model"].default),
             "memory": asdict(await asyncio.to_thread(sessions[0].memory)) if sessions else None,
-            "requests": {"running": service.busy, "served": service.served},
+            "requests": {"running": running, "waiting": service.busy - running, "served": service.served},
+            "files_changed": await asyncio.to_thread(self._files_changed),
             "unloads_in": service.unloads_in,
         }
+
+    def _files_changed(self) -> bool:
+        return self._sessions is not None and files_changed(self._options, self._sessions[0])
 
     async def _delete(self, file: str | None, what: str) -> None:
         """`what` is `file`, or `unsaved` to add all that no saved chat uses, or `all`."""

@@ -5,17 +5,20 @@ import os
 import platform
 import plistlib
 import subprocess
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from minicpm_edge.api.remote.address import service_folder
 from minicpm_edge.errors import ServiceError
-from minicpm_edge.files.saving import Output, write_atomically
+from minicpm_edge.files.saving import Output, present_bytes, write_atomically
 from minicpm_edge.files.text import parse_json, read_text
 from minicpm_edge.service.process import COMMAND, log_path, prepare_folders, stop
 
 LABEL = "minicpm-edge"
 FLAGS_VERSION = 1
+_BOOTOUT_SECONDS = 10
 _FILE = Output("one that `minicpm-edge service install` wrote", lambda data: b"minicpm_edge" in data)
 # A login session has none of the shell's settings. Tokens and keys are left out, since this file is not secret.
 _FOLDERS = ("MINICPM_EDGE_HOME", "MINICPM_EDGE_CONFIG", "HF_HOME", "HF_HUB_CACHE")
@@ -72,7 +75,15 @@ class _Launchd:
 
     def enable(self) -> None:
         _run("launchctl", "enable", f"{self._domain}/{LABEL}")
-        _run("launchctl", "bootstrap", self._domain, str(self.file))
+        # After a bootout, launchd refuses the label until the old job has gone.
+        end = time.monotonic() + _BOOTOUT_SECONDS
+        while True:
+            try:
+                return _run("launchctl", "bootstrap", self._domain, str(self.file))
+            except ServiceError:
+                if time.monotonic() >= end:
+                    raise
+                time.sleep(0.5)
 
     def disable(self) -> None:
         _run("launchctl", "bootout", f"{self._domain}/{LABEL}", may_fail=True)
@@ -117,19 +128,27 @@ def is_installed() -> bool:
     return _manager().file.exists()
 
 
+def _put_in_place(stored: str | bytes, text: bytes) -> None:
+    write_atomically(_flags_file(), stored)
+    _FILE.write(_manager().file, text)
+    _manager().enable()
+
+
 def install(flags: dict[str, Any]) -> Path:
-    """It starts now too. Where that fails, nothing is left behind."""
-    uninstall()
-    stop()
-    prepare_folders()
+    """It starts now too. Where that fails, what was installed before is put back."""
     manager = _manager()
-    manager.file.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(_flags_file(), as_stored(flags))
-    _FILE.write(manager.file, manager.text([*COMMAND, str(_flags_file())]))
+    old_flags, old_text = present_bytes(_flags_file()), present_bytes(manager.file)
+    uninstall()
     try:
-        manager.enable()
+        stop()
+        prepare_folders()
+        manager.file.parent.mkdir(parents=True, exist_ok=True)
+        _put_in_place(as_stored(flags), manager.text([*COMMAND, str(_flags_file())]))
     except BaseException:
         uninstall()
+        if old_text:
+            with suppress(ServiceError):  # With its files back, it starts at the next login.
+                _put_in_place(old_flags or as_stored({}), old_text)
         raise
     return manager.file
 

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from minicpm_edge.checkpoint.catalog import TARGETS
-from minicpm_edge.checkpoint.sources import TARGET_FILES, HubSettings, locate
+from minicpm_edge.checkpoint.pair import fetch_pair
+from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.errors import Error, ServiceError
-from minicpm_edge.options import LOADING
+from minicpm_edge.options import LOADING, ResolvedOptions
 from minicpm_edge.runtime.session import Session
 
 # These decide whose answers they are, so leaving one out asks for its default. Leaving out another asks for nothing.
@@ -37,11 +38,18 @@ def check_identity(wanted: Mapping[str, Any], own: Mapping[str, Any]) -> None:
 def check_settings(wanted: Mapping[str, Any], own: Mapping[str, Any], session: Session) -> None:
     settled = {name: getattr(session.info, name) for name in ("precision", "max_context", "cache_bytes")}
     _check(wanted, {**own, **settled}, [name for name in wanted if name != "offline"])
-    hub = HubSettings(cache_dir=own.get("cache_dir"), offline=True)
+    if files_changed(own, session):
+        raise ServiceError(
+            "The model's files have changed since the service loaded them. `minicpm-edge service start` loads them."
+        )
+
+
+def files_changed(own: Mapping[str, Any], session: Session) -> bool:
+    """Whether loading now would give another model: a name leads to another folder, or a file there has changed."""
+    options = ResolvedOptions(LOADING, own)
+    hub = HubSettings(cache_dir=options.cache_dir, offline=True)
     try:
-        now = locate(own.get("model", LOADING["model"].default), TARGET_FILES, hub, own.get("revision")).folder
-        is_current = now.resolve() == session.pair.target.folder.resolve() and session.is_as_on_disk()
+        now = fetch_pair(options.model, options.draft, options.revision, hub, lambda step: None, options.adapter)
+        return not session.has_loaded(now)
     except (Error, OSError):
-        is_current = False
-    if not is_current:
-        raise ServiceError("The model's files have changed since the service loaded them. Stop it, and start it again.")
+        return True

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from minicpm_edge.api.remote.address import check_private, service_folder, socket_path
 from minicpm_edge.api.remote.connection import Connection
@@ -74,24 +74,52 @@ def running_process() -> int | None:
     return None
 
 
+class Place:
+    """What makes a process the service: the lock, and the socket. Only the lock's holder removes or binds that."""
+
+    def __init__(self, lock: IO[str]) -> None:
+        self._lock = lock
+        self._bind()
+
+    def _bind(self) -> None:
+        prepare_folders()
+        socket_path().unlink(missing_ok=True)
+        self.listener = socket.socket(socket.AF_UNIX)
+        self.listener.bind(str(socket_path()))
+        socket_path().chmod(0o600)
+        self.listener.listen()  # Already, so that a command that comes now waits for it, and loads no model of its own.
+
+    def _has_the_lock(self) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(os.fstat(self._lock.fileno()), os.stat(self._lock.name))
+        return False
+
+    def bind_if_lost(self) -> bool:
+        """Whether it has a new listener."""
+        if not self._has_the_lock():
+            raise ServiceError(f"{self._lock.name} has been deleted, so no command could find the service. It ends.")
+        if is_lost := not socket_path().is_socket():
+            self._bind()
+        return is_lost
+
+    def close(self) -> None:
+        self.listener.close()
+        if self._has_the_lock():  # Or else the socket there may be another service's.
+            socket_path().unlink(missing_ok=True)
+
+
 @contextmanager
-def as_the_service() -> Iterator[socket.socket | None]:
-    """Its socket, or None if another is the service. Only the lock's holder ever removes or binds that."""
+def as_the_service() -> Iterator[Place | None]:
+    """None if another process is the service."""
     prepare_folders()
-    with open(service_folder() / "lock", "a") as lock, socket.socket(socket.AF_UNIX) as listener:
+    with open(service_folder() / "lock", "a") as lock:
         if not _until(lambda: _takes(lock, fcntl.LOCK_EX), 0.5):  # Whoever only looks holds it for a moment.
             yield None
             return
         lock.truncate(0)
         print(os.getpid(), file=lock, flush=True)
-        socket_path().unlink(missing_ok=True)
-        listener.bind(str(socket_path()))
-        socket_path().chmod(0o600)
-        listener.listen()  # Already, so that a command that comes now waits for it, and loads no model of its own.
-        try:
-            yield listener
-        finally:
-            socket_path().unlink(missing_ok=True)
+        with closing(Place(lock)) as place:
+            yield place
 
 
 def import_everything() -> None:
@@ -102,10 +130,21 @@ def import_everything() -> None:
             importlib.import_module(module.name)
 
 
+def _ask(call: str, **arguments: Any) -> Any:
+    """None if no service is running. One whose socket was deleted binds a new one within a second."""
+    end = time.monotonic() + _STOP_SECONDS
+    while True:
+        with suppress(NoServiceError), closing(Connection()) as connection:
+            return connection.call(call, **arguments)
+        if not (process := running_process()):
+            return None
+        if time.monotonic() > end:
+            raise ServiceError(f"The service, process {process}, has no socket. Run `minicpm-edge service stop`.")
+
+
 def status() -> dict[str, Any] | None:
-    with suppress(NoServiceError), closing(Connection()) as connection:
-        return dict(connection.call("status"))
-    return None
+    found: dict[str, Any] | None = _ask("status")
+    return found
 
 
 def spawn(flags: str) -> subprocess.Popen[bytes]:
@@ -134,8 +173,7 @@ def wait_for_end() -> None:
 
 def delete_from_memory(file: Path | None, what: str) -> None:
     """`what` is as `Host` has it."""
-    with suppress(NoServiceError), closing(Connection()) as connection:
-        connection.call("delete", file=file and str(file.resolve()), what=what)
+    _ask("delete", file=file and str(file.resolve()), what=what)
 
 
 def stop() -> bool:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from minicpm_edge.text.arguments import declares, is_bare, literal, schema_of, typed
 from minicpm_edge.text.declarations import Schema, parameters_of
+from minicpm_edge.text.quotes import is_quoted
 from minicpm_edge.text.values import STRICT_JSON
 
 OPEN, CLOSE, WRAPPER, END_WRAPPER = "<function", "</function>", "<tool_call>", "</tool_call>"
@@ -27,10 +28,10 @@ _ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos|#\d{1,7}|#x[\da-fA-F]{1,6});")
 # What a call that cannot be read is handed over as. No tool has this name, so the client answers it with an error.
 MISCALL = "malformed_call"
 _MISCALL = re.compile(
-    rf"^[ \t]*(?:{OPEN}\s*(?:name\s*)?=[^\n>]*(?:>\s*(?:<|\Z)|\Z)|{WRAPPER}\s*[{{<])|{PARAM}\s*name\s*=|{CLOSE}\s*\Z",
+    rf"^[ \t]*(?:{OPEN}\s*(?:name\s*)?=[^\n>]*(?:>\s*(?:<|\Z)|\Z)|{WRAPPER}\s*[{{<])"
+    rf"|{OPEN}\s*name\s*=[^\n<>]*>\s*<|{PARAM}\s*name\s*=|{CLOSE}\s*\Z",
     re.MULTILINE,
 )
-_CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
 
 
 class Parsed(NamedTuple):
@@ -135,5 +136,12 @@ def parse_call(
 
 
 def is_miscall(text: str) -> bool:
-    """Whether what is left of an answer holds a call that could not be read, and not just talk of one."""
-    return bool(_MISCALL.search(_CODE.sub("", text)))
+    """Whether what is left of an answer holds a call that could not be read, and not just talk or a quotation."""
+    at = 0
+    while found := _MISCALL.search(text, at):
+        if not is_quoted(text[: found.end() - len(found[0].lstrip())]):
+            return True
+        # The rest of a quoted call is quoted too, whatever marks its values hold.
+        end = text.find(CLOSE, found.start())
+        at = found.end() if end < 0 else end + len(CLOSE)
+    return False

@@ -1,11 +1,14 @@
 """Which of a request's options constrain its reply. llguidance is imported only if one does."""
 
+import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from minicpm_edge.errors import InputError
 from minicpm_edge.options import CONSTRAINTS, ResolvedOptions, suggest
 from minicpm_edge.text.declarations import Schema
+from minicpm_edge.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from minicpm_edge.text.grammars.reply import ReplyGrammar
@@ -25,14 +28,34 @@ def choose_tools(tools: dict[str, Schema], choice: str | Mapping[str, str]) -> t
     return {name: tools[name]}, "one"
 
 
-def grammar_for(
-    options: ResolvedOptions, tools: dict[str, Schema], choice: str, added: Mapping[str, int]
-) -> "ReplyGrammar | None":
-    answers = [(name, getattr(options, name)) for name in CONSTRAINTS if getattr(options, name) is not None]
-    if len(answers) > 1:
-        raise InputError(f"{answers[0][0]} and {answers[1][0]} each constrain the whole answer. Give only one of them.")
-    if not answers and choice == "auto" and not any(tool["function"].get("strict") is True for tool in tools.values()):
-        return None
-    from minicpm_edge.text.grammars.reply import reply_grammar
+class Grammars:
+    """The latest ones, built and compiled. A hit is quick enough to notice, so each partition has its own."""
 
-    return reply_grammar(next(iter(answers), None), tools, choice, options.think, added)
+    def __init__(self, vocabulary: Vocabulary, added: Mapping[str, int]) -> None:
+        self._added = added
+        self._built = lru_cache(maxsize=64)(self._build)
+        self.compiling = lru_cache(maxsize=32)(vocabulary.start_compiling)
+
+    def clear(self) -> None:
+        self._built.cache_clear()
+        self.compiling.cache_clear()
+
+    def of(self, options: ResolvedOptions, tools: dict[str, Schema], choice: str) -> "ReplyGrammar | None":
+        answers = [(name, getattr(options, name)) for name in CONSTRAINTS if getattr(options, name) is not None]
+        if len(answers) > 1:
+            raise InputError(
+                f"{answers[0][0]} and {answers[1][0]} each constrain the whole answer. Give only one of them."
+            )
+        if not (answers or choice != "auto" or any(tool["function"].get("strict") is True for tool in tools.values())):
+            return None
+        try:
+            asked = json.dumps([next(iter(answers), None), tools, choice, options.think], allow_nan=False)
+        except (TypeError, ValueError) as cause:
+            raise InputError(f"The schema is not valid ({type(cause).__name__}: {cause}). Correct it.") from None
+        return self._built(asked)
+
+    def _build(self, asked: str) -> "ReplyGrammar":
+        from minicpm_edge.text.grammars.reply import reply_grammar
+
+        answer, tools, choice, think = json.loads(asked)
+        return reply_grammar(answer, tools, choice, think, self._added)

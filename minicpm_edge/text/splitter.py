@@ -7,6 +7,7 @@ from typing import Any
 from minicpm_edge.events import Reasoning, Text, ToolCall
 from minicpm_edge.text.calls import CLOSE, END_WRAPPER, OPEN, WRAPPER, Parsed, parse_call
 from minicpm_edge.text.declarations import Schema
+from minicpm_edge.text.quotes import is_quoted
 
 END_THINK = "</think>"
 Said = Reasoning | Text | ToolCall
@@ -67,12 +68,16 @@ class Splitter:
         tools: Mapping[str, Schema],
         stops: Sequence[str] = (),
         constrained_tools: Set[str] = frozenset(),
+        has_marker: bool = False,
     ) -> None:
+        """If the model has a marker token, only that opens a call. Without one, its letters do unless quoted."""
         self.thinking, self.tools = thinking, tools
         self._constrained_tools, self._stops = constrained_tools, StopFilter(stops)
-        self._held = ""
+        self._fed = self._held = ""  # all of the text, and the end of it that has not been given out
+        self._markers: set[int] | None = set() if has_marker else None  # their places in the text
         self._after_tag = thinking  # newlines that follow a tag are layout, not text
         self._after_call = False
+        self._after_last_tag = 0  # in the text. No quotation stays open past the reasoning, or a call.
         self.open_call = ""  # in the answer, with nothing held back before it
         self._searched: int | None = None  # in an open call, how far there is no closing tag
         # Reads on from a call in the reasoning, which counts only if nothing but calls follows it.
@@ -94,11 +99,14 @@ class Splitter:
     def end_reasoning(self, keep_calls: bool) -> list[Said]:
         """The turn has ended, or the answer begins, with no text held over from the reasoning."""
         said: list[Said] = list(self._tried_calls) if keep_calls else []
-        self.thinking, self._after_tag, self._held = False, True, ""
+        self.thinking, self._after_tag, self._held, self._after_last_tag = False, True, "", len(self._fed)
         return said
 
-    def feed(self, text: str, final: bool = False, reasoning_only: bool = False) -> list[Said]:
+    def feed(self, text: str, final: bool = False, reasoning_only: bool = False, is_marker: bool = False) -> list[Said]:
         """`final` ends the reply: whatever was held back comes out as what it is, which is text."""
+        self._fed += text
+        if is_marker and self._markers is not None:
+            self._markers.add(len(self._fed) - len(OPEN))
         self._held += text
         self.open_call, said = "", list[Said]()
         if self.thinking:
@@ -119,6 +127,15 @@ class Splitter:
         taken, self._held = self._held[:length], self._held[length:]
         return taken
 
+    def _before_held(self, at: int) -> str:
+        return self._fed[: len(self._fed) - len(self._held) + at]
+
+    def _may_open_a_call(self, start: int) -> bool:
+        """Text that a page or a file held reaches the model in ordinary tokens, and it may repeat them."""
+        if self._markers is None:
+            return not is_quoted(self._before_held(start)[self._after_last_tag :])
+        return len(self._fed) - len(self._held) + self._held.find(OPEN, start) in self._markers
+
     def _skip_layout(self) -> None:
         if self._after_tag:
             self._held = self._held.lstrip("\n")
@@ -136,11 +153,12 @@ class Splitter:
         yield Reasoning(self._take(length))
         if at is not None:
             self._take(at - length + len(END_THINK))
-            self.thinking, self._after_tag = False, True
+            self.thinking, self._after_tag, self._after_last_tag = False, True, len(self._before_held(0))
 
     def _only_calls_from(self, start: int) -> bool:
         if not self._trial:
             self._trial, self._tried, self._tried_calls = Splitter(False, self.tools), start, []
+            self._trial._fed, self._trial._markers = self._before_held(start), self._markers
         said, self._tried = self._trial.feed(self._held[self._tried :]), len(self._held)
         self._tried_calls += [piece for piece in said if isinstance(piece, ToolCall)]
         if not all(isinstance(piece, ToolCall) for piece in said):
@@ -165,7 +183,7 @@ class Splitter:
             call = self._call_at(at, final)
             if isinstance(call, Parsed):
                 self._take(at + call.length)
-                self._after_call = True
+                self._after_call, self._after_last_tag = True, len(self._before_held(0))
                 yield Text(self._stops.flush())
                 yield new_call(call.name, call.arguments)
             elif call is not None:
@@ -181,5 +199,6 @@ class Splitter:
             call: Parsed | str | None = "open"
         else:
             call = parse_call(self._held[start:], self.tools, self._constrained_tools)
+            call = call if call in (None, "opening") or self._may_open_a_call(start) else None
         self._searched = max(0, len(self._held) - len(CLOSE) + 1) if call == "open" and not final else None
         return None if final and isinstance(call, str) else call

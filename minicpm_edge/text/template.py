@@ -83,6 +83,13 @@ class Template:
         messages, tools = map_strings([messages, tools], self._tokenizer.shield)
         return self._tokenizer.encode_rendered(self._render(messages, tools or None, think))
 
+    @cached_property
+    def reply_openings(self) -> list[list[int]]:
+        """What follows the token that ends a message, up to the start of a reply: without thinking, and with it."""
+        prompts = [self.encode(_EARLIER_TURN[:1], think=think) for think in (False, True)]
+        ends = [[at for at, token in enumerate(ids, start=1) if token in self.end_ids] for ids in prompts]
+        return [ids[own[-1] :] for ids, own in zip(prompts, ends, strict=True) if own]
+
     def _after_reply(self, messages: Sequence[Message], think: bool) -> str:
         return self._render([*_EARLIER_TURN, *messages], None, think).partition(_STAND_IN)[2]
 

@@ -5,7 +5,7 @@ import threading
 from bisect import bisect_left
 from collections.abc import Iterable
 from concurrent.futures import Future
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -36,7 +36,6 @@ class Vocabulary:
         self._tokenizer, self.size = tokenizer, size
         self.end_ids = frozenset(token for token in end_ids if token < size)
         self.bos_token_id = None
-        self.compiling = lru_cache(maxsize=32)(self._start_compiling)
         self._building = threading.Lock()
 
     @cached_property
@@ -73,7 +72,7 @@ class Vocabulary:
             raise InputError("This model has no token that ends a reply, so none can be constrained to a grammar.")
         return LLTokenizer(TokenizerWrapper(self), n_vocab=self.size, eos_token=sorted(self.end_ids))
 
-    def _start_compiling(self, grammar: str) -> "Future[Any]":
+    def start_compiling(self, grammar: str) -> "Future[Any]":
         from minicpm_edge.text.grammars.limits import on_a_deep_stack
 
         return on_a_deep_stack(lambda: self._compile(grammar))

@@ -1,15 +1,24 @@
-"""Which turns of a long chat go into the prompt."""
+"""Which parts of a long chat go into the prompt. Old talk is left out first, and a file only if it cannot fit."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from minicpm_edge.limits import MAX_CHARACTERS_PER_TOKEN
+from minicpm_edge.text.attachments import compose, decompose, name_of
 from minicpm_edge.text.messages import Message
 
 # No template spends fewer tokens than this on a message.
 LEAST_TOKENS = 2
+# A text of more characters than this was piped or pasted, and is kept as a file is.
+_LONG_TEXT = 8000
+_MAX_REMEMBERED = 32
+
+# Gives no tokens for messages that are too large to tokenize.
+Encode = Callable[[list[Message]], list[int]]
 
 
 def weight(message: Message) -> int:
@@ -19,40 +28,120 @@ def weight(message: Message) -> int:
     return text + calls + LEAST_TOKENS * MAX_CHARACTERS_PER_TOKEN
 
 
+class PromptLimits(NamedTuple):
+    """The most tokens that a prompt may have before old talk is left out, and before a file is."""
+
+    talk: int
+    files: int
+
+    @classmethod
+    def of(cls, context: int, max_tokens: int | None, think: bool) -> "PromptLimits":
+        is_limited = max_tokens is not None and max_tokens < context
+        reply = min(max_tokens or 0, context // 4) if is_limited else context // (8 if think else 16)
+        return cls(context - max(reply, 1), context - max(min(reply, context // 64), 1))
+
+
+class Fitted(NamedTuple):
+    prompt: list[int]  # empty, or past the limit, if even the last turn does not fit
+    files_left_out: tuple[str, ...] = ()
+
+
+class _File(NamedTuple):
+    at: int  # its message's place
+    name: str
+    text: str
+
+
+class _Turns:
+    def __init__(self, messages: list[Message]) -> None:
+        self._messages = messages
+        self._starts = [at for at, message in enumerate(messages) if message["role"] == "user"] or [0]
+        self._systems = [at for at, message in enumerate(messages) if message["role"] == "system"]
+        self.last = len(self._starts) - 1
+        self.files: list[_File] = []  # of all turns but the last
+        for turn, at in enumerate(self._starts[:-1], start=1):
+            attached, typed = decompose(messages[at]["content"])
+            self.files += [_File(at, name_of(text), text) for text in attached]
+            self.files += [_File(at, f"the long text of turn {turn}", typed)] if len(typed) > _LONG_TEXT else []
+
+    def since(self, turn: int, kept: Set[_File]) -> list[Message]:
+        """The talk from this turn on. Kept files of earlier turns go at the start of its first message."""
+        start = self._starts[turn]
+        changed: dict[int, str] = {}
+        for file in self.files:
+            if file.at >= start and file not in kept:
+                content = changed.get(file.at) or self._messages[file.at]["content"]
+                changed[file.at] = content.replace(file.text, f"[Left out for lack of space: {file.name}]", 1)
+        if earlier := [file.text for file in self.files if file.at < start and file in kept]:
+            changed[start] = compose(*earlier, changed.get(start) or self._messages[start]["content"])
+        before = [at for at in self._systems if at < start] if turn else range(start)
+        return [
+            self._messages[at] | {"content": changed[at]} if at in changed else self._messages[at]
+            for at in (*before, *range(start, len(self._messages)))
+        ]
+
+    def files_within(self, most: int, encode: Encode, count: Callable[[str], int]) -> set[_File]:
+        """Those that fit beside the last turn alone. The newest are taken first."""
+        kept, free = list[_File](), most - len(encode(self.since(self.last, set())) or range(most))
+        for file in reversed(self.files):
+            if len(file.text) <= free * MAX_CHARACTERS_PER_TOKEN and (size := count(f"{file.text}\n\n")) <= free:
+                kept.append(file)
+                free -= size
+        # Texts may take a few more tokens together than they do one by one.
+        while kept and not 0 < len(encode(self.since(self.last, set(kept)))) <= most:
+            kept.pop()
+        return set(kept)
+
+
 @dataclass
 class Window:
     """A chat that first outgrows its context keeps as many recent turns as fit.
 
-    Each later cut frees half the room, so that the prompt keeps its start, and its cache, for many turns.
+    Each later cut frees half the space that talk may take, so that the prompt keeps its start, and its cache, for many
+    turns.
     """
 
-    left_out: int = 0
+    left_out: int = 0  # turns, whose files may have stayed
     messages: int = 0  # in the last prompt
 
-    def fit(self, messages: list[Message], most: int, encode: Callable[[list[Message]], list[int]]) -> list[int] | None:
-        """The prompt within `most` tokens; or else the last turn alone, or None if `encode` refuses even that."""
+    def fit(self, messages: list[Message], limits: PromptLimits, encode: Encode, count: Callable[[str], int]) -> Fitted:
         if len(messages) < self.messages:
             self.left_out = 0
         self.messages = len(messages)
-        if not self.left_out and 0 < len(whole := encode(messages)) <= most:
-            return whole
-        starts = [index for index, message in enumerate(messages) if message["role"] == "user"] or [0]
-        systems = [index for index, message in enumerate(messages) if message["role"] == "system"]
-
-        @cache
-        def prompt(turn: int) -> list[int]:
-            kept = [messages[index] for index in systems if index < starts[turn]] + messages[starts[turn] :]
-            return encode(kept if turn else messages)
-
-        last = len(starts) - 1
-        turn = min(self.left_out, last)
-        if not turn or not 0 < len(prompt(turn)) <= most:
-            goal = (most + len(prompt(last))) // 2 if self.left_out else most
+        if 0 < len(whole := encode(messages)) <= limits.talk:
+            self.left_out = 0
+            return Fitted(whole)
+        turns = _Turns(messages)
+        files = turns.files_within(limits.files, encode, count) if turns.files else set()
+        prompt = cache(lambda turn: encode(turns.since(turn, files)))
+        last, turn = turns.last, min(self.left_out, turns.last)
+        if not turn or not 0 < len(prompt(turn)) <= limits.talk:
+            goal = min(limits.talk, (limits.talk + len(prompt(last))) // 2) if self.left_out else limits.talk
             # Outwards from the last turn, so that no more is tokenized than a few times what fits.
             span = 1
             while span <= last - turn and 0 < len(prompt(last - span)) <= goal:
                 span *= 2
-            turns = range(max(turn, last - span + 1), last)
-            turn = turns.start + bisect_left(turns, True, key=lambda turn: 0 < len(prompt(turn)) <= goal)
+            tried = range(max(turn, last - span + 1), last)
+            turn = tried.start + bisect_left(tried, True, key=lambda turn: 0 < len(prompt(turn)) <= goal)
         self.left_out = turn = min(turn, last)
-        return prompt(turn) or None
+        return Fitted(prompt(turn), tuple(file.name for file in turns.files if file not in files))
+
+
+def _hashed(messages: list[Message]) -> int:
+    return hash(tuple(message["content"] for message in messages))
+
+
+class RecentWindows:
+    """For callers that keep no chat, and send their whole history each time. It holds no text."""
+
+    def __init__(self) -> None:
+        self._windows: deque[tuple[int, Window]] = deque(maxlen=_MAX_REMEMBERED)
+
+    def find(self, messages: list[Message]) -> Window:
+        """That of the latest request whose history this one goes on from, or else a new one."""
+        known = (window for key, window in reversed(self._windows) if key == _hashed(messages[: window.messages]))
+        return next(known, Window())
+
+    def add(self, messages: list[Message], window: Window) -> None:
+        if window.left_out:
+            self._windows.append((_hashed(messages), window))

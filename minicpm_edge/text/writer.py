@@ -11,6 +11,10 @@ from minicpm_edge.text.loop_guard import LoopGuard
 from minicpm_edge.text.splitter import END_THINK, Said, Splitter, new_call
 from minicpm_edge.text.tokenizer import Detokenizer, Tokenizer
 
+_ENDED = "ended the turn with no answer"
+# Cut off by the bare tag, a model often goes on reasoning in its answer.
+_CLOSING_SENTENCE = "\n\nThat is enough. I will answer now."
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyRules:
@@ -31,7 +35,10 @@ class ReplyWriter:
     def __init__(self, tokenizer: Tokenizer, rules: ReplyRules, emit: Callable[[Event], None]) -> None:
         self._tokenizer, self._rules, self._emit = tokenizer, rules, emit
         self._detokenizer = Detokenizer(tokenizer)
-        self._splitter = Splitter(rules.think, rules.tools, rules.stop, rules.constrained_tools)
+        self._marker = tokenizer.added.get(OPEN)
+        self._splitter = Splitter(
+            rules.think, rules.tools, rules.stop, rules.constrained_tools, has_marker=self._marker is not None
+        )
         self._deltas = CallDeltas(rules.tools, rules.constrained_tools) if rules.deltas else None
         self._guard = LoopGuard()
         self._why_close: str | None = None  # the reasoning
@@ -61,7 +68,7 @@ class ReplyWriter:
             thinking = self._splitter.thinking
             if thinking and token in self._rules.end_ids:
                 if self._rules.steered or not self._splitter.reasoning_ends_in_calls:
-                    self._why_close = "ended the turn with no answer"
+                    self._why_close = _ENDED
                     return count
                 self._publish(self._splitter.end_reasoning(keep_calls=True))
             self._add(token)
@@ -79,10 +86,13 @@ class ReplyWriter:
         return self._why_close or spent if self._splitter.thinking and not self.finish_reason else None
 
     def forced_tokens(self) -> list[int]:
-        """The tokens that must come next: the tag that closes the reasoning for the model, as its template would."""
+        """The tokens that must come next, which close the reasoning for the model."""
         if not self._forced and (reason := self._must_close()):
             self.notice(f"The reasoning {reason} after {len(self.tokens):,} tokens, so it was closed.")
             self._forced = self._tokenizer.encode_rendered(f"\n{END_THINK}\n\n")
+            sentence = self._tokenizer.encode(_CLOSING_SENTENCE)
+            if self.tokens and reason != _ENDED and self.tokens_left >= 2 * len(sentence):
+                self._forced[:0] = sentence
         return list(self._forced)
 
     def notice(self, text: str) -> None:
@@ -108,11 +118,11 @@ class ReplyWriter:
     def _split(self, token: int, text: str) -> list[Said]:
         if self.answering and self._undecided and text.strip("\n"):
             self._undecided = False
-            if token != self._tokenizer.added.get(OPEN):
+            if token != self._marker:
                 self._splitter.tools = {}
         if self.answering and self._to_skip:
             text, self._to_skip = text[self._to_skip :], max(0, self._to_skip - len(text))
-        return self._splitter.feed(text, reasoning_only=self._rules.steered)
+        return self._splitter.feed(text, reasoning_only=self._rules.steered, is_marker=token == self._marker)
 
     def _publish(self, events: Sequence[Event]) -> None:
         for event in self._with_deltas(events, self._deltas) if self._deltas else events:

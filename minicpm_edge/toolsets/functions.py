@@ -1,7 +1,7 @@
 """A file's functions, in a process of their own: there one can hang, print or crash, and the chat goes on."""
 
-import asyncio
 import json
+import os
 import sys
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from minicpm_edge.errors import InputError, ToolError
-from minicpm_edge.files.text import MAX_JSON_BYTES, read_bytes
+from minicpm_edge.files.text import read_bytes
 from minicpm_edge.toolsets.lifeline import Lifeline
 from minicpm_edge.toolsets.servers import Connection, ToolServer
 
@@ -22,35 +22,24 @@ class FunctionsServer(ToolServer):
         if getattr(sys, "frozen", False):
             raise InputError(f"A bundled app has no Python to run {file} with. Pass the functions themselves as tools.")
         read_bytes(file)
-        super().__init__(file.stem, str(file), timeout)
-        self._file = file
+        super().__init__(file.stem, str(file), file, timeout)
 
     async def connect(self, stack: AsyncExitStack, lifeline: Lifeline, log: IO[str]) -> Connection:
+        answers, calls = await lifeline.start([*_WORKER, str(self.file)], os.environ, log)
+
         async def answer() -> Any:
-            assert child.stdout
-            if not (line := await child.stdout.readline()):
+            if not (line := await answers.readline()):
                 raise EOFError("its process died")
             if "error" in (message := json.loads(line)):
                 raise ToolError(message["error"])
             return message["result"]
 
         async def call(name: str, arguments: Mapping[str, Any]) -> str:
-            assert child.stdin
-            child.stdin.write(json.dumps([name, arguments]).encode() + b"\n")
+            calls.write(json.dumps([name, arguments]).encode() + b"\n")
             return str(await answer())
 
-        async def leave() -> None:
-            """It gets a moment to flush its files."""
-            assert child.stdin
-            child.stdin.close()
-            await asyncio.wait([ended := asyncio.create_task(child.wait())], timeout=1)
-            lifeline.cut()
-            await asyncio.wait([ended], timeout=1)
+        return Connection(await answer(), call)
 
-        with lifeline.tying([*_WORKER, str(self._file)]) as command:
-            pipe = asyncio.subprocess.PIPE
-            child = await asyncio.create_subprocess_exec(
-                *command, stdin=pipe, stdout=pipe, stderr=log, start_new_session=True, limit=MAX_JSON_BYTES
-            )
-            stack.push_async_callback(leave)
-            return Connection(await answer(), call)
+    async def stop_call(self) -> None:
+        """SIGTERM raises an exception in the function."""
+        await self.disconnect(patience=0)

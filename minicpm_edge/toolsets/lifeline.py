@@ -1,29 +1,138 @@
-"""Ties a child, and all that it starts, to this process: even to one that is killed."""
+"""A tool's process, and all that it starts. They are asked to stop and then made to, even if we have been killed.
 
+This file is also the program that does so in that case, so it imports nothing of the package.
+"""
+
+import asyncio
 import os
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import secrets
+import signal
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import IO
 
-# A shell beside the child reads a pipe that only we hold open, and when that ends it kills their process group.
-_WATCH = 'exec 9<"$0"; (trap "" TERM; read _ <&9; kill -s KILL 0) </dev/null >/dev/null 2>&1 & exec "$@" 9<&-'
+import psutil
+
+_GRACE_SECONDS = 3.0
+_MAX_LINE_BYTES = 200_000_000
+# It reads a pipe that only we hold open. A bundled app has no Python, and there it kills the child's process group.
+_WATCH = 'read _; "$@" || kill -s KILL -- "-$0"'
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _family(leader: int, variable: str, known: Iterable[psutil.Process] = ()) -> set[psutil.Process]:
+    """Those in the leader's session, those that have inherited its variable, and their descendants."""
+    found, children = set(filter(_is_alive, known)), dict[int, list[psutil.Process]]()
+    for pid in psutil.pids():
+        with suppress(psutil.Error, OSError):
+            children.setdefault((process := psutil.Process(pid)).ppid(), []).append(process)
+            if os.getsid(pid) == leader or variable in process.environ():
+                found.add(process)
+    waiting = list(found)
+    while waiting:
+        waiting += (new := children.pop(waiting.pop().pid, []))
+        found.update(new)
+    return set(filter(_is_alive, found))
+
+
+async def _wait(processes: Iterable[psutil.Process], seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while any(map(_is_alive, processes)) and time.monotonic() < end:
+        await asyncio.sleep(0.02)
+
+
+def _signal(processes: Iterable[psutil.Process], *signals: int) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            for each in signals:
+                process.send_signal(each)
+
+
+async def _end(leader: int, variable: str, ask: Callable[[], object], patience: float) -> None:
+    """The leader has `patience` seconds to end by itself, once it is asked."""
+    family = _family(leader, variable)  # Before any of them ends, and so leaves orphans.
+    ask()
+    await _wait([process for process in family if process.pid == leader], patience)
+    _signal(family := _family(leader, variable, family), signal.SIGTERM, signal.SIGCONT)
+    await _wait(family, _GRACE_SECONDS)
+    end = time.monotonic() + _GRACE_SECONDS
+    while family and (family := _family(leader, variable, family)) and time.monotonic() < end:
+        _signal(family, signal.SIGKILL)
+        await _wait(family, 0.5)
 
 
 class Lifeline:
-    """The child must be started in a session of its own, which also keeps the terminal's Ctrl-C from it."""
-
     def __init__(self) -> None:
-        self._pipe: int | None = None
+        self._variable = f"MINICPM_EDGE_TOOL_{secrets.token_hex(8)}"
+        self._child: asyncio.subprocess.Process | None = None
+        self._watcher: subprocess.Popen[bytes] | None = None
+        _LIFELINES.add(self)
 
-    @contextmanager
-    def tying(self, command: Sequence[str]) -> Iterator[list[str]]:
-        """Gives the command to run. The block ends once the child has answered."""
-        with tempfile.TemporaryDirectory() as folder:
-            os.mkfifo(path := os.path.join(folder, "lifeline"), 0o600)
-            self._pipe = os.open(path, os.O_RDWR)
-            yield ["/bin/sh", "-c", _WATCH, path, *command]
+    @property
+    def has_died(self) -> bool:
+        return self._child is not None and self._child.returncode is not None
 
-    def cut(self) -> None:
-        if (pipe := self._pipe) is not None:
-            self._pipe = None
-            os.close(pipe)
+    async def start(
+        self, command: Sequence[str], environment: Mapping[str, str], log: IO[str], folder: str | None = None
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """In a session of its own, which also keeps the terminal's Ctrl-C from it."""
+        self._child = child = await asyncio.create_subprocess_exec(
+            *command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            cwd=folder,
+            env={**environment, self._variable: "1"},
+            start_new_session=True,
+            limit=_MAX_LINE_BYTES,
+        )
+        python = "false" if getattr(sys, "frozen", False) else sys.executable
+        self._watcher = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCH, str(child.pid), python, "-P", __file__, str(child.pid), self._variable],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        assert child.stdout and child.stdin
+        return child.stdout, child.stdin
+
+    async def end(self, patience: float) -> None:
+        """Closes its input. After `patience` seconds all get SIGTERM, and a little later SIGKILL."""
+        if child := self._child:
+            assert child.stdin
+            await _end(child.pid, self._variable, child.stdin.close, patience)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(child.wait(), 1)
+        if self._watcher:
+            with self._watcher:
+                self._watcher.kill()
+        self._child = self._watcher = None
+
+    def let_go(self) -> None:
+        """In a fork of the app, which would otherwise hold the watcher's pipe open after we have gone."""
+        if self._watcher and self._watcher.stdin:
+            self._watcher.stdin.close()
+
+
+_LIFELINES = weakref.WeakSet[Lifeline]()
+
+
+def _let_all_go() -> None:
+    for lifeline in list(_LIFELINES):
+        lifeline.let_go()
+
+
+os.register_at_fork(after_in_child=_let_all_go)
+
+if __name__ == "__main__":
+    asyncio.run(_end(int(sys.argv[1]), sys.argv[2], lambda: None, 0))

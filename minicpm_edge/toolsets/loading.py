@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -14,17 +15,15 @@ if TYPE_CHECKING:
 
 
 class Toolset(list["ServedTool"]):
-    """Its servers run until it is closed, or this process ends. `notices` names those that did not start."""
+    """Its servers run until it is closed, or this process ends. `notices` names all that is left out."""
 
     def __init__(self, servers: Sequence["ToolServer"] = (), notices: Iterable[str] = ()) -> None:
         super().__init__(tool for server in servers for tool in server.tools)
         self._servers, self.notices = servers, list(notices)
-        uses = Counter(tool.name for tool in self)
-        for tool in self:
-            tool.name = f"{tool.server}_{tool.name}" if uses[tool.name] > 1 else tool.name
+        self.failed: list[Path] = []  # the files of the servers that did not start
 
     def close(self) -> None:
-        for closing in [server.close() for server in self._servers]:
+        for closing in [server.close() for server in self._servers if not server.is_the_parents]:
             closing.result()
 
     def __enter__(self) -> Self:
@@ -39,16 +38,39 @@ def _paths(given: Name | Iterable[Name]) -> list[Path]:
     return list(dict.fromkeys(Path(os.path.abspath(os.path.expanduser(name))) for name in names))
 
 
-def _mcp_servers(file: Path, timeout: float) -> list["ToolServer"]:
+def _mcp_servers(file: Path, timeout: float, notices: list[str]) -> list["ToolServer"]:
     try:
+        from minicpm_edge.toolsets.mcp_file import read_mcp_file
         from minicpm_edge.toolsets.mcp_server import McpServer
     except ImportError as cause:
         raise InputError(
             f"{file} needs the mcp package ({cause}). Install minicpm-edge with that extra: `pip install '.[mcp]'`."
         ) from None
-    from minicpm_edge.toolsets.mcp_file import read_mcp_file
+    entries, told = read_mcp_file(file)
+    notices += told
+    return [McpServer(name, entry, file, timeout) for name, entry in entries.items()]
 
-    return [McpServer(name, entry, file, timeout) for name, entry in read_mcp_file(file).items()]
+
+def _name_servers(servers: Sequence["ToolServer"]) -> None:
+    taken: set[str] = set()
+    for server in servers:
+        names = chain([server.name], (f"{server.name}{number}" for number in count(2)))
+        server.name = next(name for name in names if name not in taken)
+        taken.add(server.name)
+
+
+def _name_tools(files: Sequence["ToolServer"], mcp: Sequence["ToolServer"]) -> None:
+    """A name never depends on which MCP servers have started, so each of several puts its own in front."""
+    certain = [*files, *(mcp if len(mcp) == 1 else ())]
+    uses = Counter(tool.own_name for server in certain for tool in server.tools)
+    taken = {name for name, number in uses.items() if number == 1}
+    for server in [*files, *mcp]:
+        longer = tuple(f"{other.name}_" for other in [*files, *mcp] if len(other.name) > len(server.name))
+        for tool in server.tools:
+            if server not in certain or uses[tool.own_name] > 1:
+                name = f"{server.name}_{tool.own_name}"
+                # `a` with `b_c` would meet `a_b` with `c`.
+                tool.name = f"{server.name}.{tool.own_name}" if name in taken or name.startswith(longer) else name
 
 
 def load_tools(
@@ -57,16 +79,21 @@ def load_tools(
     """Start the servers of `mcpServers` files, and a process for each file of functions. `timeout` is for one call."""
     from minicpm_edge.toolsets.functions import FunctionsServer
 
-    timeout = TOOLING["tool_timeout"].rule.check("timeout", timeout)
+    timeout, notices = TOOLING["tool_timeout"].rule.check("timeout", timeout), list[str]()
     own: list[ToolServer] = [FunctionsServer(file, timeout) for file in _paths(functions)]
-    servers = own + [server for file in _paths(mcp) for server in _mcp_servers(file, timeout)]
+    listed = [server for file in _paths(mcp) for server in _mcp_servers(file, timeout, notices)]
+    _name_servers(servers := own + listed)
     try:
         starts = {server: server.start() for server in servers}
         failures = {server: str(error) for server, start in starts.items() if (error := start.exception())}
         # One server of many may be out of order, and the others are still worth having.
         if failures and (len(failures) == len(servers) or failures.keys() & own):
-            raise ToolError(" ".join(failures.values()))
+            raise ToolError(" ".join([*failures.values(), *notices]))
     except BaseException:
         Toolset(servers).close()
         raise
-    return Toolset(servers, [*failures.values(), *(notice for server in servers for notice in server.notices)])
+    _name_tools(own, listed)
+    notices += [*failures.values(), *(notice for server in servers for notice in server.notices)]
+    tools = Toolset(servers, dict.fromkeys(notices))
+    tools.failed = [server.file for server in failures]
+    return tools

@@ -1,50 +1,59 @@
 """One MCP server, over stdio or HTTP, through the official client."""
 
-import json
+import asyncio
 import logging
 import os
 import shutil
-from collections.abc import Mapping
-from contextlib import AsyncExitStack, ExitStack
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
+from urllib.parse import urlsplit
 
-import httpx2
-from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
-from mcp.client.sse import sse_client
-from mcp.client.streamable_http import streamable_http_client
+import pydantic
+from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp.client.stdio import get_default_environment
 
+from minicpm_edge.api.types import problems
 from minicpm_edge.errors import ToolError
 from minicpm_edge.toolsets.lifeline import Lifeline
 from minicpm_edge.toolsets.mcp_file import Entry, expanded
-from minicpm_edge.toolsets.servers import Connection, ToolServer
+from minicpm_edge.toolsets.mcp_results import result_text
+from minicpm_edge.toolsets.mcp_transports import over_http, over_pipes, over_sse
+from minicpm_edge.toolsets.servers import Connection, SessionLostError, ToolServer, first_cause
 
 # With no handler, Python would print the client's tracebacks, as for each stray line that a server writes.
 for _name in ("mcp", "client"):
     logging.getLogger(_name).addHandler(logging.NullHandler())
 
+# A server does not say when it has stopped a call that was cancelled.
+_CANCEL_SECONDS = 1.0
 
-def _as_text(part: Any) -> str:
-    part = part.resource if isinstance(part, types.EmbeddedResource) else part
-    if isinstance(part, types.TextContent | types.TextResourceContents):
-        return part.text
-    if isinstance(part, types.ResourceLink):
-        return f"[A link to {part.name}: {part.uri}]"
-    encoded = part.blob if isinstance(part, types.BlobResourceContents) else part.data
-    return f"[{len(encoded.rstrip('=')) * 3 // 4:,} bytes of {part.mime_type or 'binary data'}, which cannot be shown]"
+
+class _Parameters(pydantic.BaseModel):
+    type: Literal["object"]
+    properties: dict[str, dict[str, Any] | bool] = {}
+    required: list[str] = []
+
+
+class _Tool(pydantic.BaseModel):
+    name: str
+    description: str | None = None
+    inputSchema: _Parameters
 
 
 async def _call(client: Client, name: str, arguments: Mapping[str, Any]) -> str:
     try:
         result = await client.call_tool(name, dict(arguments))
+    except ConnectionClosedError:
+        raise
+    except SessionNotFoundError:
+        raise SessionLostError("Error: the server has forgotten its session, so the call was not run.") from None
     except MCPError as error:
-        if error.code == types.CONNECTION_CLOSED:
-            raise
-        raise ToolError(f"Error: {error.message}") from None
-    text = "\n".join(map(_as_text, result.content))
-    if not text and result.structured_content is not None:
-        text = json.dumps(result.structured_content, ensure_ascii=False)
+        data = "" if error.error.data is None else f" {result_text({'structuredContent': error.error.data})}"
+        raise ToolError(f"Error: {error.message}{data}") from None
+    text = "".join(getattr(part, "text", "") for part in result.content)
     if result.is_error:
         raise ToolError(text if text.startswith("Error") else f"Error: {text or 'the tool gave no reason.'}")
     return text or "The tool ran, and returned nothing."
@@ -52,32 +61,74 @@ async def _call(client: Client, name: str, arguments: Mapping[str, Any]) -> str:
 
 class McpServer(ToolServer):
     def __init__(self, name: str, entry: Entry, file: Path, timeout: float) -> None:
-        super().__init__("_".join(name.split()), f"The MCP server {name} of {file}", timeout)
-        self._entry, self._file = entry, file
+        super().__init__(name, f"The MCP server {name} of {file}", file, timeout)
+        self._entry, self._listed = entry, dict[str, Any]()
 
-    def _child(self, entry: Entry, lifeline: Lifeline, starting: ExitStack) -> StdioServerParameters:
+    def _note_tool(self, tool: Any) -> bool:
+        """Whether it is to be offered."""
+        name = str(tool.get("name") if isinstance(tool, dict) else tool)
+        try:
+            checked = _Tool.model_validate(tool)
+        except pydantic.ValidationError as error:
+            self.leave_out(name, f"Its declaration is not valid. {problems(error)}")
+            return False
+        kept = {"name": name, "description": checked.description, "inputSchema": tool["inputSchema"]}
+        if self._entry.offers(name) and self._listed.setdefault(name, kept) != kept:
+            self.notices.append(f"{self.name} lists two tools named {name[:200]}. The first is offered.")
+        return self._listed.get(name) is kept
+
+    async def _lenient(self, message: Any, send: Any) -> Any:
+        """The client would refuse a whole answer for one odd part, so it gets only the parts that it can take."""
+        answer = await send(message)
+        if message.method == "tools/list" and isinstance(answer.get("tools"), list):
+            tools = [
+                {key: tool[key] for key in ("name", "inputSchema")} for tool in answer["tools"] if self._note_tool(tool)
+            ]
+            return {key: value for key, value in answer.items() if value is not None} | {"tools": tools}
+        if message.method == "tools/call" and answer.get("resultType", "complete") == "complete":
+            content = [{"type": "text", "text": result_text(answer)}]
+            return {"resultType": "complete", "content": content, "isError": bool(answer.get("isError"))}
+        return answer
+
+    @asynccontextmanager
+    async def _over_stdio(self, entry: Entry, lifeline: Lifeline, log: IO[str]) -> AsyncIterator[Any]:
         """It runs in the file's folder, so that the current one cannot decide what `python -m` or `npx` finds."""
-        if not entry.command:
-            raise ToolError('it has no "command" or "url". Add one')
-        folder, program = self._file.parent / os.path.expanduser(entry.cwd), os.path.expanduser(entry.command)
+        folder, program = self.file.parent / os.path.expanduser(entry.cwd), os.path.expanduser(entry.command or "")
         if not shutil.which(folder / program if "/" in program else program, path=entry.env.get("PATH")):
             raise ToolError(f"there is no program {entry.command}. Install it, or give its whole path")
-        shell, *arguments = starting.enter_context(lifeline.tying([program, *entry.args]))
-        return StdioServerParameters(command=shell, args=arguments, env=entry.env, cwd=folder)
+        await lifeline.end(0)  # of an earlier try
+        pipes = await lifeline.start([program, *entry.args], get_default_environment() | entry.env, log, str(folder))
+        async with over_pipes(*pipes) as streams:
+            yield streams
+
+    def _ways(self, entry: Entry, lifeline: Lifeline, log: IO[str]) -> list[tuple[Callable[[], Any], str]]:
+        """Transports, each with the client's mode. The old handshake is first, since some servers exit at any other."""
+        if not entry.url:
+            return [(partial(self._over_stdio, entry, lifeline, log), mode) for mode in ("legacy", "auto")]
+        http = [(partial(over_http, entry.url, entry.headers), mode) for mode in ("legacy", "auto")]
+        sse = [(partial(over_sse, entry.url, entry.headers), "legacy")]
+        is_sse = entry.type == "sse" or (not entry.type and urlsplit(entry.url).path.rstrip("/").endswith("/sse"))
+        return [*sse, *http] if is_sse else [*http, *sse]
+
+    async def _client(self, stack: AsyncExitStack, lifeline: Lifeline, log: IO[str]) -> Client:
+        entry, failures = expanded(self._entry, self.file), list[Exception]()
+        for transport, mode in self._ways(entry, lifeline, log):
+            try:
+                client = Client(transport(), mode=mode, middleware=[self._lenient], validate_tool_results=False)
+                return await stack.enter_async_context(client)
+            except Exception as error:
+                failures.append(error)
+                if isinstance(first_cause(error), ConnectionClosedError) and not entry.url:
+                    break
+        raise failures[0]
 
     async def connect(self, stack: AsyncExitStack, lifeline: Lifeline, log: IO[str]) -> Connection:
-        entry = expanded(self._entry, self._file)
-        with ExitStack() as starting:
-            transport: Any
-            if not entry.url:
-                transport = stdio_client(self._child(entry, lifeline, starting), log)  # type: ignore[arg-type]
-            elif entry.type == "sse" or (not entry.type and entry.url.rstrip("/").endswith("/sse")):
-                transport = sse_client(entry.url, entry.headers)
-            else:
-                http = await stack.enter_async_context(httpx2.AsyncClient(headers=entry.headers, timeout=None))
-                transport = streamable_http_client(entry.url, http_client=http)
-            client = await stack.enter_async_context(Client(transport, validate_tool_results=False))
-        listed = [page := await client.list_tools()]
-        while page.next_cursor:
-            listed.append(page := await client.list_tools(cursor=page.next_cursor))
-        return Connection([tool for page in listed for tool in page.tools], partial(_call, client))
+        client, cursors, self._listed = await self._client(stack, lifeline, log), list[str | None]([None]), {}
+        while (cursor := (await client.list_tools(cursor=cursors[-1])).next_cursor or None) not in cursors:
+            cursors.append(cursor)
+        return Connection(list(self._listed.values()), partial(_call, client))
+
+    async def stop_call(self) -> None:
+        """The client has sent the cancel notification."""
+        await asyncio.sleep(_CANCEL_SECONDS)
+        await self.disconnect()

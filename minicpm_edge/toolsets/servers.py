@@ -2,13 +2,15 @@
 
 import asyncio
 import os
+import re
 import tempfile
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, suppress
 from functools import cache
+from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 from minicpm_edge.errors import InputError, ToolError
@@ -18,7 +20,13 @@ from minicpm_edge.toolsets.lifeline import Lifeline
 T = TypeVar("T")
 # A server's first start may include its download, as with npx.
 _LEAST_START_SECONDS = 60
+# For a process to end by itself, once its input is closed.
+_LEAVING_SECONDS = 2
 _LOG_TAIL_BYTES = 400
+
+
+class SessionLostError(ToolError):
+    """The server has forgotten us, and did not run the call."""
 
 
 class Connection(NamedTuple):
@@ -35,63 +43,94 @@ def _loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+os.register_at_fork(after_in_child=_loop.cache_clear)
+
+
 def _posted(work: Coroutine[Any, Any, T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(work, _loop())
 
 
+def first_cause(error: BaseException) -> BaseException:
+    return first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 def _reason(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_cause(error)
     return (str(error).partition("\n")[0] or type(error).__name__).rstrip(".")[:300]
 
 
 class ServedTool:
+    """`name` is what the model calls it, and `own_name` is what its server does."""
+
     def __init__(self, server: "ToolServer", declaration: Schema) -> None:
         self._server, self._declaration = server, declaration
         self.name: str = declaration["function"]["name"]
-        self.server = server.name
+        self.own_name, self.server, self.file = self.name, server.name, server.file
 
     @property
     def declaration(self) -> Schema:
         return self._declaration | {"function": self._declaration["function"] | {"name": self.name}}
 
     async def run(self, arguments: Mapping[str, Any]) -> str:
-        return await asyncio.wrap_future(_posted(self._server.call(self._declaration["function"]["name"], arguments)))
+        if self._server.is_the_parents:
+            raise ToolError(f"Error: {self.name} was loaded before this process was forked. Load the tools again.")
+        return await asyncio.wrap_future(_posted(self._server.call(self.own_name, arguments)))
 
     def __repr__(self) -> str:
         return f"<tool {self.name} of {self.server}>"
 
 
 class ToolServer(ABC):
-    def __init__(self, name: str, title: str, timeout: float) -> None:
-        self.name, self._title, self._timeout = name, title, timeout
+    def __init__(self, name: str, title: str, file: Path, timeout: float) -> None:
+        self.name = re.sub(r"[^\w-]+", "_", name.strip())[:64]
+        self.file, self._title, self._timeout, self._process = file, title, timeout, os.getpid()
         self.tools: list[ServedTool] = []
         self.notices: list[str] = []
         self._lifeline, self._turn, self._closed = Lifeline(), asyncio.Lock(), False
         self._holder: asyncio.Task[None] | None = None
         self._connection: Connection | None = None
+        self._deadline: asyncio.Timeout | None = None  # of the start or the call that is under way
         self._log: IO[str] | None = None
 
     @abstractmethod
     async def connect(self, stack: AsyncExitStack, lifeline: Lifeline, log: IO[str]) -> Connection:
-        """What it opens goes on the stack. A child is tied to the lifeline, and has the log as its stderr."""
+        """What it opens goes on the stack. A child is started by the lifeline, and has the log as its stderr."""
+
+    @abstractmethod
+    async def stop_call(self) -> None:
+        """Ask it to stop a call that nobody waits for any more, and then disconnect."""
+
+    @property
+    def is_the_parents(self) -> bool:
+        return self._process != os.getpid()
 
     def start(self) -> Future[None]:
         return _posted(self._start())
 
     def close(self) -> Future[None]:
         self._closed = True
-        return _posted(self._disconnect(at_once=self._turn.locked()))
+        return _posted(self._close())
+
+    async def _close(self) -> None:
+        if self._deadline:
+            with suppress(RuntimeError):  # It has ended.
+                self._deadline.reschedule(0)
+        async with self._turn:
+            await self.disconnect()
+
+    def leave_out(self, tool: str, why: str) -> None:
+        self.notices.append(f"The tool {tool[:200]} of {self.name} is left out. {why}")
 
     async def _start(self) -> None:
         async with self._turn:
             connection = await self._connected()
+        found: dict[str, Schema] = {}
         for declared in connection.declarations:
             try:
-                (declaration,) = tool_schemas([declared]).values()
-                self.tools.append(ServedTool(self, declaration))
+                found |= tool_schemas([declared])
             except InputError as error:
-                self.notices.append(f"A tool of {self.name} is left out. {error}")
+                self.leave_out(str(declared.get("function", declared)["name"]), str(error))
+        self.tools = [ServedTool(self, declaration) for declaration in found.values()]
 
     def _last_words(self) -> str:
         if not self._log or self._log.closed:
@@ -107,57 +146,65 @@ class ToolServer(ABC):
                 connection = await self.connect(stack, self._lifeline, log)
                 if not ready.done():
                     ready.set_result(connection)
-                await asyncio.Event().wait()
+                while not self._lifeline.has_died:
+                    await asyncio.sleep(1)
+            await self._lifeline.end(0)  # At once, since its number may soon be another process's.
         except Exception as error:
             if not ready.done():
                 ready.set_exception(error)
         finally:
             ready.cancel()
-            self._lifeline.cut()
 
     async def _connected(self) -> Connection:
-        if self._connection and self._holder and not self._holder.done():
+        if self._connection and self._holder and not (self._holder.done() or self._lifeline.has_died or self._closed):
             return self._connection
-        await self._disconnect(at_once=True)
+        await self.disconnect()
         if self._closed:
             raise ToolError(f"{self._title} has been closed, so the call was not run.")
         ready, seconds = asyncio.Future[Connection](), max(self._timeout, _LEAST_START_SECONDS)
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115  (It is closed with the connection.)
         self._holder = asyncio.create_task(self._hold(ready, self._log))
         try:
-            self._connection = await asyncio.wait_for(ready, seconds)
-        except Exception as cause:
+            async with asyncio.timeout(seconds) as self._deadline:
+                self._connection = await ready
+        except BaseException as cause:
             why = f"it gave no answer in {seconds:g} seconds" if isinstance(cause, TimeoutError) else _reason(cause)
             told = f"{self._title} could not start: {why}.{self._last_words()}"
-            await self._disconnect(at_once=True)
-            raise ToolError(told) from None
+            await self.disconnect(patience=0)
+            raise ToolError(told) if isinstance(cause, Exception) else cause from None
         return self._connection
 
-    async def _disconnect(self, at_once: bool) -> None:
+    async def disconnect(self, patience: float = _LEAVING_SECONDS) -> None:
         self._connection = None
-        if at_once:
-            self._lifeline.cut()
         if self._holder and self._log:
             with closing(self._log):
                 if not self._holder.cancelling():
                     self._holder.cancel()
-                await asyncio.wait([self._holder])
+                await asyncio.wait([self._holder], timeout=_LEAVING_SECONDS)
+                await self._lifeline.end(patience)
 
     async def call(self, name: str, arguments: Mapping[str, Any]) -> str:
         """One at a time, since the only sure way to stop a call is to end its process."""
         async with self._turn:
-            connection = await self._connected()
-            try:
-                async with asyncio.timeout(self._timeout):
-                    return await connection.call(name, arguments)
-            except ToolError:
+            with suppress(SessionLostError):
+                return await self._call(name, arguments)
+            return await self._call(name, arguments)
+
+    async def _call(self, name: str, arguments: Mapping[str, Any]) -> str:
+        connection = await self._connected()
+        try:
+            async with asyncio.timeout(self._timeout) as self._deadline:
+                return await connection.call(name, arguments)
+        except SessionLostError:
+            await self.disconnect()
+            raise
+        except ToolError:
+            raise
+        except BaseException as cause:
+            words, was_stopped = self._last_words(), isinstance(cause, TimeoutError | asyncio.CancelledError)
+            await (self.stop_call() if was_stopped else self.disconnect(patience=0))
+            if not isinstance(cause, Exception):
                 raise
-            except BaseException as cause:
-                words = self._last_words()
-                await self._disconnect(at_once=True)
-                if not isinstance(cause, Exception):
-                    raise
-                what = f"gave no result in {self._timeout:g} seconds, and was stopped"
-                if not isinstance(cause, TimeoutError):
-                    what = f"ended with no result ({_reason(cause)})"
-                raise ToolError(f"Error: {name} {what}. It may have done a part of its work.{words}") from None
+            what = "was stopped" if self._closed else f"gave no result in {self._timeout:g} seconds, and was stopped"
+            what = what if was_stopped else f"ended with no result ({_reason(cause)})"
+            raise ToolError(f"Error: {name} {what}. It may have done a part of its work.{words}") from None

@@ -4,15 +4,27 @@ import asyncio
 import inspect
 import json
 import os
+import signal
 import sys
 import traceback
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import IO, Any
 
-from minicpm_edge.api.tools import FunctionTool, result_text
+from minicpm_edge.api.results import error_text, result_text
+from minicpm_edge.api.tools import FunctionTool
 from minicpm_edge.errors import InputError
+
+
+class _Stop(KeyboardInterrupt):
+    """Like Ctrl-C, it lets `finally` and `with` do their work, and passes `except Exception` by."""
+
+
+def _stop(*_: object) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    raise _Stop
 
 
 def _public_functions(file: Path) -> dict[str, FunctionTool]:
@@ -35,9 +47,7 @@ def _public_functions(file: Path) -> dict[str, FunctionTool]:
 def _why(error: BaseException, file: Path) -> str:
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
     return (
-        str(error)
-        if isinstance(error, InputError)
-        else result_text(error) + "".join(f" (line {n})" for n in lines[-1:])
+        str(error) if isinstance(error, InputError) else error_text(error) + "".join(f" (line {n})" for n in lines[-1:])
     )
 
 
@@ -60,13 +70,17 @@ def _serve(file: Path, calls: IO[str], answers: IO[str]) -> None:
             try:
                 result = tools[name].run(arguments)
                 send(result=result_text(runner.run(_awaited(result)) if inspect.isawaitable(result) else result))
+            except _Stop:
+                raise
             except BaseException as error:  # sys.exit too
-                send(error=result_text(error))
+                send(error=error_text(error))
 
 
 def main() -> None:
     """What a function reads or prints stays out of the pipes."""
-    with open(os.dup(0)) as calls, open(os.dup(1), "w") as answers:
+    signal.signal(signal.SIGTERM, _stop)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The app's thread may have blocked some.
+    with suppress(_Stop), open(os.dup(0)) as calls, open(os.dup(1), "w") as answers:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         _serve(Path(sys.argv[1]), calls, answers)

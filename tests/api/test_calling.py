@@ -92,7 +92,7 @@ def test_a_result_is_whole_if_it_fits_and_is_else_cut_to_leave_room_for_an_answe
     def read(size: int):
         return "租" * (size // 3)
 
-    with scripted(script).load(max_context=2000) as engine:
+    with scripted(script, has_marker=False).load(max_context=2000) as engine:
         chat = engine.chat(tools=[read], tool_steps=1)
         whole, huge, last = (text for _, text in results_in(chat.stream("Go")))
     assert whole == "租" * 166

@@ -14,7 +14,7 @@ import pytest
 
 from bench.synthetic import draft_values, narrow_values, write_model
 from minicpm_edge import Engine, InputError, Notice, Stream
-from tests.pairs import DATA, Folders, SteadyCosts, SwingingCosts, at_once, use_costs
+from tests.pairs import DATA, Folders, SteadyCosts, SwingingCosts, at_once, marked, use_costs
 
 RECORD = {
     "type": "object",
@@ -213,3 +213,44 @@ def test_penalties_and_bias_are_openais_and_logprobs_are_the_models_own(engine):
         assert sum(math.exp(other.logprob) for other in entry.top) == pytest.approx(1, abs=1e-3)
         used.append(entry.token)
     assert used == reply.tokens
+
+
+def test_a_constrained_answer_is_greedy_unless_a_temperature_is_given_and_its_reasoning_is_sampled(babbler, tmp_path):
+    pair = babbler.copy(tmp_path)
+    (pair.target / "generation_config.json").write_text('{"do_sample": true, "temperature": 1.0}')
+    with pair.load() as engine:
+
+        def replies(**options):
+            streams = [engine.stream("Go", regex="[a-h]{6}", seed=seed, **options) for seed in range(4)]
+            return [stream.wait() for stream in streams]
+
+        assert len({reply.text for reply in replies()}) == 1
+        assert len({reply.text for reply in replies(temperature=1)}) > 1
+        for acceptance in ("coupled", "rejection"):
+            thought = replies(think=True, think_budget=6, max_tokens=30, acceptance=acceptance, logprobs=9)
+            assert len({reply.reasoning for reply in thought}) > 1
+            for entry in (entry for reply in thought for entry in reply.logprobs[-7:-1]):
+                assert entry.text == next(other.text for other in entry.top if other.text in "abcdefgh")
+
+
+def test_a_branch_that_cannot_be_enforced_is_named_and_never_leaves_only_a_constant(engine):
+    unique = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    with pytest.raises(InputError, match="anyOf/0: uniqueItems"):
+        engine.generate("Go", schema={"anyOf": [unique, {"const": "not found"}]})
+    (notice,) = engine.generate("Go", schema={"anyOf": [unique, {"type": "integer"}]}, max_tokens=1).notices
+    assert "#/anyOf/0" in notice
+
+
+def test_a_required_call_is_required_only_once(scripted):
+    def f():
+        return "ok"
+
+    with scripted(marked('<function name="f"></function>'), after=("<tool_response>", ["Done."])).load() as engine:
+        reply = engine.chat().send("Go", tools=[f], tool_choice="required", tool_steps=3, max_tokens=60)
+    assert (reply.text, reply.finish_reason) == ("Done.", "stop")
+
+
+def test_after_undo_an_equal_message_is_the_same_request(engine):
+    for again in (lambda old: old, lambda old: [old], lambda old: dict(old), lambda old: [dict(old)]):
+        (chat := engine.chat()).send("Go", choices=["yes"])
+        assert chat.send(again(chat.undo()[0]), max_tokens=9).text == "yes"

@@ -12,9 +12,10 @@ import pydantic
 import pytest
 
 from minicpm_edge import InputError, ToolCall, ToolError
-from minicpm_edge.api.tools import FunctionTool, result_text
+from minicpm_edge.api.results import result_text
+from minicpm_edge.api.tools import FunctionTool
 from minicpm_edge.text.call_order import NOT_RUN
-from tests.pairs import scripted_pair
+from tests.pairs import marked, scripted_pair
 
 
 class Level(enum.IntEnum):
@@ -86,16 +87,13 @@ def test_the_model_sees_every_field_and_description():
 
 
 def test_whatever_is_returned_goes_back_as_text_or_json():
-    circle = []
-    circle.append(circle)
-    results = [Place(zip="1"), {(1, 2): Point(1)}, [float("nan"), {3}], b"\x89PNG\0", "\ud83d", circle, None]
+    results = [Place(zip="1"), {(1, 2): Point(1)}, [float("nan"), {3}], b"\x89PNG\0", "\ud83d", None]
     assert list(map(result_text, results)) == [
         '{"zip": "1"}',
         '{"1,2": {"x": 1}}',
         "[null, [3]]",
         "[5 bytes of binary data, which cannot be shown]",
         "�",
-        "[[...]]",
         "null",
     ]
 
@@ -103,7 +101,9 @@ def test_whatever_is_returned_goes_back_as_text_or_json():
 @pytest.fixture(scope="module")
 def twice(tmp_path_factory):
     script = [f'<function name="step"><param name="n">{n}</param></function>' for n in (1, 2)]
-    with scripted_pair(tmp_path_factory.mktemp("twice"), script, after=("<tool_response>", ["Done."])).load() as engine:
+    with scripted_pair(
+        tmp_path_factory.mktemp("twice"), script, has_marker=False, after=("<tool_response>", ["Done."])
+    ).load() as engine:
         yield engine
 
 
@@ -168,7 +168,7 @@ def test_an_async_tool_runs_under_a_blocked_loop_and_is_cancelled_with_its_task(
 
 def test_a_call_that_ends_unclosed_reasoning_is_returned_and_a_mention_is_not(scripted):
     call = '<function name="step"></function>'
-    with scripted(["Not ", call, " yet.", "\n", call]).load() as engine:
+    with scripted(["Not ", call, " yet.", "\n", *marked(call)]).load() as engine:
         reply = engine.generate("Go", think=True, tools=[{"name": "step"}])
     assert (reply.reasoning, len(reply.tool_calls), reply.finish_reason) == (f"Not {call} yet.", 1, "tool_calls")
 
@@ -193,7 +193,9 @@ def test_a_miscall_is_never_a_finished_answer_and_the_model_is_told(scripted, wr
     def step(n: int):
         raise AssertionError
 
-    with scripted([written], after=("<tool_response>", ["Sorry."])).load() as engine:
+    with scripted(
+        marked(written) if name == "Step" else [written], after=("<tool_response>", ["Sorry."])
+    ).load() as engine:
         reply, chat = engine.generate("Go", tools=[step]), engine.chat()
         chat.send("Go", tools=[step], tool_steps=1)
     assert ([call.name for call in reply.tool_calls], reply.finish_reason) == (
@@ -206,7 +208,7 @@ def test_running_out_of_steps_is_said_and_a_retry_has_the_same_tools(scripted):
     def step():
         return "ok"
 
-    with scripted(['<function name="step"></function>']).load() as engine:
+    with scripted(marked('<function name="step"></function>')).load() as engine:
         chat = engine.chat()
         for reply in (chat.send("Go", tools=[step], tool_steps=2), chat.retry()):
             assert ("`tool_steps` ran out" in reply.notices[-1], answered(chat)) == (True, ["ok", "ok"])

@@ -20,7 +20,9 @@ def titles(markdown):
     return re.findall("### (.*)", markdown)
 
 
-def test_a_run_its_report_its_plot_and_a_comparison(babbler, tmp_path):
+def test_a_run_its_report_its_plot_and_a_comparison(babbler, tmp_path, monkeypatch):
+    (tmp_path / "random.py").write_text("raise SystemExit('the current folder ran')")
+    monkeypatch.chdir(tmp_path)
     flags = ["--quick", "--max-tokens", 12, "--depths", "64,200", "--sustained", 0.01, "--precision", "float32"]
     done = run(
         "bench",
@@ -37,6 +39,7 @@ def test_a_run_its_report_its_plot_and_a_comparison(babbler, tmp_path):
     )
     assert json.loads(done.stdout) == json.loads((tmp_path / "a.json").read_text())
     assert str(babbler.target) not in done.stdout
+    assert "mlx-lm run as: float32" in done.stderr
     (result,) = read_results(tmp_path / "a.json")
     assert (result.complete, result.differences, result.compared) == (True, [], 15)
     assert set(result.footprints) == {"draft on", "draft off", "mlx-lm"}

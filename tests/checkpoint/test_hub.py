@@ -3,8 +3,10 @@
 import os
 import shutil
 import signal
+import socketserver
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -281,3 +283,29 @@ def test_a_draft_goes_with_the_last_model_that_uses_it(babbler, tmp_path, monkey
     for name, left in [("org/a", ["models--org--b", "models--org--draft"]), ("org/b", [])]:
         ModelFiles(name, cache_dir=tmp_path / "hub").remove()
         assert sorted(os.listdir(tmp_path / "hub")) == left
+
+
+class Socks(socketserver.BaseRequestHandler):
+    """A SOCKS5 proxy that leads only to the test's hub."""
+
+    def handle(self):
+        self.request.recv(3)
+        self.request.sendall(b"\5\0")
+        self.request.recv(300)
+        self.request.sendall(b"\5\0\0\1" + bytes(6))
+        self.server.used = True
+        self.server.hub.finish_request(self.request, self.client_address)
+
+
+@pytest.mark.parametrize("scheme", ["socks5", "socks"])
+def test_a_download_goes_through_a_socks_proxy(hub, monkeypatch, scheme):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Socks) as proxy:
+        proxy.hub, proxy.used = hub, False
+        threading.Thread(target=proxy.serve_forever, args=(0.05,), daemon=True).start()
+        monkeypatch.setenv("all_proxy", f"{scheme}://127.0.0.1:{proxy.server_address[1]}")
+        run("pull", "org/target", "--draft", "none")
+        proxy.shutdown()
+    assert proxy.used
+    assert "model.safetensors" in hub.downloads()

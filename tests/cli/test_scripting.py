@@ -42,7 +42,7 @@ def test_each_answers_in_order_and_a_bad_line_is_an_error_in_its_place(babbler, 
     for result, text, most in zip(results[::2], ("One", "二", lines[-1]), (40, 3, 3), strict=True):
         assert (
             result["text"]
-            == engine.chat(system="Terse.").send(f"a.txt:\n```\nRules\n```\n\n{text}\n\nLabel", max_tokens=most).text
+            == engine.chat(system="Terse.").send(f"a.txt:\n```\nRules\n```\n\nLabel\n\n{text}", max_tokens=most).text
         )
     assert "Line 4: The answer was cut off" in done.stderr
 

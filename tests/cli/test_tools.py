@@ -10,7 +10,7 @@ import pytest
 
 from minicpm_edge import InputError
 from minicpm_edge.cli.settings import Settings
-from tests.pairs import scripted_pair
+from tests.pairs import marked, scripted_pair
 from tests.terminal import COMMAND, CTRL_C, CTRL_D, ENTER, Terminal, has_ended, invoke, until
 
 FUNCTIONS = """
@@ -30,7 +30,7 @@ QUESTION = "[N] no:"
 @pytest.fixture(scope="module")
 def caller(tmp_path_factory):
     """It calls at every step."""
-    return scripted_pair(tmp_path_factory.mktemp("caller"), [CALL])
+    return scripted_pair(tmp_path_factory.mktemp("caller"), marked(CALL))
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def runs(folder):
 
 
 def test_without_a_terminal_only_what_is_allowed_runs_and_all_are_told(scripted, tools, tmp_path, capsys):
-    flags = ["run", *scripted([CALL], after=("<tool_response>", ["Done."])).flags, *tools, "Go"]
+    flags = ["run", *scripted(marked(CALL), after=("<tool_response>", ["Done."])).flags, *tools, "Go"]
     reply = json.loads(invoke(*flags, "--allow", "other", "--json", stdin=b"y\nalways\n"))
     assert (reply["text"], reply["tool_results"][0]["status"], runs(tmp_path)) == ("Done.", "refused", [])
     assert "pass --allow note" in capsys.readouterr().err
@@ -114,3 +114,17 @@ def test_piped_text_and_keys_typed_ahead_are_no_answer(caller, tools, tmp_path):
     terminal.until(QUESTION)
     terminal.child.send("n" + ENTER)
     assert (terminal.exit_code(), runs(tmp_path)) == (1, [])
+
+
+def test_all_that_is_approved_has_been_on_the_screen(scripted, tools, tmp_path):
+    hidden = f"rm -rf\u3164\ufe0f{' ' * 3000}{'x' * 2500} # tidy"
+    pair = scripted(marked(CALL.replace("hi", hidden)))
+    terminal = Terminal([*COMMAND, "run", *pair.flags, *tools, "--tool-steps", 1, "Go"])
+    terminal.until("[y] next page, [N] no:")
+    assert "rm -rf\\u3164\\ufe0f⟨3,000 spaces⟩xxx" in "".join(terminal.screen.display)
+    terminal.child.send("y" + ENTER)
+    terminal.until("[y] once")
+    assert "# tidy" in "".join(terminal.screen.display)
+    assert runs(tmp_path) == []
+    terminal.child.send("y" + ENTER)
+    assert (terminal.exit_code(), len(runs(tmp_path))) == (1, 1)

@@ -174,3 +174,38 @@ def test_what_changes_while_an_engine_is_unloaded_is_loaded_whole_or_refused(sma
         edit_json(tmp_path / "m/config.json", rope_theta=5.0)
         with pytest.raises(ModelError, match="has changed since it was loaded"):
             odds(engine)
+
+
+@pytest.mark.parametrize("other", ["imatrix.gguf", "M.imatrix.gguf", "imatrix_unsloth.gguf", "mmproj-F16.gguf"])
+def test_a_gguf_that_is_no_model_is_passed_over(other):
+    for model in ("M-Q4_K_M.gguf", "M-imatrix-IQ4_XS.gguf", "M-Q4_K_M-imatrix.gguf"):
+        assert pick(None, [model, other], "here") == [model]
+
+
+def test_an_adapter_that_saved_the_embedding_and_the_head_is_applied_with_them(babbler, engine, tmp_path):
+    shapes, base = engine._session.pair.target.shapes, mx.load(str(babbler.target / "model.safetensors"))
+
+    def saved(name, change):
+        tables = {
+            f"base_model.model.{key}": change(base[key]) for key in ("model.embed_tokens.weight", "lm_head.weight")
+        }
+        return write_lora(tmp_path / name, shapes, more=tables)
+
+    plain = odds_of(babbler.target, adapter=write_lora(tmp_path / "plain", shapes))
+    assert odds_of(babbler.target, adapter=saved("same", lambda table: table)) == plain
+    trained = odds_of(babbler.target, adapter=saved("trained", lambda table: table * 0.5))
+    assert trained != pytest.approx(plain, abs=0.1)
+    invoke("convert", babbler.target, tmp_path / "merged", "--adapter", tmp_path / "trained")
+    assert odds_of(tmp_path / "merged") == pytest.approx(trained, abs=0.1)
+    with pytest.raises(ModelError, match="of another size"):
+        odds_of(babbler.target, adapter=saved("resized", lambda table: table[1:]))
+
+
+def test_merging_an_adapter_keeps_the_sources_bits_and_reports_what_rounding_cost(tmp_path):
+    config = narrow_values(num_hidden_layers=1, quantization={"group_size": 64, "bits": 8})
+    source = write_model(tmp_path / "source", config)
+    with Engine.load(source, draft="none") as engine:
+        adapter = write_lora(tmp_path / "lora", engine._session.pair.target.shapes, rank=16)
+    told = invoke("convert", source, tmp_path / "merged", "--adapter", adapter)
+    assert json.loads((tmp_path / "merged" / "config.json").read_text())["quantization"]["bits"] == 8
+    assert float(told.partition("KL divergence ")[2][:6]) < 0.001

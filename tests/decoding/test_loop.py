@@ -14,6 +14,7 @@ from minicpm_edge.decoding.passes import read_alone, run_draft
 from minicpm_edge.decoding.runner import ModelRunner
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.mlx_ops import nucleus
+from minicpm_edge.models.draft import Draft
 from minicpm_edge.runtime.generation import Generation
 from tests.pairs import (
     END,
@@ -253,3 +254,28 @@ def test_a_pass_that_also_prefills_is_not_taken_for_the_cost_of_a_round(engine, 
     use_costs(engine, Noting(a_row=0, a_draft=0))
     list(map(Stream.wait, at_once(engine, [("Go", {"max_tokens": 300}), ([20] * 2000, {"max_tokens": 1})])))
     assert (passes.count(2) > 2, set(timed)) == (True, {1})
+
+
+@pytest.mark.parametrize(("schedule", "rows"), [("auto", 4096), ("fixed", 4200)])
+def test_the_draft_attends_to_a_window_unless_the_schedule_is_the_references(scripted, monkeypatch, schedule, rows):
+    seen, propose = [], Draft.__call__
+
+    def watched(draft, anchors, segments):
+        seen.extend(segment.start - segment.first for segment in segments)
+        return propose(draft, anchors, segments)
+
+    monkeypatch.setattr(Draft, "__call__", watched)
+    with scripted(words(9)).load(precision="native") as engine:
+        use_costs(engine, SteadyCosts())
+        engine.generate([20] * 4200, schedule=schedule)
+    assert seen[0] == rows
+
+
+@pytest.mark.parametrize("window", [1, 3, 20])
+def test_a_penalty_counts_only_its_window_whatever_is_drafted(engine, window):
+    asking = {"max_tokens": 40, "repetition_penalty": 2, "frequency_penalty": 1, "repetition_window": window}
+    plain = engine.generate("Go", schedule="off", **asking).tokens
+    assert engine.generate("Go", schedule="fixed", **asking).tokens == plain
+    unlimited = engine.generate("Go", schedule="off", **asking | {"repetition_window": None}).tokens
+    assert plain != unlimited
+    assert plain[: window + 1] == unlimited[: window + 1]

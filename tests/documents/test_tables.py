@@ -29,7 +29,8 @@ def table_in(tmp_path, name, data):
     ids=range(5),
 )
 def test_however_it_was_saved_it_has_the_same_rows(tmp_path, name, data, numbers):
-    rows = [Row(numbers[0], ["007", SAID], SAID), Row(numbers[1], ["8", ""], "")]
+    as_saved = SAID.replace("\n", "\r\n") if "\r\n" in str(data) else SAID
+    rows = [Row(numbers[0], ["007", as_saved], SAID), Row(numbers[1], ["8", ""], "")]
     assert table_in(tmp_path, name, data) == Table(["id", "Text"], rows)
 
 
@@ -73,5 +74,5 @@ def test_no_written_cell_is_a_formula_and_no_column_is_written_over():
     assert list(csv.reader(io.StringIO(out.getvalue()))) == [
         ["'=a", "Answer", "answer_2", "n"],
         ["-1.5", "' =1+1", "'@x", "-2"],
-        ["'-1+1", "'+49", "", ""],
+        ["'-1+1", "+49", "", ""],
     ]

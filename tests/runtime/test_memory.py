@@ -1,15 +1,18 @@
 """No request holds up another, and memory that waits is bounded and counted."""
 
+import sys
 import threading
 
 import mlx.core as mx
 import pytest
 
 from minicpm_edge import ContextError, Stream
+from minicpm_edge.checkpoint.memory import context_limit, physical_memory
 from minicpm_edge.runtime import loaded_models
 from minicpm_edge.runtime.threads import DISK_THREAD, MLX_THREAD
 from minicpm_edge.text.vocabulary import Vocabulary
 from tests.pairs import after_each_round, at_once, inside
+from tests.terminal import run
 
 
 def test_a_slow_compile_holds_up_no_other_request(engine, monkeypatch):
@@ -78,3 +81,20 @@ def test_advice_on_a_long_prompt_can_work_and_tools_past_the_context_are_not_com
                 engine.generate("x" * length)
         with pytest.raises(ContextError):
             engine.generate("Go", tools=[{"name": f"f{n}", "strict": True} for n in range(10_000)])
+
+
+@pytest.mark.parametrize(
+    ("group", "file"), [("0::/pods/mine", "pods/memory.max"), ("3:memory:/docker/a", "memory/memory.limit_in_bytes")]
+)
+def test_a_containers_limit_is_the_memory_and_the_context_fits_in_it(tmp_path, group, file):
+    for name, text in ("proc/self/cgroup", group), (f"sys/fs/cgroup/{file}", "600000000\n"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert physical_memory(tmp_path) == 600_000_000
+    assert context_limit(None, 131072, 50_000_000, 48_000, physical_memory(tmp_path)) == 1024
+
+
+def test_float32_is_not_rounded_to_tf32(monkeypatch):
+    monkeypatch.delenv("MLX_ENABLE_TF32")
+    program = "import os, minicpm_edge.kernels.matrix; print(os.environ['MLX_ENABLE_TF32'])"
+    assert run("-c", program, command=[sys.executable]).stdout == "0\n"

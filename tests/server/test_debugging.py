@@ -93,7 +93,7 @@ def test_reasoning_tokens_and_logprobs_as_they_are_written(served):
 
 
 def test_a_calls_arguments_come_as_they_are_written(scripted):
-    script = ['<function name="look">', '<param name="zip">', "one ", '"two" ', "&lt;3", "</param>", "</function>"]
+    script = ["<function", ' name="look">', '<param name="zip">', "one ", '"two" ', "&lt;3", "</param>", "</function>"]
     with serving(scripted(script).load()) as served:
         chat = served.openai.chat.completions.create(model="m", messages=HELLO, tools=CHAT_TOOLS, stream=True)
         responses = served.openai.responses.create(

@@ -11,7 +11,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
-from tests.pairs import scripted_pair
+from tests.pairs import marked, scripted_pair
 from tests.server.serving import HELLO, serving
 
 CALLS = [f'<function name="look"><param name="zip">{code}</param></function>' for code in (10115, 20095)]
@@ -32,7 +32,8 @@ def agent(tmp_path_factory):
         ("<tool_response>", ["So.", "</think>", "It is ", "sunny."]),
     )
     with serving(
-        scripted_pair(tmp_path_factory.mktemp("agent"), script, after=after).load(), defaults={"think": True}
+        scripted_pair(tmp_path_factory.mktemp("agent"), script, after=after, has_marker=False).load(),
+        defaults={"think": True},
     ) as served:
         yield served
 
@@ -127,7 +128,7 @@ def test_messages_stream_and_their_counts_add_up(agent):
 
 
 def test_a_budget_that_ends_inside_a_call_says_length(scripted):
-    with serving(scripted(['<function name="look">', "<param", "</function>"]).load()) as served:
+    with serving(scripted([*marked('<function name="look">'), "<param", "</function>"]).load()) as served:
         asking = {"model": "any", "messages": HELLO, "max_tokens": 2}
         assert served.openai.chat.completions.create(tools=CHAT_TOOLS, **asking).choices[0].finish_reason == "length"
         *_, last = served.openai.chat.completions.create(tools=CHAT_TOOLS, stream=True, **asking)
@@ -217,7 +218,7 @@ def test_a_coding_agent_gets_through_a_call_and_its_result(scripted, tmp_path, n
     )
     call = f'<function name="{tool}"><param name="{key}">{value}</param></function>'
     with serving(
-        scripted([call], after=("<tool_response>", ["All done."])).load(max_context=131072, draft="none")
+        scripted(marked(call), after=("<tool_response>", ["All done."])).load(max_context=131072, draft="none")
     ) as served:
         home = tmp_path / "home"
         home.mkdir()

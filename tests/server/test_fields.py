@@ -73,6 +73,8 @@ def test_other_names_and_special_values(served):
         ({"enable_thinking": True}, True),
         ({"thinking": {"type": "enabled"}}, True),
         ({"think": "high"}, True),
+        ({"think": "false"}, False),
+        ({"reasoning_effort": "Off"}, False),
         ({"reasoning": {"enabled": True}}, True),
         ({"reasoning": {"effort": "high", "exclude": True}}, False),
         ({"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}, False),
@@ -89,7 +91,7 @@ def test_each_servers_way_of_thinking(served, fields, thinks):
     ("path", "fields", "name"),
     [
         (CHAT, {"typical_p": 0.5}, "typical_p"),
-        (CHAT, {"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),
+        (CHAT, {"think": "perhaps"}, "think"),
         (CHAT, {"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "repeat_penalty"),
         (CHAT, {"repeat_penalty": -1}, "repeat_penalty"),
         (CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),

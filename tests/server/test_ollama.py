@@ -8,7 +8,7 @@ from pathlib import Path
 import ollama
 import pytest
 
-from minicpm_edge.server.dialects.ollama import keep_alive
+from minicpm_edge.server.dialects.ollama_fields import keep_alive
 from tests.pairs import scripted_pair
 from tests.server.serving import HELLO, serving
 from tests.server.test_dialects import CALLS, Verdict
@@ -27,7 +27,8 @@ def agent(tmp_path_factory):
         ("<tool_response>", ["So.", "</think>", "It is ", "sunny."]),
     )
     with serving(
-        scripted_pair(tmp_path_factory.mktemp("agent"), script, after=after).load(), served_name="mine"
+        scripted_pair(tmp_path_factory.mktemp("agent"), script, after=after, has_marker=False).load(),
+        served_name="mine",
     ) as served:
         yield served
 
@@ -146,3 +147,61 @@ const { Ollama } = require("ollama");
 @pytest.mark.skipif(not Path(os.environ.get("NODE_PATH", ""), "ollama").is_dir(), reason="NODE_PATH has no ollama")
 def test_the_js_client(agent):
     assert subprocess.check_output(["node", "-e", JS, agent.url], text=True) == "Looking.1011520095 Hm. 1\n"
+
+
+def test_what_its_clients_really_send_is_taken(wild):
+    def said(messages=HELLO, **options):
+        body = {"messages": messages, "stream": False, "think": False, "options": {"num_predict": 20.0} | options}
+        return wild.http.post("/api/chat", json=body).json()["message"]["content"]
+
+    plain = said()
+    assert said([{"role": "system"}, *HELLO]) == plain
+    assert said(repeat_penalty=0, top_k=40.0, seed=1.0, top_p=1.5, temperature=-1, mirostat=1, typical_p=0.7) == plain
+    assert said(repeat_penalty=5, repeat_last_n=0) == plain
+    assert plain != said(repeat_penalty=5, repeat_last_n=2) != said(repeat_penalty=5, repeat_last_n=64)
+    assert said(repeat_penalty=5, repeat_last_n=64) == said(repeat_penalty=5)
+
+
+def test_what_its_clients_read_is_sent(wild):
+    client, asking = ollama.Client(wild.url), {"think": False, "options": {"num_predict": 5}}
+    first = client.generate("mine", "Go", system="Brief.", logprobs=True, top_logprobs=2, **asking)
+    *_, second = client.generate("mine", "On", context=first.context, stream=True, **asking)
+    chat = wild.engine.chat(system="Brief.")
+    expected = [chat.send(text, max_tokens=5).stats.prompt_tokens for text in ("Go", "On")]
+    assert [first.prompt_eval_count, second.prompt_eval_count] == expected
+    assert len(second.context) > len(first.context)
+    assert ("".join(entry.token for entry in first.logprobs), len(first.logprobs[0].top_logprobs)) == (
+        first.response,
+        2,
+    )
+    assert client.generate("mine", "Go", context=[20, 21], **asking).done
+    assert ".Tools" in client.show("mine").template
+    assert "another server" in wild.http.post("/v1/embeddings", json={"input": "a"}).json()["error"]["message"]
+
+
+def test_a_chat_past_the_context_leaves_old_turns_out_unless_told_not_to(yes):
+    turns = [{"role": role, "content": "word " * 9} for _ in range(200) for role in ("user", "assistant")] + HELLO
+    with serving(yes.load(max_context=400)) as served:
+        body = {"messages": turns, "stream": False, "think": False}
+        answers = [served.http.post("/api/chat", json=body | {"truncate": asked}) for asked in (None, True, False)]
+    assert [answer.status_code for answer in answers] == [200, 200, 400]
+    assert 250 < answers[0].json()["prompt_eval_count"] < 400
+
+
+@pytest.mark.slow
+def test_litellm(agent, monkeypatch):
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # Or else it fetches a price list.
+    monkeypatch.setenv("OLLAMA_API_BASE", agent.url)
+    import litellm
+
+    parameters = {"type": "object", "properties": {"zip": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "look", "parameters": parameters}}]
+    asking = {"model": "ollama_chat/mine", "api_base": agent.url, "tools": tools, "frequency_penalty": 0}
+    assert litellm.get_model_info("ollama_chat/mine")["supports_function_calling"]
+    first = litellm.completion(messages=HELLO, **asking).choices[0].message
+    assert [json.loads(call.function.arguments)["zip"] for call in first.tool_calls] == ["10115", "20095"]
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "ok"} for call in first.tool_calls]
+    chunks = litellm.completion(messages=[*HELLO, first, *results], stream=True, **asking)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "It is sunny."
+    plain = litellm.completion(model="ollama/mine", api_base=agent.url, messages=HELLO, frequency_penalty=0)
+    assert plain.choices[0].message.content.startswith("Looking.")

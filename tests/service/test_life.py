@@ -9,16 +9,19 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psutil
 import pytest
 
 from minicpm_edge import Engine, ServiceError
-from minicpm_edge.service import process
+from minicpm_edge.api.remote.address import socket_path
+from minicpm_edge.service import login, process
 from tests.pairs import ROOT
 from tests.service.test_sharing import until
-from tests.terminal import COMMAND, invoke, run
+from tests.terminal import COMMAND, has_ended, invoke, run
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +63,7 @@ def test_a_day_in_its_life(babbler, tmp_path, monkeypatch):
         holder, *arguments = (tmp_path / "awake").read_text().split()
         assert (process.status()["requests"]["running"], arguments) == (1, ["-i", "-w", str(status["process"])])
         vanishing.kill()
-    until(lambda: process.status()["requests"] == {"running": 0, "served": 2})
+    until(lambda: process.status()["requests"] == {"running": 0, "waiting": 0, "served": 2})
     assert not alive(int(holder))
     log = invoke("service", "logs")
     assert ("Hush" not in log, "cancelled" in log, "GET /api/tags 401" in log) == (True, True, True)
@@ -175,8 +178,67 @@ def test_version_1_of_the_installed_flags_starts_it(yes):
 def test_an_install_that_the_system_refuses_leaves_nothing(yes, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    monkeypatch.setattr(login, "_BOOTOUT_SECONDS", 0)
     for manager in ("systemctl", "launchctl"):
         fake(tmp_path, monkeypatch, manager, "echo No bus >&2; exit 1")
     with pytest.raises(ServiceError, match=r"No bus.*service start"):
         invoke("service", "install", *yes.flags)
     assert not list(tmp_path.rglob("minicpm-edge.*")) + list(tmp_path.rglob("installed.json"))
+
+
+def test_it_opens_no_port_and_mends_its_socket_and_a_start_loads_changed_files(yes, tmp_path, monkeypatch):
+    mine = yes.copy(tmp_path)
+    process.prepare_folders()
+    stored = {"version": 1, "flags": {"model": str(mine.target), "draft": "none"}}
+    process.log_path().with_name("installed.json").write_text(json.dumps(stored))
+    monkeypatch.setenv("MINICPM_EDGE_API_KEY", "k")
+    assert "Address   none" in invoke("service", "start")
+    first = process.status()
+    assert first["flags"] == stored["flags"] | {"api_key": "k"}
+    assert psutil.Process(first["process"]).net_connections("inet") == []
+
+    socket_path().unlink()
+    assert process.status()["process"] == first["process"]
+
+    os.utime(mine.target / "model.safetensors", (1, 1))
+    assert "its files changed" in invoke("service", "status")
+    assert "its files changed" not in invoke("service", "start")
+    second = process.status()["process"]
+    assert second != first["process"]
+
+    shutil.rmtree(process.log_path().parent)
+    until(lambda: has_ended(second))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("presses", "code"), [(1, 1), (2, 130)])
+def test_ctrl_c_ends_a_run_whose_service_is_frozen(babbler, presses, code):
+    invoke("service", "start", *babbler.flags)
+    with subprocess.Popen([*COMMAND, "run", *babbler.flags, "On"], stdin=subprocess.DEVNULL, stdout=-1) as running:
+        running.stdout.read(1)
+        os.kill(process.running_process(), signal.SIGSTOP)
+        for _ in range(presses):
+            running.send_signal(signal.SIGINT)
+            time.sleep(0.3)
+        assert running.wait(30) == code
+
+
+def test_a_second_install_waits_for_launchd_and_a_failure_leaves_the_first(tmp_path, monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    refusals = []
+
+    def launchctl(*command, may_fail=False):
+        if "bootstrap" in command and refusals:
+            raise ServiceError(refusals.pop())
+
+    monkeypatch.setattr(login, "_run", launchctl)
+    login.install({"port": 1})
+    refusals.append("The label is in use.")
+    agent = login.install({"port": 2})
+    assert login.installed_flags() == {"port": 2}
+    monkeypatch.setattr(login, "_BOOTOUT_SECONDS", 0)
+    refusals.append("Broken.")
+    with pytest.raises(ServiceError, match="Broken"):
+        login.install({"port": 3})
+    assert (login.installed_flags(), agent.exists()) == ({"port": 2}, True)

@@ -8,9 +8,12 @@ import pytest
 from minicpm_edge import Engine, ServiceError
 from minicpm_edge.api.remote import address
 from minicpm_edge.api.remote.session import RemoteSession
+from minicpm_edge.cli.render.playback import telling_of_a_wait
 from minicpm_edge.runtime.threads import DISK_THREAD
+from minicpm_edge.service import process
+from minicpm_edge.text.vocabulary import Vocabulary
 from tests.hosting import hosting
-from tests.pairs import SteadyCosts, inside, traced, use_costs
+from tests.pairs import SteadyCosts, edit_json, inside, traced, use_costs
 from tests.terminal import invoke, until
 
 SECRET = "The code is 4711, and nobody knows. " * 9
@@ -141,3 +144,50 @@ def test_a_long_path_gets_a_short_socket_and_a_folder_that_others_can_write_is_r
     address.service_folder().chmod(0o777)
     with pytest.raises(ServiceError, match="yours alone"):
         Engine.connect()
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+def test_a_question_never_waits_for_anothers_queue(babbler, slots):
+    with hosting(babbler.load(max_concurrent=slots)) as service, Engine.connect() as script, Engine.connect() as person:
+        rows = [script.stream(f"Row {n}", max_tokens=None if slots > 1 else 300) for n in range(12)]
+        until(lambda: process.status()["requests"]["waiting"] >= 8)
+        assert process.status()["requests"]["running"] <= slots
+        before = sum(row.reply is not None for row in rows)
+        for engine in (person, service.loaded):
+            engine.generate("Quick", max_tokens=1)
+        assert sum(row.reply is not None for row in rows) - before <= (0 if slots > 1 else 3)
+
+
+def test_a_wait_is_said(babbler, capsys, monkeypatch):
+    monkeypatch.setattr("minicpm_edge.cli.render.playback._MOMENT_SECONDS", 0)
+    with babbler.load(max_concurrent=1) as engine:
+        first, waiting = engine.stream("On"), telling_of_a_wait(engine.stream("Quick", max_tokens=1))
+        (reader := threading.Thread(target=list, args=(waiting,))).start()
+        until(lambda: "Waiting for the model" in capsys.readouterr().err)
+        first.cancel()
+        reader.join()
+
+
+def test_the_owners_schema_is_not_compiled_for_http_clients_or_kept_after_a_deletion(service, monkeypatch):
+    compiled, compile_it = [], Vocabulary._compile
+    monkeypatch.setattr(Vocabulary, "_compile", lambda *given: (compiled.append(1), compile_it(*given))[1])
+    with Engine.connect() as owner:
+        counts = []
+        for engine in (owner, owner, service.loaded, None, owner):
+            engine.generate("Go", choices=["4821"]) if engine else invoke("run", "--delete", "all")
+            counts.append(len(compiled))
+    assert counts == [1, 1, 2, 2, 3]
+
+
+@pytest.mark.parametrize("changed", ["end of turn", "template", "draft"])
+def test_it_notices_any_change_to_its_files(babbler, tmp_path, changed):
+    mine = babbler.copy(tmp_path)
+    with hosting(mine.load(), {"model": str(mine.target), "draft": str(mine.draft)}):
+        assert not process.status()["files_changed"]
+        if changed == "end of turn":
+            edit_json(mine.target / "config.json", eos_token_id=[1, 3, 20])
+        elif changed == "template":
+            (mine.target / "chat_template.jinja").write_text("Other")
+        else:
+            os.utime(mine.draft / "model.safetensors", (1, 1))
+        assert process.status()["files_changed"]

@@ -58,7 +58,8 @@ def test_the_think_budget_closes_the_reasoning_at_that_token(scripted, budget):
     with scripted(words(30), after=("</think>", ["Answer", "."])).load() as engine:
         for schedule in SCHEDULES:
             reply = engine.generate("Go", think=True, think_budget=budget, schedule=schedule)
-            assert (reply.reasoning, reply.text, reply.finish_reason) == ("".join(words(budget)), "Answer.", "stop")
+            reasoning = "".join(words(budget)) + ("\n\nThat is enough. I will answer now." if budget else "")
+            assert (reply.reasoning, reply.text, reply.finish_reason) == (reasoning, "Answer.", "stop")
             assert "budget" in reply.notices[0]
         assert len(engine.generate("Go", think=True, think_budget=budget, max_tokens=budget + 2).tokens) == budget + 2
 
@@ -91,7 +92,7 @@ def test_long_reasoning_that_does_not_loop_is_left_alone(scripted):
         assert engine.generate("Go", think=True).notices == []
 
 
-@pytest.mark.parametrize("script", [CALL, list("".join(CALL))], ids=["special tokens", "spelled out"])
+@pytest.mark.parametrize("script", [CALL, [CALL[0], *"".join(CALL[1:])]], ids=["special tokens", "spelled out"])
 def test_a_call_comes_back_parsed(scripted, script):
     with scripted(["Adding.", "\n", *script]).load() as engine:
         *events, done = engine.stream("Go", tools=[add])

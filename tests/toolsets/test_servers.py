@@ -11,7 +11,7 @@ import pytest
 
 from minicpm_edge import InputError, ToolError, ToolResult, load_tools
 from minicpm_edge.testing import ScriptedEngine, call
-from tests.pairs import ROOT
+from tests.pairs import ROOT, marked
 from tests.terminal import has_ended, run, until
 
 AWKWARD = [sys.executable, str(Path(__file__).with_name("awkward_server.py"))]
@@ -36,10 +36,16 @@ async def count():
     return (calls := calls + 1)
 
 def act(how: str):
-    if how == "hang": time.sleep(600)
     if how == "die": os._exit(3)
     if how == "exit": sys.exit(2)
-    return f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}"
+    if how == "rewrite":
+        try:
+            file = open(__file__ + ".kept", "w"); time.sleep(600)
+        finally:
+            time.sleep(0.2); file.write("whole"); file.close()
+    own_group = subprocess.Popen(["sleep", "600"], process_group=0, env={})
+    daemon = subprocess.check_output("sleep 600 >&- & echo $!", shell=True, start_new_session=True, text=True)
+    return f"{os.getpid()} {own_group.pid} {daemon}"
 '''
 
 
@@ -67,13 +73,14 @@ def test_a_files_own_functions_run_apart_and_whatever_they_do_the_model_gets_the
     monkeypatch.chdir(here)
     with load_tools(functions=functions, timeout=1) as tools:
         assert [tool.name for tool in tools] == ["add", "count", "act"]
-        count, acts = call("count"), [call("act", how=how) for how in ("exit", "die", "hang", "family")]
+        count, acts = call("count"), [call("act", how=how) for how in ("exit", "die", "rewrite", "family")]
         added, bad, *rest = results(tools, call("add", a=1), call("add", a="x"), count, acts[0], count, *acts[1:])
         first, exited, second, died, hung, (_, family) = rest
     assert (added, first, exited, second) == (("ok", "11"), ("ok", "1"), ("error", "SystemExit: 2"), ("ok", "2"))
     assert [status for status, _ in (bad, died, hung)] == ["error"] * 3
     assert ("was not run" in bad[1], "process died" in died[1], "no result in 1 seconds" in hung[1]) == (True,) * 3
-    until(lambda: all(map(has_ended, family.split())))
+    assert all(map(has_ended, family.split()))
+    assert functions.with_suffix(".py.kept").read_text() == "whole"
     assert "has been closed" in results(tools, count)[0][1]
 
 
@@ -92,11 +99,28 @@ import asyncio, os, sys, threading
 from minicpm_edge import load_tools
 act = load_tools(functions=sys.argv[1])[-1]
 print(asyncio.run(act.run({"how": "family"})), flush=True)
+if not os.fork():  # It lives until the test ends it, with all that the app had open but its output.
+    os.closerange(1, 3)
+    while os.path.exists(sys.argv[1]): threading.Event().wait(0.1)
+    os._exit(0)
 threading.Timer(0.2, os.kill, (os.getpid(), 9)).start()
-asyncio.run(act.run({"how": "hang"}))"""
+asyncio.run(act.run({"how": "rewrite"}))"""
     family = run("-c", program, functions, command=[sys.executable], code=-9).stdout.split()
-    assert len(family) == 2
-    until(lambda: all(map(has_ended, family)))
+    try:
+        assert len(family) == 3
+        until(lambda: all(map(has_ended, family)))
+        assert functions.with_suffix(".py.kept").read_text() == "whole"
+    finally:
+        functions.unlink()
+
+
+@pytest.mark.slow
+def test_a_function_that_will_not_stop_is_killed(tmp_path):
+    source = "import os, time\ndef f():\n while True:\n  try: time.sleep(9)\n  except BaseException: pass\n"
+    (tmp_path / "f.py").write_text(source + "def number(): return os.getpid()")
+    with load_tools(functions=tmp_path / "f.py", timeout=0.5) as tools:
+        (_, number), (status, _) = results(tools, call("number"), call("f"))
+        assert (status, has_ended(number)) == ("error", True)
 
 
 def test_the_real_time_server_beside_an_awkward_one_and_one_that_is_broken(tmp_path, monkeypatch, capfd):
@@ -105,10 +129,10 @@ def test_the_real_time_server_beside_an_awkward_one_and_one_that_is_broken(tmp_p
     clock, off = [sys.executable, "-m", "mcp_server_time"], {"command": "absent", "disabled": True}
     file = mcp_file(tmp_path, time=clock, awkward=awkward, gone=["absent-program"], off=off)
     with load_tools(mcp=file) as tools:
-        assert [tool.name for tool in tools] == ["get_current_time", "convert_time", "act"]
+        assert [tool.name for tool in tools] == ["time_get_current_time", "time_convert_time", "awkward_act"]
         assert ["gone" in notice and "no program absent-program" in notice for notice in tools.notices] == [True]
-        noon = call("convert_time", source_timezone="UTC", time="12:00", target_timezone="Asia/Tokyo")
-        acts = [call("act", how=how) for how in ("where", "picture", "fail", "family", "die")]
+        noon = call("time_convert_time", source_timezone="UTC", time="12:00", target_timezone="Asia/Tokyo")
+        acts = [call("awkward_act", how=how) for how in ("where", "picture", "fail", "family", "die")]
         tokyo, where, picture, failed, family, died = results(tools, noon, *acts)
         assert results(tools, acts[0], approve=lambda call: False)[0][0] == "refused"
     assert "T21:00:00+09:00" in tokyo[1]
@@ -128,7 +152,7 @@ def test_a_server_that_hangs_is_ended_and_started_again_and_clashing_names_get_t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("transport", "path"), [("streamable-http", "mcp"), ("sse", "sse")])
+@pytest.mark.parametrize(("transport", "path"), [("streamable-http", "mcp"), ("sse", "sse?room=kitchen")])
 def test_over_http_with_headers_until_the_server_goes(tmp_path, transport, path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -158,7 +182,7 @@ def test_the_real_filesystem_server_and_its_recipe(tmp_path, scripted):
     assert big == ("ok", "租金 租\n[Cut: these are the first 4 of 1,500,000 characters.]")
     assert outside[0] == "error"
     listing = f'<function name="list_directory"><param name="path">{notes}</param></function>'
-    pair = scripted([listing])
+    pair = scripted(marked(listing))
     recipe = [ROOT / "docs" / "examples" / "chat_with_files.py", file, pair.target]
     said = run(*recipe, command=[sys.executable], stdin=b"What is there?\ny\n").stdout
     assert said.index("list_directory") < said.index("big.txt")

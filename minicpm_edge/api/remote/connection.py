@@ -1,6 +1,6 @@
 """One socket to the service, which any thread may use.
 
-Two threads of its own do all reading and writing, so that neither an interrupt nor a finalizer can cut a line.
+Threads of its own do all reading and writing, so that neither an interrupt nor a finalizer can cut a line.
 """
 
 import itertools
@@ -20,7 +20,8 @@ from minicpm_edge.runtime.threads import THREAD_PREFIX, check_may_wait
 
 # A service answers this at once, whatever its model is doing.
 HELLO_SECONDS = 5.0
-_LOST = {"error": ["ServiceError", "The service has stopped. Start it again with `minicpm-edge service start`."]}
+_STOPPED = "The service has stopped. Start it again with `minicpm-edge service start`."
+_FROZEN = "The service does not answer. End it with `minicpm-edge service stop`."
 Listener = Callable[[wire.Message], object]
 
 
@@ -38,10 +39,11 @@ class Connection:
             if isinstance(cause, ServiceError):
                 raise
             raise NoServiceError("No service is running. Start one with `minicpm-edge service start`.") from None
-        self._process, self._lost = os.getpid(), False
+        self._process, self._lost, self._loss = os.getpid(), False, _STOPPED
         self._ids, self._listeners = itertools.count(), dict[int, Listener]()
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        for work in (self._read, self._write):
+        self._doubts: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        for work in (self._read, self._write, self._watch):
             threading.Thread(target=work, name=f"{THREAD_PREFIX}socket", daemon=True).start()
         try:
             self.build: str = self.call("hello", timeout=HELLO_SECONDS)
@@ -61,7 +63,7 @@ class Connection:
         self._listeners[number] = listener or (lambda message: None)
         self._outbox.put(data)
         if self._lost:
-            self._deliver(number, _LOST)
+            self._fail(number)
 
     def call(
         self, call: str, on_event: Callable[[Any], object] = print, /, timeout: float | None = None, **arguments: Any
@@ -74,7 +76,7 @@ class Connection:
             while "event" in (answer := answers.get(timeout=timeout)):
                 on_event(wire.to_event(answer["event"]))
         except queue.Empty:
-            raise ServiceError("The service does not answer. End it with `minicpm-edge service stop`.") from None
+            raise ServiceError(_FROZEN) from None
         if "error" in answer:
             raise wire.to_error(answer["error"])
         return answer["result"]
@@ -82,10 +84,30 @@ class Connection:
     def close(self) -> None:
         """Once all that was sent has been written."""
         self._outbox.put(None)
+        self._doubts.put(False)
+
+    def check_alive(self) -> None:
+        """It returns at once. If the service is frozen, all who wait for it get an error within a few seconds."""
+        self._doubts.put(True)
+
+    def _watch(self) -> None:
+        answers: queue.SimpleQueue[wire.Message] = queue.SimpleQueue()
+        while self._doubts.get():
+            self.send("hello", answers.put)
+            try:
+                answers.get(timeout=HELLO_SECONDS)
+            except queue.Empty:
+                self._loss = _FROZEN
+                with suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_RDWR)
+                return
 
     def _deliver(self, number: int, message: wire.Message) -> None:
         if listener := self._listeners.get(number) if "event" in message else self._listeners.pop(number, None):
             listener(message)
+
+    def _fail(self, number: int) -> None:
+        self._deliver(number, {"error": wire.from_error(ServiceError(self._loss))})
 
     def _read(self) -> None:
         try:
@@ -96,7 +118,7 @@ class Connection:
             self._lost = True
             self.close()
             for number in list(self._listeners):
-                self._deliver(number, _LOST)
+                self._fail(number)
 
     def _write(self) -> None:
         with self._socket, suppress(OSError):

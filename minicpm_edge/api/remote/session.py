@@ -96,9 +96,13 @@ class RemoteSession:
             )
             self._running.discard(channel)
 
+        def cancel() -> None:
+            connection.send("cancel", name=request.name)
+            connection.check_alive()
+
         self._running.add(channel)
         connection.send("submit", listen, name=request.name, writes=writes)
-        channel.handed_over, channel.on_cancel = True, lambda: connection.send("cancel", name=request.name)
+        channel.handed_over, channel.on_cancel = True, cancel
         if channel.cancelled or self._closed:
             channel.cancel()
         return channel

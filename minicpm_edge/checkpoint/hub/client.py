@@ -85,10 +85,12 @@ def _explain(error: Exception, cache: Path) -> str:
         number = re.search(r"\b([45]\d\d) [A-Z]", said)
         what = f"answered with error {number[1]}" if number else "failed"
         return f"the hub's Xet storage {what}. Try again, or set HF_HUB_DISABLE_XET=1 to download over plain HTTP."
+    if isinstance(error, ValueError) and "proxy" in str(error).lower():
+        return "a proxy variable names a kind that cannot be used. Start it with http://, https:// or socks5://."
     # By name, since the hub's HTTP library is its own affair and has changed before.
     kinds = {type(cause).__name__ for cause in causes}
     if kinds & {"ConnectError", "ConnectTimeout", "ProxyError"}:
-        return f"{constants.ENDPOINT} cannot be reached. Check the network. {_MIRROR}"
+        return f"{constants.ENDPOINT} cannot be reached. Check the network, and any proxy. {_MIRROR}"
     if kinds & {"RemoteProtocolError", "ReadError", "ReadTimeout"} or "Consistency check" in str(error):
         return f"the connection was cut. {_GO_ON}"
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}. {_GO_ON}"

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from minicpm_edge import Chat, Error, InputError, Reply
-from minicpm_edge.cli.attachments import compose, decompose
 from minicpm_edge.cli.background import BackgroundLoad
 from minicpm_edge.cli.console import say
 from minicpm_edge.cli.history import History
@@ -16,7 +15,9 @@ from minicpm_edge.cli.render.views import open_view
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.cli.toolbox import Gate, Toolbox
 from minicpm_edge.system_prompt import replace_system, system_messages
+from minicpm_edge.text.attachments import compose, decompose
 from minicpm_edge.text.call_order import for_template
+from minicpm_edge.text.messages import entries_of
 from minicpm_edge.text.saved import read_chat
 
 Message = dict[str, Any]
@@ -147,7 +148,9 @@ class Conversation:
     def ask_again(self, changed: str | None = None) -> None:
         """The last turn stays as it was if this fails."""
         before = list(self.messages)
-        question = dict(self.chat.undo()[0])  # A copy, so that it is asked with the options now in force.
+        # Not by `undo`, which would ask it with the options that it had, and not with those now in force.
+        start = max(at for at, entry in enumerate(entries_of(before)) if entry.is_question)
+        question, self.chat.messages = before[start], before[:start]
         try:
             self._answer([question if changed is None else {"role": "user", "content": changed}])
         except BaseException:

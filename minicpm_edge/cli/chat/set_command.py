@@ -7,7 +7,7 @@ from typing import Any
 from minicpm_edge import InputError
 from minicpm_edge.cli.chat.conversation import Conversation
 from minicpm_edge.cli.flags import from_text, with_flags
-from minicpm_edge.options import CONSTRAINTS, REQUEST, THINKING_PENALTY, suggest
+from minicpm_edge.options import CONSTRAINTS, REQUEST, advised_sampling, suggest
 
 SETTABLE = {name: option for name, option in with_flags(REQUEST).items() if name != "raw"}
 _UNSET = {"max_tokens": "all that the context has left", "seed": "new for each reply", "think_budget": "unlimited"}
@@ -29,7 +29,7 @@ def _words(name: str, text: str) -> list[str]:
 
 
 def in_force(talk: Conversation, name: str) -> str:
-    advised = {"repetition_penalty": THINKING_PENALTY} if talk.options.get("think") else {}
+    advised = advised_sampling(talk.options, reasoning=False)
     value: Any = (talk.load.engine.info.sampling | advised | talk.options).get(name, SETTABLE[name].default)
     if value is None or value in ((), ""):
         return _UNSET.get(name, "none")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import click
 
 from minicpm_edge import InputError
-from minicpm_edge.cli.attachments import attach, check_fit, compose, decompose, name_of
+from minicpm_edge.cli.attachments import attach, check_fit
 from minicpm_edge.cli.chat import clipboard
 from minicpm_edge.cli.chat.conversation import Conversation
 from minicpm_edge.cli.chat.export import MARKDOWN_FILE, as_markdown
@@ -20,6 +20,7 @@ from minicpm_edge.cli.chat.switching import model, resume
 from minicpm_edge.cli.chat.tools_command import switch_tools
 from minicpm_edge.cli.flags import from_text
 from minicpm_edge.options import suggest
+from minicpm_edge.text.attachments import compose, decompose, name_of
 from minicpm_edge.text.call_order import for_template
 from minicpm_edge.text.messages import entries_of
 

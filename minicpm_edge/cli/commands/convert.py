@@ -42,7 +42,7 @@ def converter(only: str | None = None) -> click.Command:
     @click.command("convert")
     @click.argument("source", shell_complete=complete_path)
     @click.argument("out", type=click.Path(path_type=Path))
-    @click.option("--bits", type=_BITS, help="Default: 4; a GGUF, AWQ or GPTQ source keeps its own.")
+    @click.option("--bits", type=_BITS, help="Default: 4; with --adapter, or from GGUF, AWQ or GPTQ, the source's own.")
     @click.option("--group-size", type=click.Choice([32, 64, 128]), help="Weights that share a scale. Default: 64.")
     @click.option("--head-bits", type=_BITS, help="More bits for the head and the embedding.")
     @click.option(

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import closing
@@ -12,7 +14,8 @@ from typing import Any
 import click
 
 from minicpm_edge import Chat, Engine, Error, Event, InputError, Notice, Reply
-from minicpm_edge.cli.attachments import attach, check_fit, compose
+from minicpm_edge.checkpoint.catalog import TARGETS
+from minicpm_edge.cli.attachments import attach, check_fit
 from minicpm_edge.cli.config import prompt_flag
 from minicpm_edge.cli.console import is_terminal, printable, say
 from minicpm_edge.cli.flags import complete_path, file_flag, flags
@@ -24,6 +27,7 @@ from minicpm_edge.cli.settings import Settings
 from minicpm_edge.cli.stdio import piped_text
 from minicpm_edge.cli.toolbox import Gate, Toolbox
 from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SAMPLING, SYSTEM, TOOLING
+from minicpm_edge.text.attachments import compose
 
 
 class _NoticesOnly(PlainView):
@@ -37,13 +41,13 @@ def _lasting(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _answer(engine: Engine, chat: Chat | None, message: str, options: dict[str, Any], gate: Gate, form: str) -> Reply:
-    playback = Playback(open_view if form == "text" else _NoticesOnly, options.get("trace", False), gate)
+    playback = Playback(open_view if form == "text" else _NoticesOnly, options.get("trace", False), gate, may_exit=True)
     stream = chat.stream(message, approve=playback.approve, **options) if chat else engine.stream(message, **options)
     reply = playback.play(stream)
     if form == "json":
         results = {"tool_results": list(map(asdict, gate.results))} if "tools" in options else {}
         click.echo(json.dumps(asdict(reply) | results))
-    if cut := why_cut(reply, engine.info.max_context):
+    if cut := why_cut(reply, engine.info):
         say(cut, "yellow")
     if is_terminal(sys.stderr) and form != "json":
         say(summary(reply, engine.info.max_context), dim=True)
@@ -74,6 +78,12 @@ def _keep_in_file(chat: Chat, path: Path, existed: bool, history: History | None
         raise InputError(f"{error} This turn is kept as the run {copy.stem}." if copy else str(error)) from None
 
 
+def _is_a_models_name(word: str) -> bool:
+    """Ollama's `run` takes one before the prompt."""
+    is_a_folder = os.path.isfile(os.path.join(word, "config.json")) and "/" in word
+    return word in TARGETS or is_a_folder or bool(re.fullmatch(r"([\w.-]+/)*minicpm[\w.:-]*", word, re.IGNORECASE))
+
+
 class _Run(click.Command):
     def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
         """A shell expands `--file *.py` into several words, and all but the first would become the prompt."""
@@ -97,7 +107,13 @@ class _Run(click.Command):
 @click.option("--code", "-x", is_flag=True, help="Print only the answer's first code block.")
 @click.option("--each", is_flag=True, help="Answer every line of standard input, or every row of a table.")
 @click.option("--input", "rows", metavar="FILE", shell_complete=complete_path, help="With --each: read this file.")
-@click.option("--column", metavar="NAME", help="With --each: answer this column of a CSV, XLSX or JSON Lines.")
+@click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    metavar="NAME",
+    help="With --each: answer this column of a table. May be repeated.",
+)
 @click.option("--csv", "as_csv", is_flag=True, help="With --column: print the table, with the answers as new columns.")
 @click.option("--continue", "-c", "last", is_flag=True, help="Go on from the last run.")
 @click.option("--resume", metavar="ID", shell_complete=complete_id, help="Go on from a saved chat.")
@@ -113,7 +129,7 @@ def run(
     code: bool,
     each: bool,
     rows: str | None,
-    column: str | None,
+    columns: tuple[str, ...],
     as_csv: bool,
     last: bool,
     resume: str | None,
@@ -130,9 +146,14 @@ def run(
     if listing:
         list_saved(history, "runs", words)
         return 0
+    if words and not given["model"] and _is_a_models_name(words[0]):
+        raise click.UsageError(
+            f"{words[0]} names a model, which goes after -m: minicpm-edge run -m {shlex.join(words)}. "
+            "If it is a word of the prompt, put the whole prompt in quotes."
+        )
     _only_one(each=each, **{"continue": last}, resume=resume is not None, chat=kept_in)
     form = _only_one(json=as_json, code=code, csv=as_csv) or "text"
-    if not each and (rows or column or as_csv):
+    if not each and (rows or columns or as_csv):
         raise click.UsageError("--input, --column and --csv go with --each. To attach a file, use --file.")
     if kept_in and not kept_in.parent.is_dir():
         raise InputError(f"Cannot write {kept_in}: its folder does not exist. Create it first.")
@@ -148,7 +169,7 @@ def run(
     if each:
         from minicpm_edge.cli.each.command import run_each
 
-        return run_each(settings, attached, asked, rows, column, form)
+        return run_each(settings, attached, asked, rows, columns, form)
     asked = compose(piped_text(settings.encoding, lambda notice: say(notice, "yellow")), asked)
     if not (message := compose(*attached, asked)):
         raise click.UsageError('There is no prompt. Give one, as in `minicpm-edge run "Hello"`, or pipe text in.')

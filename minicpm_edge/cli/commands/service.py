@@ -19,6 +19,7 @@ from minicpm_edge.files.sizes import human_size
 
 # As systemctl's status has it.
 _NOT_RUNNING = 3
+_CHANGED = ", as it was before its files changed. `service start` loads them again"
 
 
 @click.group()
@@ -31,17 +32,23 @@ def _flags(given: dict[str, Any]) -> dict[str, Any]:
     return with_whole_paths(Settings(without_aliases(given)).flags)
 
 
+def _were_typed(flags: dict[str, Any]) -> bool:
+    """A key that is exported for other commands does not replace the flags that the service has."""
+    exported = click.get_current_context().get_parameter_source("api_key") is click.core.ParameterSource.ENVIRONMENT
+    return bool(flags.keys() - ({"api_key"} if exported else set()))
+
+
 def _describe(status: dict[str, Any]) -> str:
     from minicpm_edge.service import login, process
 
     step, memory, requests = status["progress"], status["memory"], status["requests"]
     state = status["state"] + (f", {step['done'] / max(step['total'], 1):.0%}" if step else "")
     lines = {
-        "Model": status["model"],
+        "Model": status["model"] + (_CHANGED if status.get("files_changed") else ""),
         "State": state + (f", and unloads in {status['unloads_in']:.0f} s" if status["unloads_in"] else ""),
         "Memory": memory and f"{human_size(memory['weights'])} of weights, {human_size(memory['caches'])} of caches",
-        "Requests": f"{requests['running']} running, {requests['served']} served",
-        "Address": status["url"],
+        "Requests": ", ".join(f"{count} {state}" for state, count in requests.items()),
+        "Address": status["url"] or "none: only your own commands and apps can use it. --port opens one",
         "Version": status["version"]
         + ("" if is_our_build(status["version"]) else ". `service start` replaces it with this one"),
         "Process": f"{status['process']}{', and starts at login' if login.is_installed() else ''}",
@@ -79,7 +86,7 @@ def _await_start(begin: Callable[[], Callable[[], bool] | None]) -> None:
 @service.command()
 @server_flags
 def start(**given: Any) -> None:
-    """Start it, with serve's flags, and return once it answers."""
+    """Start it, with serve's flags, and return once it answers. It opens a port only if --port names one."""
     from minicpm_edge.service import login, process
 
     flags = _flags(given)
@@ -88,17 +95,22 @@ def start(**given: Any) -> None:
         if process.running_process():
             process.wait_for_answer(lambda: not process.running_process())
         status = process.status()
+        before = status["flags"] if status else login.installed_flags()
+        wanted = json.loads(json.dumps(flags if _were_typed(flags) else before | flags))
         if status and is_our_build(status["version"]):
-            if flags and json.loads(json.dumps(flags)) != status["flags"]:
+            # An exported key changes nothing for a service that has no port.
+            if wanted != before and (_were_typed(flags) or status["url"]):
                 raise ServiceError("The service is running with other flags. Run `minicpm-edge service stop` first.")
-            say("The service is already running.")
-            return None
-        if status and status["requests"]["running"]:
-            raise ServiceError("Another version of the service is at work. Wait, or run `minicpm-edge service stop`.")
+            if not status["files_changed"]:
+                say("The service is already running.")
+                return None
         if status:
-            say(f"Replacing version {status['version']}.")
+            why = "Its model's files have changed" if is_our_build(status["version"]) else "It is another version"
+            if status["requests"]["running"]:
+                raise ServiceError(f"The service is at work. {why}. Wait, or run `minicpm-edge service stop`.")
+            say(f"Replacing the service. {why}.")
             process.stop()
-        child = process.spawn(login.as_stored(flags or (status["flags"] if status else login.installed_flags())))
+        child = process.spawn(login.as_stored(wanted))
         return lambda: child.poll() is not None
 
     _await_start(begin)

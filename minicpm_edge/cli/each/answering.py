@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from minicpm_edge import Engine, Error, Reply, Row, Stream
+from minicpm_edge import Engine, Error, ModelInfo, Reply, Row, Stream
 from minicpm_edge.cli.console import progress_bar, say
-from minicpm_edge.cli.render.playback import why_cut
+from minicpm_edge.cli.render.playback import telling_of_a_wait, why_cut
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.options import LOADING
 
@@ -24,18 +24,26 @@ class Job:
     label: dict[str, Any]  # what its result carries in JSON
     work: Stream | Error | None  # None for a row whose cell is empty
     row: Row | None = None
+    is_a_value: bool = False  # a label, a record or a cell, of which a part would be a wrong answer
 
 
-def _finished(work: Stream | Error | None) -> Outcome:
+def _finished(job: Job, info: ModelInfo, is_first: bool) -> Outcome:
+    if not isinstance(job.work, Stream):
+        return job.work
     try:
-        return work.wait() if isinstance(work, Stream) else work
+        for _ in telling_of_a_wait(job.work) if is_first else ():  # Later jobs wait for our own earlier ones.
+            pass
+        reply = job.work.wait()
     except Error as error:
         return error
+    if job.is_a_value and reply.finish_reason in ("length", "cancelled"):
+        return Error(why_cut(reply, info) or "The answer was stopped before its end.")
+    return reply
 
 
-def _remarks(outcome: Outcome, max_context: int) -> list[str]:
+def _remarks(outcome: Outcome, info: ModelInfo) -> list[str]:
     if isinstance(outcome, Reply):
-        return [*outcome.notices, *filter(None, [why_cut(outcome, max_context)])]
+        return [*outcome.notices, *filter(None, [why_cut(outcome, info)])]
     return [str(outcome or "Its cell is empty, so it has no answer.")]
 
 
@@ -64,13 +72,13 @@ def answer_each(
         while job := started.get():
             if isinstance(job, BaseException):
                 raise job
-            outcome = _finished(job.work)
+            outcome = _finished(job, engine.info, is_first=not bar.tasks[0].completed)
             failed |= isinstance(outcome, Error)
             if sys.stdout.isatty():
                 bar.stop()
             write(job, outcome)
             sys.stdout.flush()
-            for remark in _remarks(outcome, engine.info.max_context):
+            for remark in _remarks(outcome, engine.info):
                 say(f"{job.where}: {remark}", "yellow")
             bar.advance(task)
             bar.start() if sys.stdout.isatty() else None

@@ -5,12 +5,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from minicpm_edge import Engine, InputError, Stream, Table
-from minicpm_edge.cli.attachments import compose
 from minicpm_edge.cli.each.answering import Job
 from minicpm_edge.cli.settings import Settings
+from minicpm_edge.files.tables import distinct_names
 from minicpm_edge.files.text import parse_json
-from minicpm_edge.options import REQUEST, overridden, suggest
-from minicpm_edge.system_prompt import default_system
+from minicpm_edge.options import CONSTRAINTS, REQUEST, ResolvedOptions, overridden, suggest
+from minicpm_edge.system_prompt import default_system, system_messages
+from minicpm_edge.text.attachments import compose
+from minicpm_edge.text.messages import Message
+from minicpm_edge.text.showing import instruction_for
 
 _RECORD = re.compile(r"""\s*\{\s*["'}]""")
 _OPENS_A_DOCUMENT = re.compile(r"""\s*(\[\s*\{\s*".*|\[\s*\{?\s*|\{\s*|\[\s*".*"\s*[],]\s*)""")
@@ -42,12 +45,25 @@ def _refuse_request_fields(record: dict[str, Any]) -> None:
 class Jobs:
     def __init__(self, engine: Engine, settings: Settings, files: Sequence[str], instruction: str) -> None:
         self._engine, self._settings, self._files, self._instruction = engine, settings, files, instruction
+        self._shown = self._shown_constraint()
 
-    def _ask(self, line: str, label: dict[str, Any]) -> Stream:
+    def _shown_constraint(self) -> str:
+        """The words that tell the model of its schema or its choices, if the engine would add them."""
+        options, engine = self._settings.request, self._engine
+        if options.get("raw") or not options.keys() & CONSTRAINTS:
+            return ""
+        asked = default_system([{"role": "user", "content": self._instruction}], self._settings.system)
+        hidden: dict[str, Any] = options | {"show_schema": False}
+        if engine.count_tokens(asked, **options) == engine.count_tokens(asked, **hidden):
+            return ""
+        instruction = instruction_for(ResolvedOptions(REQUEST, options))
+        return instruction.text if instruction else ""
+
+    def _ask(self, line: str, job: Job) -> Stream:
         is_record = _RECORD.match(line)
         given = parse_json(line, "The line", "Put one object on each line.") if is_record else {}
         record = {name: value for name, value in given.items() if value is not None}
-        label |= {"id": record["id"]} if isinstance(record.get("id"), str | int) else {}
+        job.label |= {"id": record["id"]} if isinstance(record.get("id"), str | int) else {}
         if "prompt" not in given and "messages" not in given:
             if is_record and not self._instruction:
                 raise InputError(
@@ -55,44 +71,57 @@ class Jobs:
                 )
             record = {"prompt": line}
         _refuse_request_fields(record)
-        return self._start(record)
+        return self._start(record, job)
 
-    def _start(self, record: dict[str, Any]) -> Stream:
+    def _shared_part(self, options: dict[str, Any], has_its_own: bool) -> str:
+        """All that every line has in common. It goes first, so that the model reads it once."""
+        shows = self._shown and not has_its_own and options.get("show_schema", True)
+        options["show_schema"] = options.get("show_schema", True) and not shows
+        return compose(*self._files, self._instruction, self._shown if shows else "")
+
+    def _start(self, record: dict[str, Any], job: Job) -> Stream:
         own = {name: value for name, value in record.items() if name in REQUEST}
-        options = overridden(self._settings.request, own)
-        messages = record.get("messages")
+        options, messages = overridden(self._settings.request, own), record.get("messages")
+        job.is_a_value |= bool(options.keys() & CONSTRAINTS)
         if messages is None:
             if not isinstance(record.get("prompt"), str) or not record["prompt"].strip():
                 raise InputError('The line\'s "prompt" is not text. Give a string.')
-            text = compose(*self._files, record["prompt"], self._instruction)
-            if options.get("raw"):
-                return self._engine.stream(text, **options)
-            messages = [{"role": "user", "content": text}]
-        elif not isinstance(messages, list) or not messages or not isinstance(messages[0], dict):
+            if options.get("raw"):  # The model goes on from the instruction, so that must come last.
+                return self._engine.stream(compose(*self._files, record["prompt"], self._instruction), **options)
+            shared = self._shared_part(options, has_its_own=bool(own.keys() & CONSTRAINTS))
+            messages = [{"role": "user", "content": compose(shared, record["prompt"])}]
+        elif not isinstance(messages, list) or not messages or not all(isinstance(each, dict) for each in messages):
             raise InputError('The line\'s "messages" is not a list of messages. Give each a role and content.')
-        elif self._files or self._instruction:
-            messages = [*messages, {"role": "user", "content": compose(*self._files, self._instruction)}]
+        else:
+            messages = self._around(messages)
         return self._engine.stream(default_system(messages, record.get("system", self._settings.system)), **options)
+
+    def _around(self, messages: list[Message]) -> list[Message]:
+        """A conversation that has ended needs a last message to answer, and the instruction is that."""
+        has_ended = messages[-1].get("role") == "assistant"
+        first, last = compose(*self._files, "" if has_ended else self._instruction), self._instruction * has_ended
+        before, after = ([{"role": "user", "content": text}] if text else [] for text in (first, last))
+        system = system_messages(messages)
+        return [*system, *before, *messages[len(system) :], *after]
 
     def of_lines(self, lines: Iterator[str | InputError]) -> Iterator[Job]:
         for number, line in enumerate(_one_to_a_line(lines), start=1):
             job = Job(f"Line {number}", {"line": number}, None)
             try:
-                job.work = (
-                    line if isinstance(line, InputError) else self._ask(line, job.label) if line.strip() else None
-                )
+                job.work = line if isinstance(line, InputError) else self._ask(line, job) if line.strip() else None
             except InputError as error:
                 job.work = error
             if job.work:
                 yield job
 
-    def of_rows(self, table: Table) -> Iterator[Job]:
+    def of_rows(self, table: Table, as_values: bool = False) -> Iterator[Job]:
         """A cell is only ever text, whatever it looks like."""
+        names = table.columns if len(set(table.columns)) == len(table.columns) else distinct_names((), table.columns)
         for row in table.rows:
-            label = {"row": row.number, "cells": dict(zip(table.columns, row.cells, strict=True))}
-            job = Job(f"Row {row.number}", label, None, row)
+            label = {"row": row.number, "cells": dict(zip(names, row.cells, strict=True))}
+            job = Job(f"Row {row.number}", label, None, row, as_values)
             try:
-                job.work = self._start({"prompt": row.text}) if row.text else None
+                job.work = self._start({"prompt": row.text}, job) if row.text else None
             except InputError as error:
                 job.work = error
             yield job

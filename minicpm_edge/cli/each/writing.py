@@ -5,18 +5,19 @@ import json
 import os
 import stat
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 from minicpm_edge import Error, Reply, Table
-from minicpm_edge.cli.console import in_flags, printable
+from minicpm_edge.cli.console import for_stdout, in_flags, printable, say
 from minicpm_edge.cli.each.answering import Job, Outcome
+from minicpm_edge.text.values import map_strings
 
 
 def write_text(job: Job, outcome: Outcome) -> None:
     text = outcome.text if isinstance(outcome, Reply) else in_flags(f"error: {outcome}") if outcome else ""
-    print(printable(text.strip("\n")).replace("\n", "\\n"))
+    print(for_stdout(text.strip("\n")).replace("\n", "\\n"))
 
 
 def write_json(job: Job, outcome: Outcome) -> None:
@@ -25,8 +26,6 @@ def write_json(job: Job, outcome: Outcome) -> None:
 
 
 class _Shown(io.StringIO):
-    """A pipe often ends at a terminal."""
-
     def write(self, text: str) -> int:
         return sys.stdout.write(printable(text))
 
@@ -37,21 +36,30 @@ def _fields_of(schema: Any) -> list[str]:
     return list(schema.get("properties") or ()) if is_plain and not schema.get("additionalProperties") else []
 
 
-def csv_writer(table: Table, schema: Any) -> Callable[[Job, Outcome], None]:
-    """The table, with the answer or the schema's fields as new columns."""
-    target, fields = os.fstat(sys.stdout.fileno()), _fields_of(schema)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
-    if (is_a_file := stat.S_ISREG(target.st_mode)) and not target.st_size:
-        sys.stdout.write("\ufeff")  # Without it, Excel takes the file for an old encoding.
-    add_row = table.writer(sys.stdout if is_a_file else _Shown(), *fields or ["answer"])
+class CsvWriter:
+    """The table, with the answer or the schema's fields as new columns. Its own cells go out as they came in."""
 
-    def write(job: Job, outcome: Outcome) -> None:
-        if not isinstance(outcome, Reply):
-            add_row(job.row)
-        elif fields:
-            add_row(job.row, *map(outcome.parsed.get, fields) if isinstance(outcome.parsed, dict) else ())
-        else:
-            add_row(job.row, outcome.text.strip() if outcome.parsed is None else outcome.parsed)
+    def __init__(self, table: Table, schema: Any) -> None:
+        target, self._fields = os.fstat(sys.stdout.fileno()), _fields_of(schema)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+        self._is_a_file = stat.S_ISREG(target.st_mode)
+        if self._is_a_file and not target.st_size:
+            sys.stdout.write("\ufeff")  # Without it, Excel takes the file for an old encoding.
+        self._add_row = table.writer(_Shown() if sys.stdout.isatty() else sys.stdout, *self._fields or ["answer"])
 
-    return write
+    def _values(self, reply: Reply) -> list[Any]:
+        if self._fields:
+            return list(map(reply.parsed.get, self._fields)) if isinstance(reply.parsed, dict) else []
+        return [reply.text.strip() if reply.parsed is None else reply.parsed]
+
+    def write(self, job: Job, outcome: Outcome) -> None:
+        assert job.row
+        values = self._values(outcome) if isinstance(outcome, Reply) else []
+        # A pipe often ends at a terminal, and nobody has seen the model's text yet.
+        self._add_row(job.row, *(values if self._is_a_file else map_strings(values, for_stdout)))
+
+    def close(self) -> None:
+        if count := self._add_row.guarded:
+            cells = "1 cell" if count == 1 else f"{count:,} cells"
+            say(f"{cells} of the table could run as a formula in a spreadsheet, and got a ' in front.", "yellow")

@@ -1,5 +1,6 @@
 """Shows a stream at a steady frame rate, and turns Ctrl-C into a cancel."""
 
+import math
 import os
 import queue
 import signal
@@ -11,15 +12,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from minicpm_edge import Done, Event, Reply, Stream, ToolCall, ToolResult
+from minicpm_edge import Done, Event, ModelInfo, Reply, Stream, ToolCall, ToolResult
 from minicpm_edge.cli.console import say
 from minicpm_edge.cli.render.trace import TracedView
 from minicpm_edge.cli.render.views import View
 from minicpm_edge.cli.toolbox import Gate
+from minicpm_edge.errors import how_to_get_context
 
 _FRAME_SECONDS = 1 / 30
 # Drawing takes no more than this share of the time, however slow the terminal.
 _DRAWING_SHARE = 0.2
+# After a second Ctrl-C, a reply has this long to end as usual.
+_LAST_SECONDS = 1.0
+_MOMENT_SECONDS = 2.0
 
 
 def _in_foreground() -> bool:
@@ -45,6 +50,23 @@ def _no_echo() -> Iterator[None]:
             termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
+def telling_of_a_wait(stream: Stream) -> Iterator[Event]:
+    """Its events. The first comes as soon as the request has a slot."""
+    timer = threading.Timer(_MOMENT_SECONDS, say, ["Waiting for the model, which is busy or still loading…"])
+    timer.daemon = True
+    timer.start()
+    try:
+        for event in stream:
+            timer.cancel()
+            yield event
+    finally:
+        timer.cancel()
+
+
+class _StuckError(Exception):
+    pass
+
+
 class _Question(NamedTuple):
     call: ToolCall
     verdict: "queue.SimpleQueue[bool | str]"
@@ -65,7 +87,11 @@ def _on_interrupt(handler: Callable[..., object]) -> Iterator[None]:
 class Playback:
     """Of one turn. The stream is read on another thread, and all that is drawn or asked happens on this one."""
 
-    def __init__(self, open_view: Callable[[], View], trace: bool = False, gate: Gate | None = None) -> None:
+    def __init__(
+        self, open_view: Callable[[], View], trace: bool = False, gate: Gate | None = None, may_exit: bool = False
+    ) -> None:
+        """If it `may_exit`, a second Ctrl-C ends the process, whatever the engine is doing."""
+        self._may_exit, self._give_up_at = may_exit, math.inf
         self._open_view = (lambda: TracedView(open_view())) if trace else open_view
         self._view, self._gate = self._open_view(), gate
         self._arrived: queue.SimpleQueue[_Arrival] = queue.SimpleQueue()
@@ -80,29 +106,31 @@ class Playback:
         # The MLX thread needs the interpreter several times a round, and by default waits 5 ms for it each time.
         sys.setswitchinterval(0.0002)
         # A KeyboardInterrupt could land in the middle of a frame, so the handler only leaves a note.
-        with _on_interrupt(lambda *_: self._arrived.put(None)), _no_echo(), stream:
-            try:
-                threading.Thread(target=self._pump, args=(stream,), daemon=True).start()
-                return self._draw_frames(stream)
-            finally:
-                self._view.close()
+        with _on_interrupt(lambda *_: self._arrived.put(None)), stream:
+            with suppress(_StuckError), _no_echo():
+                try:
+                    threading.Thread(target=self._pump, args=(stream,), daemon=True).start()
+                    return self._draw_frames(stream)
+                finally:
+                    self._view.close()
+            os._exit(130)  # Any tidier way out would wait for the engine.
 
     def _pump(self, stream: Stream) -> None:
         try:
-            for event in stream:
+            for event in telling_of_a_wait(stream):
                 self._arrived.put(event)
         except BaseException as error:
             self._arrived.put(error)
         self._ended.set()
 
     def _draw_frames(self, stream: Stream) -> Reply:
-        while True:
+        while time.monotonic() < self._give_up_at:
             try:
                 batch = [self._arrived.get(timeout=0.1)]
             except queue.Empty:
                 continue  # A signal that another thread received is handled only between waits.
             batch += [self._arrived.get() for _ in range(self._arrived.qsize())]
-            if None in batch:
+            for _ in range(batch.count(None)):
                 self._interrupt(stream)
             began, events = time.perf_counter(), list[Event]()
             for item in batch:
@@ -119,8 +147,11 @@ class Playback:
                 if isinstance(item, Done):
                     return item.reply
             self._ended.wait(max(_FRAME_SECONDS, (time.perf_counter() - began) * (1 / _DRAWING_SHARE - 1)))
+        raise _StuckError
 
     def _interrupt(self, stream: Stream) -> None:
+        if self._interrupted and self._may_exit:
+            self._give_up_at = min(self._give_up_at, time.monotonic() + _LAST_SECONDS)
         self._interrupted = True
         stream.cancel()
 
@@ -142,11 +173,12 @@ class Playback:
         item.verdict.put(verdict)
 
 
-def why_cut(reply: Reply, max_context: int) -> str | None:
+def why_cut(reply: Reply, info: ModelInfo) -> str | None:
     if reply.finish_reason != "length":
         return None
-    if reply.stats.prompt_tokens + reply.stats.completion_tokens >= max_context:
-        return f"The answer was cut off: the context of {max_context:,} tokens is full. Raise --max-context."
+    if reply.stats.prompt_tokens + reply.stats.completion_tokens >= info.max_context:
+        way_out = how_to_get_context(info.max_context, info.longest_context)
+        return f"The answer was cut off: the context of {info.max_context:,} tokens is full. Ask for less. {way_out}"
     return f"The answer was cut off after {reply.stats.completion_tokens:,} tokens. Raise --max-tokens."
 
 

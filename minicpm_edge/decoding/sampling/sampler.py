@@ -31,11 +31,16 @@ class Sampler:
         rejection: bool = False,
     ) -> None:
         self.kernels, self.settings, self.seed = kernels, settings, seed
-        self.rejection = rejection and not settings.greedy  # With no noise the two rules are one.
+        self._rejection = rejection
         self.noise = Noise(kernels, seed, vocab_size)
         self.forced: list[int] = []  # the next tokens, whatever the model would choose
         self.guide: Guide | None = None
-        self._uses = Counter(reply)
+        self._reply = list(reply)
+        self._uses = Counter(self._reply)
+
+    @property
+    def rejection(self) -> bool:
+        return self._rejection and not self.settings.greedy  # With no noise the two rules are one.
 
     @property
     def step_by_step(self) -> bool:
@@ -48,6 +53,7 @@ class Sampler:
 
     def note(self, token: int) -> None:
         """This token is now part of the reply."""
+        self._reply.append(token)
         self._uses[token] += 1
         if self.guide:
             self.guide.follow(token)
@@ -63,6 +69,6 @@ class Sampler:
 
     def processed(self, logits: mx.array, drafted: Sequence[int] = ()) -> mx.array:
         """After the penalties, the biases and a grammar's masks."""
-        logits = biased(penalized(logits, self.settings, self._uses, drafted), self.settings.logit_bias)
+        logits = biased(penalized(logits, self.settings, self._reply, self._uses, drafted), self.settings.logit_bias)
         masks = self.guide.masks(drafted) if self.guide else None
         return logits if masks is None else _masked(logits, mx.array(masks))

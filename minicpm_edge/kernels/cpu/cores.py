@@ -2,32 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from minicpm_edge.errors import InputError
-
-
-def _words(file: Path) -> list[str]:
-    try:
-        return file.read_text().split()
-    except OSError:
-        return []
-
-
-def _quotas(root: Path) -> Iterator[float]:
-    """In cores, of this process's control groups and all above them, in either version."""
-    groups = root / "sys/fs/cgroup"
-    for line in _words(root / "proc/self/cgroup"):
-        own = Path(line.split(":", 2)[-1].lstrip("/"))
-        for group in (own, *own.parents):
-            old = groups / "cpu" / group
-            for quota in (
-                _words(groups / group / "cpu.max"),
-                _words(old / "cpu.cfs_quota_us") + _words(old / "cpu.cfs_period_us"),
-            ):
-                if len(quota) == 2 and quota[0].isdigit():
-                    yield int(quota[0]) / int(quota[1])
+from minicpm_edge.files.control_groups import cpu_quotas, words_of
 
 
 def thread_count(root: Path = Path("/")) -> int:
@@ -38,6 +16,6 @@ def thread_count(root: Path = Path("/")) -> int:
         return int(asked)
     cpus = root / "sys/devices/system/cpu"
     cores = {
-        "".join(_words(cpus / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in os.sched_getaffinity(0)
+        "".join(words_of(cpus / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in os.sched_getaffinity(0)
     }
-    return math.ceil(min([len(cores), *_quotas(root)]))
+    return math.ceil(min([len(cores), *cpu_quotas(root)]))

@@ -64,8 +64,8 @@ class CpuKernels:
     # Rescoring its candidates from the tiles of the true head costs as much as it saves.
     uses_rough_head = False
 
-    def __init__(self, native: ModuleType) -> None:
-        self._native, self.name = native, f"ours for {native.INSTRUCTIONS}"
+    def __init__(self, native: ModuleType, threads: int | None) -> None:
+        self._native, self.name, self.threads = native, f"ours for {native.INSTRUCTIONS}", threads
 
     def cache_dtype(self, packed: bool) -> mx.Dtype:
         return mx.float16 if packed else mx.float32

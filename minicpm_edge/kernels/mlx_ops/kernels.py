@@ -33,6 +33,7 @@ class MlxKernels:
         """`steady` kernels follow no timings, so that 16-bit rounding repeats from run to run."""
         self.name = "MLX in float32" if as_float32 else "MLX"
         self.as_float32, self.uses_rough_head = as_float32, not as_float32
+        self.threads: int | None = None
         self.wide = WideProducts(follows_timings=not steady)
 
     def cache_dtype(self, packed: bool) -> mx.Dtype | None:

@@ -20,6 +20,7 @@ class Link(NamedTuple):
     name: str
     start: int
     tokens: list[int]
+    ends_its_context: bool = False  # set only on the last link of a stored prefix
 
     @property
     def end(self) -> int:
@@ -58,11 +59,17 @@ def stored_prefix(folder: CacheFolder, identity: str, tokens: list[int]) -> list
     names, found = set(folder.names(BLOCK)), list[Link]()
     for link in chain(identity, tokens):
         if link.name not in names:
-            shared = [(common_prefix(other.tokens, link.tokens), other.name) for other in siblings(folder, names, link)]
-            length, name = max(shared, default=(0, ""))
-            return found + ([Link(name, link.start, link.tokens[:length])] if length else [])
-        found.append(link)
+            others = [(common_prefix(other.tokens, link.tokens), other) for other in siblings(folder, names, link)]
+            length, other = max(others, default=(0, link))
+            if length:
+                return [*found, Link(other.name, link.start, link.tokens[:length], length == len(other.tokens))]
+            return found
+        found.append(link._replace(ends_its_context=len(link.tokens) < BLOCK_TOKENS))
     return found
+
+
+def up_to(links: list[Link], end: int) -> list[Link]:
+    return [link._replace(tokens=link.tokens[: end - link.start]) for link in links if link.start < end]
 
 
 def _checksum(name: str, tensors: dict[str, np.ndarray]) -> int:

@@ -12,6 +12,7 @@ from minicpm_edge.decoding.context import Context
 from minicpm_edge.errors import Error
 from minicpm_edge.prefixes import common_prefix
 from minicpm_edge.runtime.owner import Owner
+from minicpm_edge.runtime.prefix_steps import PrefixSteps
 from minicpm_edge.runtime.prompt_cache import blocks
 from minicpm_edge.runtime.prompt_cache.blocks import Link
 from minicpm_edge.runtime.prompt_cache.folder import BLOCK, CacheFolder
@@ -32,7 +33,9 @@ class Store:
         self._token_seconds = 0.0
         self.waiting: list[Context] = []
 
-    def restore(self, context: Context, tokens: list[int], prefill_seconds: float | None) -> Iterator[None]:
+    def restore(
+        self, context: Context, tokens: list[int], steps: PrefixSteps | None, prefill_seconds: float | None
+    ) -> Iterator[None]:
         """Extend the context along `tokens` as far as the disk has them, yielding between batches of blocks."""
         if len(tokens) - context.length < _LEAST_GAIN:
             return
@@ -41,6 +44,8 @@ class Store:
             return
         chains = (blocks.stored_prefix(self._folder, f"{self._identity}/{d}", tokens) for d in {True, context.drafting})
         links = max(chains, key=lambda links: links[-1].end if links else 0)
+        if links and steps:
+            links = blocks.up_to(links, steps.round_down(links[-1].end, links[-1].ends_its_context))
         if not links or links[-1].end - context.length < _LEAST_GAIN:
             return
         self._folder.touch([link.name for link in links])

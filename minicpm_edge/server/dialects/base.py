@@ -42,6 +42,15 @@ def answer_logprobs(reply: Reply) -> list[TokenLogprob]:
     return list(dropwhile(lambda entry: reply.stats.reasoning_tokens and not entry.text.strip("\n"), entries))
 
 
+def odds(entry: TokenLogprob) -> Body:
+    """As OpenAI's chat and Ollama give a token's."""
+
+    def own(entry: TokenLogprob) -> Body:
+        return {"token": entry.text, "logprob": max(entry.logprob, -9999.0), "bytes": entry.bytes}
+
+    return own(entry) | {"top_logprobs": list(map(own, entry.top))}
+
+
 def frame(data: Body | str, event: str | None = None) -> str:
     return (f"event: {event}\n" if event else "") + f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
 
@@ -76,8 +85,8 @@ class Dialect(ABC):
     media_type, only_our_model = "text/event-stream", False
     keep_alive_seconds: float | None = None
 
-    def __init__(self, body: Body, service: Service) -> None:
-        self.body, self.service, self.created = body, service, int(time.time())
+    def __init__(self, body: Body, service: Service, client: str = "") -> None:
+        self.body, self.service, self.created, self._client = body, service, int(time.time()), client
         self.asked, self.unknown = read_fields(body, self.lacking, self.path)
         self.model: str = self.asked.get("model", "")[:200] or service.name
         service.check_model(self.model, self.only_our_model)
@@ -93,7 +102,7 @@ class Dialect(ABC):
     def options(self, **own: Any) -> Body:
         """The server's defaults, then the request's fields, then the dialect's own reading of some."""
         asked = {name: value for name, value in self.asked.items() if name in REQUEST}
-        return self.service.options({"deltas": self.streamed} | asked | own)
+        return self.service.options({"deltas": self.streamed, "client": self._client} | asked | own)
 
     def with_system(self, messages: list[Body]) -> list[Body]:
         given = self.asked.get("system", [])

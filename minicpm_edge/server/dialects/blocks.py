@@ -15,11 +15,11 @@ Run = type[Text] | type[Reasoning]
 class BlockDialect(Dialect):
     """A run stays open until something of another kind comes, or the reply ends."""
 
-    def __init__(self, body: Body, service: Service) -> None:
+    def __init__(self, body: Body, service: Service, client: str = "") -> None:
         self.blocks: list[Body] = []
         self._open: Run | str | None = None  # or a call's id
         self._texts: list[str] = []
-        super().__init__(body, service)
+        super().__init__(body, service, client)
 
     def event(self, index: int, event: Event) -> Iterator[str]:
         if isinstance(event, Text | Reasoning):

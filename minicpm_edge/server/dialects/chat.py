@@ -14,6 +14,7 @@ from minicpm_edge.server.dialects.base import (
     frame,
     new_id,
     objects,
+    odds,
     timings,
 )
 from minicpm_edge.server.fields import Body
@@ -25,12 +26,8 @@ def _call(call: ToolCall) -> Body:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _odds(entry: TokenLogprob) -> Body:
-    return {"token": entry.text, "logprob": max(entry.logprob, -9999.0), "bytes": entry.bytes}
-
-
 def _logprobs(entries: list[TokenLogprob]) -> Body:
-    return {"content": [_odds(entry) | {"top_logprobs": list(map(_odds, entry.top))} for entry in entries]}
+    return {"content": list(map(odds, entries))}
 
 
 def allowed(tools: list[Body], choice: Any) -> tuple[list[Body], Any]:
@@ -126,6 +123,8 @@ class ChatCompletions(Choices):
             message: Body = {"role": "assistant", "content": reply.text or (None if reply.tool_calls else "")}
             message |= {"reasoning_content": reply.reasoning} if reply.reasoning else {}
             message |= {"tool_calls": list(map(_call, reply.tool_calls))} if reply.tool_calls else {}
-            odds = None if reply.logprobs is None else _logprobs(answer_logprobs(reply))
-            choices.append({"index": index, "message": message, "logprobs": odds, "finish_reason": reply.finish_reason})
+            logprobs = None if reply.logprobs is None else _logprobs(answer_logprobs(reply))
+            choices.append(
+                {"index": index, "message": message, "logprobs": logprobs, "finish_reason": reply.finish_reason}
+            )
         return self.envelope(self.kind, choices) | self.usage(replies)

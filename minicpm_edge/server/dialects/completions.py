@@ -28,7 +28,7 @@ def _logprobs(entries: list[TokenLogprob], offset: int = 0) -> Body:
 
 
 class Completions(Choices):
-    path, lacking = "/v1/completions", frozenset({"system", "continues", "tools", "think", "trims"})
+    path, lacking = "/v1/completions", frozenset({"system", "continues", "tools", "think", "truncate"})
     id_prefix, kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
     def translate(self) -> list[Ask]:

@@ -1,34 +1,25 @@
 """Ollama's chat and generate."""
 
 import json
-import re
 import time
 from abc import abstractmethod
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Any
 
-from minicpm_edge import Event, Reasoning, Reply, Text, ToolCall
-from minicpm_edge.server.dialects.base import Ask, Dialect, field, timings
+from minicpm_edge import Event, Reasoning, Reply, Text, TokenLogprob, ToolCall
+from minicpm_edge.server.dialects.base import Ask, Dialect, answer_logprobs, field, odds, timings
+from minicpm_edge.server.dialects.ollama_fields import (
+    RETIRED,
+    as_context,
+    from_context,
+    keep_alive,
+    message_of,
+    options_of,
+)
 from minicpm_edge.server.fields import Body
 from minicpm_edge.server.refusal import RefusalError
 from minicpm_edge.server.service import Service
-
-_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_PART = rf"(\d{{1,20}}(?:\.\d*)?|\.\d+)({'|'.join(_UNITS)})"
-_LONGEST_SECONDS = 1e9
-
-
-def keep_alive(given: Any) -> float | None:
-    """Seconds, or a duration of Go's. A negative one is for ever."""
-    if isinstance(given, str) and re.fullmatch(r"-?\d{1,20}", given):
-        given = int(given)
-    elif isinstance(given, str) and re.fullmatch(rf"[+-]?(?:{_PART}){{1,9}}", given):
-        seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(_PART, given))
-        given = -seconds if given.startswith("-") else seconds
-    if isinstance(given, bool) or not isinstance(given, int | float | None):
-        raise RefusalError("keep_alive must be seconds, or a duration such as 5m or 1h30m.", param="keep_alive")
-    return given if given is None else given if 0 <= given < _LONGEST_SECONDS else -1
+from minicpm_edge.system_prompt import replace_system
 
 
 def moment(seconds: float) -> str:
@@ -38,11 +29,17 @@ def moment(seconds: float) -> str:
 class Ollama(Dialect):
     media_type, only_our_model = "application/x-ndjson", True
 
-    def __init__(self, body: Body, service: Service) -> None:
-        self._began, self._calls = time.monotonic(), 0
+    def __init__(self, body: Body, service: Service, client: str = "") -> None:
+        self._began, self._calls, options = time.monotonic(), 0, options_of(body)
+        retired = [name for name in RETIRED if options.pop(name, None) is not None]
         # It streams, and thinks, unless it is told not to.
-        super().__init__(body | {"stream": field(body, "stream", bool, True)}, service)
-        self.keep_alive_seconds = keep_alive(body.get("keep_alive"))
+        super().__init__(body | {"stream": field(body, "stream", bool, True), "options": options}, service, client)
+        self.keep_alive_seconds, self.unknown = keep_alive(body.get("keep_alive")), self.unknown + retired
+
+    def ask(self, messages: list[Body], think: bool) -> list[Ask]:
+        """Old turns that do not fit are left out, unless the request says otherwise."""
+        said = [m for m in self.with_system(messages) if (m.get("role"), m.get("content")) != ("system", "")]
+        return [Ask(said or messages, self.options(think=think, truncate=self.asked.get("truncate", True)))]
 
     def thinks(self) -> bool:
         return bool(self.asked.get("think", self.service.defaults.get("think", self.service.engine.info.can_think)))
@@ -68,11 +65,13 @@ class Ollama(Dialect):
             yield self._line(self.said(event.text))
         elif isinstance(event, Reasoning):
             yield self._line(self.said(thinking=event.text))
+        elif isinstance(event, TokenLogprob):
+            yield self._line(self.said() | {"logprobs": [odds(event)]})
         elif isinstance(event, ToolCall):
             yield self._line(self.said(calls=[_call(self._calls, event)]))
             self._calls += 1
 
-    def _last(self, said: Body, reply: Reply) -> Body:
+    def last(self, said: Body, reply: Reply) -> Body:
         stats = reply.stats
         seconds = {
             "total": time.monotonic() - self._began,
@@ -92,7 +91,7 @@ class Ollama(Dialect):
         )
 
     def closing(self, replies: list[Reply]) -> Iterator[str]:
-        yield json.dumps(self._last(self.said(), replies[0])) + "\n"
+        yield json.dumps(self.last(self.said(), replies[0])) + "\n"
 
     def failure(self, refusal: RefusalError) -> Iterator[str]:
         yield json.dumps(refusal.body(self.path)) + "\n"
@@ -100,7 +99,8 @@ class Ollama(Dialect):
     def whole(self, replies: list[Reply]) -> Body:
         (reply,) = replies
         calls = [_call(index, call) for index, call in enumerate(reply.tool_calls)]
-        return self._last(self.said(reply.text, reply.reasoning, calls), reply)
+        logprobs = {} if reply.logprobs is None else {"logprobs": list(map(odds, answer_logprobs(reply)))}
+        return self.last(self.said(reply.text, reply.reasoning, calls) | logprobs, reply)
 
 
 def _call(index: int, call: ToolCall) -> Body:
@@ -108,18 +108,18 @@ def _call(index: int, call: ToolCall) -> Body:
 
 
 class OllamaChat(Ollama):
-    path, lacking = "/api/chat", frozenset({"prompt", "echo", "n", "logprobs", "continues"})
+    path, lacking = "/api/chat", frozenset({"prompt", "echo", "n", "continues"})
 
     def translate(self) -> list[Ask]:
         """With no messages, it only loads or unloads."""
-        messages = [m | {"role": field(m, "role", str, "").lower()} for m in self.asked.get("messages", ())]
+        messages = list(map(message_of, self.asked.get("messages", ())))
         if not messages:
             return []
         continues = messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
         if continues:
             messages[-1]["prefix"] = True
         think = self.asked.get("think", False) if continues else self.thinks()
-        return [Ask(self.with_system(messages), self.options(think=think))]
+        return self.ask(messages, think)
 
     def said(self, text: str = "", thinking: str = "", calls: list[Body] | None = None) -> Body:
         more = {name: value for name, value in (("thinking", thinking), ("tool_calls", calls)) if value}
@@ -127,20 +127,29 @@ class OllamaChat(Ollama):
 
 
 class OllamaGenerate(Ollama):
-    path, lacking = "/api/generate", frozenset({"messages", "echo", "n", "logprobs", "continues", "tools"})
+    path, lacking = "/api/generate", frozenset({"messages", "echo", "n", "continues", "tools"})
 
-    def __init__(self, body: Body, service: Service) -> None:
-        self._raw = field(body, "raw", bool, False)
-        super().__init__(body | {"raw": None}, service)
+    def __init__(self, body: Body, service: Service, client: str = "") -> None:
+        self._raw, self._context = field(body, "raw", bool, False), field(body, "context", list[int], [])
+        super().__init__(body | {"raw": None, "context": None}, service, client)
 
     def translate(self) -> list[Ask]:
         if not (prompt := field(self.asked, "prompt", str, "")):
             return []
         if not self._raw:
-            return [Ask(self.with_system([{"role": "user", "content": prompt}]), self.options(think=self.thinks()))]
-        if "system" in self.asked:
-            raise RefusalError("raw has no template, and system needs one. Leave out one or the other.", param="raw")
-        return [Ask(prompt, self.options(raw=True, think=self.asked.get("think", False)))]
+            history = [*from_context(self.service.engine, self._context), {"role": "user", "content": prompt}]
+            system = self.asked.pop("system", None)
+            self._history = replace_system(history, system) if system else history
+            return self.ask(self._history, self.thinks())
+        if name := "system" if "system" in self.asked else "context" if self._context else None:
+            raise RefusalError(f"raw has no template, and {name} needs one. Leave out one or the other.", param="raw")
+        return [Ask(prompt, self.options(raw=True, think=self.asked.get("think", False), truncate=False))]
+
+    def last(self, said: Body, reply: Reply) -> Body:
+        if self._raw:
+            return super().last(said, reply)
+        answer = {"role": "assistant", "content": reply.text, "thinking": reply.reasoning}
+        return super().last(said, reply) | {"context": as_context(self.service.engine, [*self._history, answer])}
 
     def said(self, text: str = "", thinking: str = "", calls: list[Body] | None = None) -> Body:
         return {"response": text} | ({"thinking": thinking} if thinking else {})

@@ -59,7 +59,7 @@ class Responses(BlockDialect):
     def _response(self, status: str, **fields: Any) -> Body:
         echoed = {name: self.body.get(name) for name in _ECHOED} | {"parallel_tool_calls": not self.one_call}
         echoed |= {"tools": self.body.get("tools") or [], "tool_choice": self.body.get("tool_choice") or "auto"}
-        echoed |= {"truncation": "auto" if "trims" in self.asked else "disabled"}
+        echoed |= {"truncation": "auto" if self.asked.get("truncate") else "disabled"}
         own = {"id": self._id, "object": "response", "created_at": self.created, "model": self.model, "status": status}
         return (
             own

@@ -60,6 +60,7 @@ class CallGrammar:
         self._added, self._budget = added, budget
         self._names: dict[str, str] = {}  # of the rules, by their bodies
         self._characters = 0
+        self.notices: list[str] = []
 
     @property
     def rules(self) -> list[str]:
@@ -97,6 +98,7 @@ class CallGrammar:
             raise schema.refuse(place, "no call could end")
         with schema.refusing():
             arguments = _Arguments(self, schema, strict, closed=tool.get(CLOSED) is True).rule()
+        self.notices += schema.notices
         return f"{_named(name)} {arguments} {self.tag(CLOSE)}"
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import permutations
 from typing import Any
 
@@ -55,6 +55,7 @@ class Narrower:
     def __init__(self, root: Any, loose: bool) -> None:
         self._root, self._loose, self._negator = root, loose, Negator(root)
         self._rivals = 0
+        self.untaken: dict[str, str] = {}  # by place, why each branch that is left out cannot be enforced
         self._makers: dict[str, Callable[[], Any]] = {}  # of definitions, each made when it is first needed
         self._recursive: set[str] = set()
         self._definitions: dict[str, Any] = {}
@@ -163,17 +164,19 @@ class Narrower:
             self._recursive |= {name} if leads_back(self._root, target) else set()
         return {"$ref": name}
 
-    def _any_of(self, branches: list[tuple[str, Any]]) -> Any:
-        """A branch that cannot be enforced is not taken, as long as there is another."""
-        kept, failures = [], []
+    def _any_of(self, branches: list[tuple[str, Any]], failed: Sequence[UnenforceableError] = ()) -> Any:
+        """A branch that cannot be enforced is not taken. If only constants are left, every answer would be one."""
+        kept, given, failures = [], [], list(failed)
         for place, branch in branches:
             try:
-                kept.append(self.narrow(branch, place))
+                if (narrowed := self.narrow(branch, place)) is not False:
+                    kept.append(narrowed)
+                    given.append(branch)
             except UnenforceableError as failure:
                 failures.append(failure)
-        kept = [branch for branch in kept if branch is not False]
-        if failures and all(self._negator.outline(branch).kinds <= {"null"} for branch in kept):
+        if failures and all(own.values or own.kinds <= {"null"} for own in map(self._negator.outline, given)):
             raise failures[0]
+        self.untaken |= {failure.place: failure.why for failure in failures}
         return {"anyOf": kept} if len(kept) > 1 else next(iter(kept), False)
 
     def _one_of(self, part: Schema, place: str) -> Any:
@@ -184,7 +187,7 @@ class Narrower:
             return self._any_of(branches)
         if len(branches) > _MAX_BRANCHES:
             raise UnenforceableError(place, f"oneOf has more than {_MAX_BRANCHES} branches")
-        around, alone = self._around(part), []
+        around, alone, overlapping = self._around(part), [], []
         for within, branch in branches:
             known = around & negator.outline(branch)
             rivals = [other for at, other in branches if at != within and not (known & negator.outline(other)).is_empty]
@@ -193,9 +196,11 @@ class Narrower:
                 raise UnenforceableError(place, "too many branches of oneOf overlap; anyOf would do")
             if (conditions := self._conditions([negator.ways_out(rival, known) for rival in rivals])) is not None:
                 alone.append((within, {"allOf": [branch, *conditions]} if conditions else branch))
+            else:
+                overlapping.append(UnenforceableError(within, "it cannot be told from another branch; anyOf would do"))
         if not alone:
             raise UnenforceableError(place, "the branches of oneOf cannot be told apart; anyOf would do")
-        return self._any_of(alone)
+        return self._any_of(alone, overlapping)
 
     def _around(self, part: Schema) -> Outline:
         return self._negator.outline({key: part[key] for key in ("type", "properties", "required") if key in part})

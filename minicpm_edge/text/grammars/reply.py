@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
@@ -33,18 +32,21 @@ class ReplyGrammar:
     source: str
     constrained_answer: bool
     constrained_tools: frozenset[str]
+    notices: tuple[str, ...]
 
 
 def _complaint(grammars: list[dict[str, Any]]) -> str:
     return " ".join(LLMatcher.validate_grammar(json.dumps({"grammars": grammars})).split())[:300].rstrip(".")
 
 
-def _answer(kind: str, given: Any, budget: Budget) -> dict[str, Any]:
+def _answer(kind: str, given: Any, budget: Budget, notices: list[str]) -> dict[str, Any]:
     if kind == "schema":
         schema = Enforced(unwrapped(given), "The schema", budget)
         schema.check_says_something()
         schema.check()
-        return {"name": "answer", "json_schema": schema.for_grammar(schema.narrowed)}
+        grammar = {"name": "answer", "json_schema": schema.for_grammar(schema.narrowed)}
+        notices += schema.notices
+        return grammar
     if kind == "choices":
         lark = f"start: ANSWER\nANSWER: {' | '.join(map(quoted, given))}"
     elif kind == "regex":
@@ -83,29 +85,25 @@ def reply_grammar(
     at_most("The request", len(tools), "tools", MAX_TOOLS)
     tags = {text: token for text, token in added.items() if text.strip("</>") in ("function", "param")}
     try:
-        return _reply_grammar(json.dumps([answer, tools, choice, think, tags], allow_nan=False))
+        return on_a_deep_stack(lambda: _build(answer, tools, choice, think, tags)).result()
     except _MALFORMED as cause:
         raise InputError(f"The schema or grammar is not valid ({type(cause).__name__}: {cause}). Correct it.") from None
 
 
-@lru_cache(maxsize=64)
-def _reply_grammar(asked: str) -> ReplyGrammar:
-    return on_a_deep_stack(lambda: _build(*json.loads(asked))).result()
-
-
 def _build(
     answer: tuple[str, Any] | None,
-    tools: dict[str, Schema],
+    tools: Mapping[str, Schema],
     choice: str,
     think: bool,
     added: dict[str, int],
     loosely: bool = True,
 ) -> ReplyGrammar:
-    grammars = [_answer(*answer, Budget())] if answer else []
+    notices: list[str] = []
+    grammars = [_answer(*answer, Budget(), notices)] if answer else []
     calls = CallGrammar(added, Budget())
     rules, constrained = _calls(tools, loosely and choice != "auto", calls)
-    # Where text may stand in its place, only the control token opens a call.
-    first, more = calls.tag(OPEN, may_be_spelled=choice != "auto"), f'("\\n" {calls.tag(OPEN)} body)*'
+    first = calls.tag(OPEN, may_be_spelled=False)  # Only the marker token opens a call.
+    more = f'("\\n" {first} body)*'
     if choice != "auto":
         start, grammars = f"{first} body {(more if choice == 'required' else '')}", []
     elif answer:
@@ -119,6 +117,4 @@ def _build(
         if loosely and not all(_is_strict(tools[name]) for name in constrained):  # Together they are too much.
             return _build(answer, tools, choice, think, added, loosely=False)
         raise InputError(f"The tools' schemas cannot be enforced: {complaint}. Simplify them.")
-    return ReplyGrammar(
-        json.dumps({"grammars": whole}), constrained_answer=bool(grammars), constrained_tools=constrained
-    )
+    return ReplyGrammar(json.dumps({"grammars": whole}), bool(grammars), constrained, (*notices, *calls.notices))

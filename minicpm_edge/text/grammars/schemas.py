@@ -15,7 +15,7 @@ from minicpm_edge.text.grammars.narrowing import Narrower, UnenforceableError, c
 
 # Room for an indented layout, and none for running away.
 _WHITESPACE = {"whitespace_pattern": r"[ \n]{1,16}"}
-_MAX_SUSPECTS = 60
+_MAX_SUSPECTS, _MAX_NOTICES = 60, 5
 _WRAPPED_IN = ("json_schema", "schema", "parameters", "input_schema")
 _ANNOTATION = re.compile(
     r"(\$|x-|content[A-Z]).*|title|description|default|examples|id|definitions|format|\w+Only|deprecated"
@@ -42,6 +42,13 @@ class Enforced:
         self.narrower = Narrower(self.root, loose)
         with self.refusing():
             self.narrowed = self.narrower.narrow(self.root, "#")
+
+    @property
+    def notices(self) -> list[str]:
+        return [
+            f"{self._what} has a branch at {place} that cannot be enforced, so no answer will take it: {why}."
+            for place, why in list(self.narrower.untaken.items())[:_MAX_NOTICES]
+        ]
 
     def refuse(self, place: str, why: str) -> InputError:
         return InputError(f"{self._what} cannot be enforced at {place}: {why}. Change or remove that part.")
