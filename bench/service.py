@@ -53,7 +53,7 @@ def service(model: str, out: Path | None) -> None:
 
     with tempfile.TemporaryDirectory() as served, tempfile.TemporaryDirectory() as alone:
         os.environ["MINICPM_EDGE_HOME"], homes = served, {"with": served, "without": alone}
-        subprocess.run([*_COMMAND, "service", "start", "--model", model, "--port", "0"], stdout=sys.stderr, check=True)
+        subprocess.run([*_COMMAND, "service", "start", "--model", model], stdout=sys.stderr, check=True)
         try:
             with Engine.connect() as connected, Engine.load(model) as loaded:
                 for repeat, (number, prompt) in product(range(8), enumerate(built_in())):

@@ -13,7 +13,9 @@ def approve(call: ToolCall) -> bool:
 
 
 with load_tools(mcp=sys.argv[1]) as tools, Engine.load(sys.argv[2] if len(sys.argv) > 2 else "8bit") as engine:
-    chat = engine.chat(tools=[tool for tool in tools if tool.name in WANTED], approve=approve, tool_result_tokens=4000)
+    chat = engine.chat(
+        tools=[tool for tool in tools if tool.own_name in WANTED], approve=approve, tool_result_tokens=4000
+    )
     with suppress(EOFError):
         while question := input("\n>>> "):
             for event in chat.stream(question):

@@ -30,10 +30,7 @@ def read_column(path: Path) -> list[str]:
 texts = read_column(Path(sys.argv[1]))
 with Engine.load(sys.argv[2] if len(sys.argv) > 2 else "8bit") as engine:
     # A stream starts at once, so the rows share the model's passes, and the system prompt is read once.
-    streams = [
-        engine.stream([SYSTEM, {"role": "user", "content": text}], choices=LABELS, temperature=0, logprobs=0)
-        for text in texts
-    ]
+    streams = [engine.stream([SYSTEM, {"role": "user", "content": text}], choices=LABELS, logprobs=0) for text in texts]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     out = csv.writer(sys.stdout)

@@ -18,9 +18,7 @@ class Task(BaseModel):
 
 async def extract(engine: Engine, note: Path) -> str:
     text = note.read_text(encoding="utf-8-sig")
-    reply = await engine.agenerate(
-        f"{text}\n\nWhat task does this note give?", schema=Task, temperature=0, max_tokens=200
-    )
+    reply = await engine.agenerate(f"{text}\n\nWhat task does this note give?", schema=Task, max_tokens=200)
     return f"{note.name}: {reply.parsed!r}"  # None if it was cut short
 
 

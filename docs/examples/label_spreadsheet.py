@@ -23,8 +23,7 @@ with (
     open(sys.stdout.fileno(), "w", encoding="utf-8-sig", newline="", closefd=False) as out,  # as Excel needs it
 ):
     streams = [
-        engine.stream(f"{row.text}\n\nLabel this message.", schema=Labels, temperature=0) if row.text else None
-        for row in table.rows
+        engine.stream(f"Label this message.\n\n{row.text}", schema=Labels) if row.text else None for row in table.rows
     ]
     write = table.writer(out, "topic", "urgent")
     for row, stream in zip(table.rows, streams, strict=True):

@@ -24,8 +24,8 @@ def table(tmp_path, *rows):
 
 def test_what_all_rows_share_is_read_once(yes, tmp_path):
     each = table(tmp_path, ["text"], *([f"{n} is a row"] for n in range(20)))
-    choices = ",".join(["Yes.", *(letter * 50 for letter in "abcd")])
-    lines = invoke(*each, *yes.flags, "--column", "text", "--json", "--choices", choices, "Label it. " * 60)
+    schema = json.dumps({"const": 1, "description": "A long description. " * 10})
+    lines = invoke(*each, *yes.flags, "--column", "text", "--json", "--schema", schema, "Label it. " * 60)
     stats = [json.loads(line)["stats"] for line in lines.splitlines()]
     assert min(own["prompt_tokens"] for own in stats) > 800
     assert sum(own["prompt_tokens"] - own["cached_tokens"] for own in stats) < 900 + 20 * 40

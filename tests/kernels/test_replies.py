@@ -62,7 +62,7 @@ def test_a_weight_that_is_not_finite_is_an_error(pair, tmp_path, module, value):
     mx.save_safetensors(str(damaged.target / "model.safetensors"), arrays)
     with damaged.load(precision=None) as engine:
         for options in ({"schedule": "off"}, {"schedule": "fixed", "temperature": 1, "top_p": 0.9}):
-            with pytest.raises(ModelError, match='not finite.*precision="float32"'):
+            with pytest.raises(ModelError, match=r'not finite.*precision="float32"'):
                 engine.generate("Go", max_tokens=5, **options)
 
 

@@ -45,12 +45,12 @@ def _refuse_request_fields(record: dict[str, Any]) -> None:
 class Jobs:
     def __init__(self, engine: Engine, settings: Settings, files: Sequence[str], instruction: str) -> None:
         self._engine, self._settings, self._files, self._instruction = engine, settings, files, instruction
-        self._shown = self._shown_constraint()
+        self._shown = self._shown_schema()
 
-    def _shown_constraint(self) -> str:
-        """The words that tell the model of its schema or its choices, if the engine would add them."""
+    def _shown_schema(self) -> str:
+        """The schema's description, if the engine would add one. Choices stay last: put first, they label at chance."""
         options, engine = self._settings.request, self._engine
-        if options.get("raw") or not options.keys() & CONSTRAINTS:
+        if options.get("raw") or "schema" not in options:
             return ""
         asked = default_system([{"role": "user", "content": self._instruction}], self._settings.system)
         hidden: dict[str, Any] = options | {"show_schema": False}
