@@ -149,7 +149,8 @@ class Session:
     def drop(self, is_doomed: Callable[[Owner | None], bool], thoroughly: bool = False) -> None:
         """From memory. Nothing of it waits to be written afterwards."""
         self.prompter.tokenization_cache.clear(spellings=thoroughly)
-        self.prompter.grammars.clear()
+        if thoroughly:
+            self.prompter.grammars.clear()
         self.inside(lambda batcher: batcher.drop(self._partition, is_doomed, thoroughly))
         DISK_THREAD.call(lambda: None)
 

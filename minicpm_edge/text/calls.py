@@ -137,11 +137,12 @@ def parse_call(
 
 def is_miscall(text: str) -> bool:
     """Whether what is left of an answer holds a call that could not be read, and not just talk or a quotation."""
-    at = 0
+    at, before = 0, ""
     while found := _MISCALL.search(text, at):
-        if not is_quoted(text[: found.end() - len(found[0].lstrip())]):
+        before += text[at : found.end() - len(found[0].lstrip())]
+        if not is_quoted(before):
             return True
-        # The rest of a quoted call is quoted too, whatever marks its values hold.
+        # The rest of a quoted call is quoted too, and the marks in its values open no quotation.
         end = text.find(CLOSE, found.start())
         at = found.end() if end < 0 else end + len(CLOSE)
     return False

@@ -58,20 +58,24 @@ class _Turns:
         self._starts = [at for at, message in enumerate(messages) if message["role"] == "user"] or [0]
         self._systems = [at for at, message in enumerate(messages) if message["role"] == "system"]
         self.last = len(self._starts) - 1
-        self.files: list[_File] = []  # of all turns but the last
+        self._parts: dict[int, tuple[list[_File], str]] = {}  # of the messages with files: those, and the rest
         for turn, at in enumerate(self._starts[:-1], start=1):
             attached, typed = decompose(messages[at]["content"])
-            self.files += [_File(at, name_of(text), text) for text in attached]
-            self.files += [_File(at, f"the long text of turn {turn}", typed)] if len(typed) > _LONG_TEXT else []
+            files = [_File(at, name_of(text), text) for text in attached]
+            if len(typed) > _LONG_TEXT:
+                files, typed = [*files, _File(at, f"the long text of turn {turn}", typed)], ""
+            if files:
+                self._parts[at] = files, typed
+        self.files = [file for files, _ in self._parts.values() for file in files]  # of all turns but the last
 
     def since(self, turn: int, kept: Set[_File]) -> list[Message]:
         """The talk from this turn on. Kept files of earlier turns go at the start of its first message."""
         start = self._starts[turn]
-        changed: dict[int, str] = {}
-        for file in self.files:
-            if file.at >= start and file not in kept:
-                content = changed.get(file.at) or self._messages[file.at]["content"]
-                changed[file.at] = content.replace(file.text, f"[Left out for lack of space: {file.name}]", 1)
+        changed = {
+            at: compose(*(f.text if f in kept else f"[Left out for lack of space: {f.name}]" for f in files), typed)
+            for at, (files, typed) in self._parts.items()
+            if at >= start and not all(file in kept for file in files)
+        }
         if earlier := [file.text for file in self.files if file.at < start and file in kept]:
             changed[start] = compose(*earlier, changed.get(start) or self._messages[start]["content"])
         before = [at for at in self._systems if at < start] if turn else range(start)
