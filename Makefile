@@ -2,7 +2,7 @@
 BIN := .venv/bin
 EDGE := $(BIN)/minicpm-edge
 
-.PHONY: demo chat race test test-slow lint
+.PHONY: demo chat race test test-long test-slow lint
 
 demo: .venv/.run
 	@$(BIN)/python -m bench demo $(ARGS)
@@ -15,6 +15,9 @@ race: .venv/.run
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2 $(ARGS)
+
+test-long: .venv/.dev
+	$(BIN)/pytest -q -n 2 -m "long and not slow" $(ARGS)
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -q -m slow $(ARGS)

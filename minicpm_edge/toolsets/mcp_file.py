@@ -65,10 +65,13 @@ class Entry(pydantic.BaseModel, coerce_numbers_to_str=True, extra="allow"):
 
 def _servers_in(file: Path) -> tuple[dict[str, Any], list[str]]:
     """And its other keys that may be meant to restrict them."""
+    text = read_text(file)
     try:
-        whole = pyjson5.loads(read_text(file))
+        whole = pyjson5.loads(text)
     except pyjson5.Json5Exception as cause:
-        raise InputError(f"{file} is not valid JSON ({cause.message}). {_SHAPE}") from None
+        # It counts characters, and an editor shows lines.
+        why = re.sub(r"near (\d+)", lambda at: f"on line {1 + text.count(chr(10), 0, int(at[1]))}", cause.message)
+        raise InputError(f"{file} is not valid JSON ({why}). {_SHAPE}") from None
     listed = whole.get("mcpServers") or whole.get("servers") if isinstance(whole, dict) else None
     if not (listed and isinstance(listed, dict)):
         raise InputError(f"{file} lists no servers. {_SHAPE}")

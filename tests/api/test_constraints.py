@@ -62,6 +62,7 @@ def any_schema(pick, depth=0):
     return schema if depth else schema | {"$defs": {"Flag": {"type": "boolean"}}}
 
 
+@pytest.mark.long
 def test_answers_and_strict_calls_fit_random_schemas(wild):
     schemas = [any_schema(random.Random(seed)) for seed in range(24)]
     asks = [
@@ -89,6 +90,7 @@ def test_one_seed_gives_one_text_and_forced_text_comes_in_few_rounds(wild, more)
         assert (a.token, a.logprob, a.top[0].token) == (b.token, pytest.approx(b.logprob, abs=1e-3), b.top[0].token)
 
 
+@pytest.mark.long
 def test_layout_is_learned_so_that_a_short_value_and_the_next_key_take_one_round_with_no_draft(demo):
     def ask(text, names):
         fields = {name: {"type": "integer"} for name in names.split()}

@@ -35,6 +35,7 @@ def test_top_k_sorts_no_vocabulary_and_a_sort_would_be_counted(pair, monkeypatch
     assert count_ours(pair, Sampling(temperature=1, top_k=40), "fixed").vocabulary_sorts == 8
 
 
+@pytest.mark.long
 def test_four_requests_read_the_weights_once(pair):
     alone, four = count_ours(pair, Sampling(), "auto"), count_ours(pair, Sampling(), "auto", 4)
     assert (alone.waits, four.waits) == (2, 2)

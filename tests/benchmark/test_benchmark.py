@@ -20,6 +20,7 @@ def titles(markdown):
     return re.findall("### (.*)", markdown)
 
 
+@pytest.mark.long
 def test_a_run_its_report_its_plot_and_a_comparison(babbler, tmp_path, monkeypatch):
     (tmp_path / "random.py").write_text("raise SystemExit('the current folder ran')")
     monkeypatch.chdir(tmp_path)

@@ -147,6 +147,7 @@ def test_the_default_is_the_8_bit_pair_and_a_missing_draft_is_never_passed_over(
     assert "truncated or damaged" in failed
 
 
+@pytest.mark.long
 def test_whoever_has_only_the_4_bit_build_is_told_and_their_chat_keeps_it(hub, babbler, yes):
     hub.publish("openbmb/MiniCPM5-2B-MLX", babbler.target)
     hub.publish("mlx-community/MiniCPM5-2B-8bit", yes.target)
@@ -207,6 +208,7 @@ def test_a_xet_failure_gets_advice_that_fits(hub):
     )
 
 
+@pytest.mark.long
 def test_a_named_quantization_alone_is_fetched_and_models_are_listed_and_removed(hub, babbler, tmp_path):
     (tmp_path / "repo").mkdir()
     write_gguf(babbler.target, tmp_path / "repo" / "M-F16.gguf")

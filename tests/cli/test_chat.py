@@ -163,6 +163,7 @@ def test_ctrl_c_stops_a_reply_and_a_kill_loses_no_finished_turn(chat, babbler, s
     assert saved()[:3] == [*finished, "Third"]
 
 
+@pytest.mark.long
 def test_old_chats_are_listed_resumed_and_deleted(greeter, saved, tmp_path):
     run(*greeter.flags, "--no-history", stdin=b"Secret\n")
     assert not (tmp_path / "data").exists()

@@ -29,6 +29,7 @@ def failures(report):
     return {check["name"]: check["advice"] for check in report["checks"] if check["status"] == "fail"}
 
 
+@pytest.mark.long
 def test_a_sound_pair_passes_with_no_personal_path_in_the_report(scripted, tmp_path, either_kernels):
     printed = run("doctor", "--json", "--precision", "native", *scripted(words(20)).flags).stdout
     names = {check["name"] for check in json.loads(printed)["checks"]}

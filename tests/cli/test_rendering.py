@@ -126,6 +126,7 @@ BITS = ["W", "W", "W.", "N.", "**W**", "`W`", "| W", "|", "[W](W)", "<W>", "---"
     ),
     st.integers(3, 60),
 )
+@pytest.mark.long
 def test_every_word_and_number_is_shown(lines, size):
     numbers = itertools.count(4217)
     text = "\n".join("".join(starts) + " ".join(bits) for starts, bits in lines)

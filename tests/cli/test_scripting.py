@@ -57,6 +57,7 @@ def test_a_program_can_talk_line_by_line(yes, command):
         assert process.wait() == 0
 
 
+@pytest.mark.long
 def test_follow_ups_keep_the_model_and_leave_the_last_chat_alone(yes, tmp_path):
     def said(kind):
         (path,) = (tmp_path / "data" / kind).iterdir()
@@ -143,6 +144,7 @@ def test_the_chat_answers_and_warns_on_a_full_disk(yes):
 
 
 @pytest.mark.parametrize("shell", ["bash", "zsh", "fish"])
+@pytest.mark.long
 def test_completion(shell, monkeypatch):
     script = run("completion", shell).stdout
     if shutil.which(shell):

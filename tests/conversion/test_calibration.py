@@ -55,6 +55,7 @@ def test_each_matrix_is_fitted_to_what_reaches_it_in_mlx_lm(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("either_kernels", ["native", pytest.param("mlx", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.long
 def test_4_bits_calibrate_by_default_into_the_same_files(babbler, tmp_path, either_kernels):
     plain, fitted = tmp_path / "plain", tmp_path / "fitted"
     assert "Calibrated" not in invoke("convert", babbler.target, plain, "--no-calibrate")
@@ -68,6 +69,7 @@ def test_4_bits_calibrate_by_default_into_the_same_files(babbler, tmp_path, eith
         assert len(engine.generate("Go", max_tokens=9).tokens) == 9
 
 
+@pytest.mark.long
 def test_the_users_own_text(babbler, tmp_path):
     weights = []
     for number, (word, encoding) in enumerate([("café ", "utf-8"), ("café ", "utf-16"), ("12345", "utf-8")]):

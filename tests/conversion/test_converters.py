@@ -29,6 +29,7 @@ def record(folder):
     return json.loads((folder / "conversion.json").read_text())
 
 
+@pytest.mark.long
 def test_a_target_at_each_width_runs_here_and_in_mlx_lm(babbler, tmp_path, either_kernels):
     source = babbler.copy(tmp_path).target
     edit_json(source / "config.json", rope_theta=None, rope_parameters={"rope_theta": 5e6}, auto_map={"a": "b.C"})

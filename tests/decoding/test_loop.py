@@ -182,6 +182,7 @@ def test_prompt_lookup_needs_no_draft(scripted):
     assert reply.stats.accepted_tokens > 100
 
 
+@pytest.mark.long
 def test_auto_drafts_well_on_the_demo_pair(demo):
     """No other test fails when the lattice is crippled, since the text stays right."""
     use_costs(demo, SteadyCosts(a_row=0, a_draft=0))
@@ -201,6 +202,7 @@ def test_a_trace_tells_each_round(scripted):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.long
 def test_tokens_that_the_writer_refuses_leave_no_trace(engine, monkeypatch, schedule):
     """The reasoning's budget ends inside a round, and the reply goes on from there."""
     options = {"think": True, "frequency_penalty": 2, "repetition_penalty": 1.5, "temperature": 0, "max_tokens": 50}

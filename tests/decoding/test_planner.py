@@ -43,6 +43,7 @@ def test_it_keeps_up_with_the_best_fixed_length_and_with_plain_decoding(replies,
 
 
 @MACHINES
+@pytest.mark.long
 def test_together_it_keeps_up_with_plain_batching_and_with_one_at_a_time(replies, machine):
     assert min(min(together(replies, machine, requests)) for requests in (2, 8)) > 0.95
 

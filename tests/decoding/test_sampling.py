@@ -112,6 +112,7 @@ def fit(engine, exact, acceptance, draws):
 
 @pytest.mark.parametrize("draws", [200, pytest.param(DRAWS, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("acceptance", ["coupled", "rejection"])
+@pytest.mark.long
 def test_the_scheduler_keeps_the_distribution(engine, exact, acceptance, draws):
     p_value, replies = fit(engine, exact, acceptance, draws)
     assert p_value > 1e-3

@@ -67,6 +67,7 @@ def test_a_weight_that_is_not_finite_is_an_error(pair, tmp_path, module, value):
 
 
 @pytest.mark.parametrize("precision", ["native", "float32"])
+@pytest.mark.long
 def test_an_app_may_fork_while_a_reply_is_being_written(tmp_path, monkeypatch, precision):
     monkeypatch.delenv("OPENBLAS_NUM_THREADS")
     wide = random_pair(tmp_path, hidden_size=256, intermediate_size=1024)

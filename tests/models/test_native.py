@@ -86,6 +86,7 @@ def test_the_rough_head_picks_candidates_and_the_true_head_scores_them(babbler):
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(temperature=1.0, top_p=0.9, repetition_penalty=1.05)])
+@pytest.mark.long
 def test_speculation_parts_from_plain_decoding_only_at_a_near_tie(tmp_path, bits, sampling):
     with random_pair(tmp_path, quantization=FOUR | {"bits": bits}).load(precision="native") as engine:
         use_costs(engine, SwingingCosts())

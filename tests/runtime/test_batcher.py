@@ -47,6 +47,7 @@ def any_request(pick):
     ("seed", "costs"),
     [(0, SwingingCosts), pytest.param(1, SteadyCosts, marks=pytest.mark.slow)],
 )
+@pytest.mark.long
 def test_with_any_arrivals_and_cancels_each_writes_what_it_would_alone(babbler, alone, passes, seed, costs):
     pick, started = random.Random(seed), []
     with babbler.load(max_concurrent=5) as engine:
@@ -66,6 +67,7 @@ def test_with_any_arrivals_and_cancels_each_writes_what_it_would_alone(babbler, 
     assert 15 < sum(reply.finish_reason != "cancelled" for reply in replies) < 30
 
 
+@pytest.mark.long
 def test_batching_costs_a_request_none_of_its_drafts_acceptance(engine, alone):
     asks = [
         (f"Ask {n}" * n, {"schedule": "fixed", "max_tokens": 60, "temperature": n % 2, "seed": n}) for n in range(1, 5)
@@ -97,6 +99,7 @@ def test_a_common_prefix_is_read_once(engine, alone, passes):
     assert [reply.tokens for reply in replies] == [alone.generate(prompt, **options).tokens for prompt, _ in asks]
 
 
+@pytest.mark.long
 def test_those_that_outgrow_the_memory_are_preempted_newest_first_and_go_on(babbler, alone, monkeypatch):
     asks = [
         ([20 + n] * 180, {"max_tokens": 90, "temperature": 1, "seed": n, "repetition_penalty": 1.2}) for n in range(3)

@@ -33,6 +33,7 @@ def test_prompts_that_part_at_a_step_of_the_cache(engine, cold, shared):
     assert [reply.tokens for reply in replies] == [cold.generate(prompt, **SAMPLED).tokens for prompt in prompts]
 
 
+@pytest.mark.long
 def test_ten_turns_of_two_chats_prefill_only_what_is_new_and_draft_as_when_cold(engine, cold):
     chats, held = [engine.chat(system="Be brief. " * 20) for _ in range(2)], [0, 0]
     for turn in range(10):
@@ -91,6 +92,7 @@ def test_the_least_recently_used_chat_goes_first(babbler):
         assert inside(engine, lambda runtime: runtime.models.pool.nbytes) == 2 * 256 * TOKEN_BYTES
 
 
+@pytest.mark.long
 def test_a_chat_without_end_drops_whole_old_turns_in_large_steps(babbler):
     with babbler.load(max_context=1000) as engine:
         chat = engine.chat(system="Keep me. " * 5)

@@ -119,6 +119,7 @@ def bytewise(tmp_path_factory):
 
 
 @given(st.data())
+@pytest.mark.long
 def test_streamed_pieces_join_to_the_whole_decode(bytewise, data):
     runs = st.text().map(bytewise.encode) | st.lists(st.integers(0, 275), max_size=6) | st.just([269, 270])
     ids = [token for run in data.draw(st.lists(runs, max_size=5)) for token in run]
