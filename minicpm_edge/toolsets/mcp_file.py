@@ -70,7 +70,7 @@ def _servers_in(file: Path) -> tuple[dict[str, Any], list[str]]:
         whole = pyjson5.loads(text)
     except pyjson5.Json5Exception as cause:
         # It counts characters, and an editor shows lines.
-        why = re.sub(r"near (\d+)", lambda at: f"on line {1 + text.count(chr(10), 0, int(at[1]))}", cause.message)
+        why = re.sub(r"near (\d+)", lambda at: f"on line {1 + text.count(chr(10), 0, int(at[1]))}", cause.message or "")
         raise InputError(f"{file} is not valid JSON ({why}). {_SHAPE}") from None
     listed = whole.get("mcpServers") or whole.get("servers") if isinstance(whole, dict) else None
     if not (listed and isinstance(listed, dict)):
