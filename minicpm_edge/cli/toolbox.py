@@ -49,10 +49,10 @@ class Toolbox:
             raise
 
     def _allowed_by(self, name: str, files: set[str]) -> list[str]:
-        """One tool at most. A name without its server's counts only if no other server can have such a tool."""
+        """One tool at most. Any name but the one that the model calls counts only if no other tool can have it."""
         meant = [tool for tool in self.tools if os.path.realpath(tool.file) in files and name in _names(tool)]
-        if exact := [tool.name for tool in meant if name != tool.own_name or name == tool.name]:
-            return exact[:1]
+        if any(tool.name == name for tool in meant):
+            return [name]
         if len(meant) == 1 and files.isdisjoint(map(os.path.realpath, self.tools.failed)):
             return [meant[0].name]
         if alike := [tool.name for tool in self.tools if name in _names(tool)]:

@@ -134,6 +134,10 @@ def test_permission_stays_with_the_server_that_it_was_given_for(tmp_path):
     assert allowed(allow=("search", "list")) == {"notes_list"}
     mcp_file(tmp_path, notes=["absent"], web=web)
     assert [allowed(), allowed(allow=("web_search", "notes_list"))] == [set(), {"web_search"}]
+    first = raw(tmp_path, "a", "b_c")
+    for second, expected in (raw(tmp_path, "ab", "c"), {"a_b_c"}), (["absent"], set()):
+        mcp_file(tmp_path, a=first, a_b=second)
+        assert allowed(allow=("a_b_c",)) == expected
 
 
 @pytest.mark.slow
