@@ -69,9 +69,7 @@ def _place(header: Sequence[str], column: str, name: str) -> int:
 def _text_of(cells: Sequence[Any], header: Sequence[str], places: Sequence[int]) -> str:
     """Where there are several cells, each follows its column's name."""
     texts = {at: re.sub("\r\n?", "\n", as_text(cells[at]).strip()) for at in places}
-    return "\n".join(
-        f"{header[at].strip()}: {text}" if texts.keys() - {at} else text for at, text in texts.items() if text
-    )
+    return "\n".join(f"{header[at].strip()}: {text}" if len(texts) > 1 else text for at, text in texts.items() if text)
 
 
 def table_of(data: bytes, name: str, columns: Sequence[str], encoding: str | None) -> Table:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from minicpm_edge.prefixes import common_prefix
 
-BLOCK_TOKENS = 256
+_STEP_TOKENS = 256
 # A shorter message is easy to guess, and cheap to read again.
 _SHORTEST_MESSAGE = 32
 
@@ -35,4 +35,4 @@ class PrefixSteps(NamedTuple):
         if is_all_of_it and shared != self.length:
             return shared
         end, opened = self.ends[bisect_right(self.ends, (shared, self.length)) - 1]
-        return max(min(shared, opened), shared - (shared - end) % BLOCK_TOKENS)
+        return max(min(shared, opened), shared - (shared - end) % _STEP_TOKENS)
