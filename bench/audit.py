@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from bench.common import SAMPLINGS, out_flag, publish
-from bench.graph import Loop, RoundCount, Script
+from bench.graph import RoundCount, RoundRunner, Script
 from bench.peers.process import PEER_VERSION, ROOT, peer_python
 from bench.sequences import decoding_from
 from bench.simulation.policies import FixedLength
@@ -21,11 +21,11 @@ from minicpm_edge.checkpoint.pair import Pair, fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.cli.console import progress_bar
 from minicpm_edge.decoding.context import Context
+from minicpm_edge.decoding.loop import Loop
 from minicpm_edge.decoding.passes import read_alone
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
 from minicpm_edge.options import Sampling
-from minicpm_edge.runtime.scheduler import Scheduler
 
 # Long enough for Metal's split kernel, as nearly all rounds are.
 _PROMPT = list(range(20, 180))
@@ -34,23 +34,23 @@ _KINDS = ("plain", "auto", "fixed")
 
 
 def count_ours(pair: Pair, sampling: Sampling, kind: str, requests: int = 1) -> RoundCount:
-    def load() -> Loop:
+    def load() -> RoundRunner:
         target, draft = pair.build(MlxKernels(), draft_bits=4)
 
-        def loop(after_round: Callable[[], None]) -> None:
+        def run(after_round: Callable[[], None]) -> None:
             # The real planner follows timings, and here there are none.
-            scheduler, running = Scheduler(FixedLength(0 if kind == "plain" else 7)), []
+            loop, running = Loop(FixedLength(0 if kind == "plain" else 7)), []
             for seed in range(requests):
                 context = Context(target, None if kind == "plain" else draft)
                 read_alone(context, [token + seed for token in _PROMPT])
                 sampler = Sampler(target.kernels, sampling, seed, target.config.vocab_size)
-                running.append(decoding_from(context, seed, sampler, scheduled=kind == "auto"))
+                running.append(decoding_from(context, seed, sampler, "auto" if kind == "auto" else "fixed"))
             while not any(sequence.error for sequence in running):
-                scheduler.step(lambda: running)
+                loop.step(running)
                 after_round()
             raise Error(f"A round failed: {[sequence.error for sequence in running]}")
 
-        return loop
+        return run
 
     script = Script()
     with script.installed():

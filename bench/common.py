@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from minicpm_edge.api.engine import open_session
-from minicpm_edge.benchmark.arms import Arm, Task, Timing, in_turn
+from minicpm_edge.benchmark.arms import Arm, ReplyTiming, Task, in_turn
 from minicpm_edge.benchmark.machine import describe_machine
 from minicpm_edge.benchmark.prompt_files import read_prompts
 from minicpm_edge.benchmark.statistics import estimate
@@ -22,7 +22,7 @@ from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.session import Session
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-Timings = dict[str, list[Timing]]
+Timings = dict[str, list[ReplyTiming]]
 SAMPLINGS = {"greedy": Sampling(), "sampled": Sampling(temperature=1.0, top_p=0.95)}
 
 
@@ -76,12 +76,12 @@ def warm_up(arms: Mapping[str, Arm], session: Session, sampling: Sampling) -> No
     alternate(arms, [Task(prompt, 32, sampling)], "Warming up")
 
 
-def overall_rate(timings: Sequence[Timing]) -> float:
+def overall_rate(timings: Sequence[ReplyTiming]) -> float:
     """All tokens after the first ones, over all their time."""
     return sum(len(timing.tokens) - 1 for timing in timings) / sum(timing.decode_seconds for timing in timings)
 
 
-def compare_rates(ours: Sequence[Timing], theirs: Sequence[Timing]) -> list[str]:
+def compare_rates(ours: Sequence[ReplyTiming], theirs: Sequence[ReplyTiming]) -> list[str]:
     """The ratio overall, and its median by prompt."""
     rates = [(a.tokens_per_second, b.tokens_per_second) for a, b in zip(ours, theirs, strict=True)]
     median = estimate([a / b for a, b in rates if a and b])

@@ -27,7 +27,7 @@ _SPREAD = 1000
 _WARM_ROUNDS, _COUNTED_ROUNDS, _TIMED_ROUNDS = 2, 8, 24
 
 # Runs a loop from a cold start, and calls its argument after each round.
-Loop = Callable[[Callable[[], None]], object]
+RoundRunner = Callable[[Callable[[], None]], object]
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class Script:
                 stack.enter_context(mock.patch.object(owner, name, replacement))
             yield
 
-    def _run(self, loop: Loop, rounds: int) -> list[float]:
+    def _run(self, loop: RoundRunner, rounds: int) -> list[float]:
         self.reset()
         moments: list[float] = []
 
@@ -146,7 +146,7 @@ class Script:
             loop(after_round)
         return moments
 
-    def _totals(self, load: Callable[[], Loop], rounds: int, vocab_size: int) -> np.ndarray:
+    def _totals(self, load: Callable[[], RoundRunner], rounds: int, vocab_size: int) -> np.ndarray:
         self._run(load(), rounds)  # Loaded anew, since a graph can be exported only once.
         events: list[dict[str, Any]] = []
         mx.export_function(events.append, lambda: self.asked)
@@ -165,7 +165,7 @@ class Script:
             nodes += 1
         return np.array([read, nodes, self.waits, sorts])
 
-    def count_round(self, load: Callable[[], Loop], vocab_size: int) -> RoundCount:
+    def count_round(self, load: Callable[[], RoundRunner], vocab_size: int) -> RoundCount:
         """The difference between a longer run and a shorter one leaves out loading and the prefill."""
         mx.disable_compile()
         self._counting = True

@@ -1,9 +1,10 @@
-"""A sequence outside any request, for asking things of the models and the scheduler directly."""
+"""A sequence outside any request, for asking things of the models and the loop directly."""
 
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.planning.values import Outcome, Speculation
+from minicpm_edge.decoding.planning.values import Decision, Speculation
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.decoding.sequence import Sequence, Verdict
+from minicpm_edge.options import Schedule
 
 
 class EndlessWriter:
@@ -17,9 +18,9 @@ class EndlessWriter:
     def steer(self, sampler: Sampler) -> None:
         pass
 
-    def record(self, outcome: Outcome, seconds: float) -> None:
+    def record(self, decision: Decision, tokens: list[int], seconds: float) -> None:
         pass
 
 
-def decoding_from(context: Context, anchor: int, sampler: Sampler, scheduled: bool = True) -> Sequence:
-    return Sequence(context, [anchor], sampler, EndlessWriter(), Speculation(), scheduled, has_written=True)
+def decoding_from(context: Context, anchor: int, sampler: Sampler, schedule: Schedule = "auto") -> Sequence:
+    return Sequence(context, [anchor], sampler, EndlessWriter(), Speculation(), schedule, has_written=True)

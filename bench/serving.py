@@ -22,6 +22,7 @@ from bench.common import load_session, out_flag, publish
 from minicpm_edge import Engine, Text
 from minicpm_edge.benchmark.arms import in_turn
 from minicpm_edge.benchmark.llama_cpp import ask, free_port, wait_until_healthy
+from minicpm_edge.benchmark.machine import peer_precision
 from minicpm_edge.benchmark.statistics import estimate
 from minicpm_edge.benchmark.tables import Table, shown
 from minicpm_edge.benchmark.workloads import built_in, filler
@@ -100,7 +101,7 @@ def _conversations(address: str, system: str, clients: int) -> np.ndarray:
 
 def _same_weights(session: Session, scratch: Path) -> Path:
     """mlx-lm's server runs a model as it is stored."""
-    if session.peer_precision == "native":
+    if peer_precision(session) == "native":
         return session.pair.target.folder
     folder = shutil.copytree(
         session.pair.target.folder, scratch / "float32", ignore=shutil.ignore_patterns("*.safetensors")

@@ -22,10 +22,11 @@ from bench.synthetic import (
     write_model,
 )
 from minicpm_edge import Engine, Round
+from minicpm_edge.decoding.loop import Loop
+from minicpm_edge.decoding.passes import draft_segments
 from minicpm_edge.decoding.planning.costs import Costs
 from minicpm_edge.decoding.planning.planner import Planner
 from minicpm_edge.runtime.generation import Generation
-from minicpm_edge.runtime.scheduler import Scheduler
 from minicpm_edge.runtime.threads import MLX_THREAD, TEXT_THREAD
 
 ROOT = Path(__file__).parent.parent
@@ -62,6 +63,14 @@ def session_of(engine):
 def inside(engine, look):
     """Look at an engine's runtime from the MLX thread, once its queue is empty."""
     return session_of(engine).inside(look)
+
+
+def empty_caches(engine):
+    session_of(engine).drop(lambda owner: True)
+
+
+def run_draft(contexts, anchors, windows):
+    return contexts[0].draft(anchors, draft_segments(contexts, windows))
 
 
 def edit_json(path, **changes):
@@ -187,7 +196,7 @@ def words(count):
 
 def use_costs(engine, costs=None):
     """Give the engine a new, real planner that takes these for the machine's costs."""
-    inside(engine, lambda batcher: setattr(batcher, "scheduler", Scheduler(Planner(costs))))
+    inside(engine, lambda scheduler: setattr(scheduler, "loop", Loop(Planner(costs))))
 
 
 class SteadyCosts(Costs):
@@ -210,7 +219,7 @@ class SteadyCosts(Costs):
 
 
 class SwingingCosts(SteadyCosts):
-    """Rows are free for a while and then dear, so the planner drafts, looks up, backs off and runs ahead in turn."""
+    """Rows are free for a while and then costly, so the planner drafts, looks up, backs off and runs ahead in turn."""
 
     def __init__(self):
         super().__init__(a_row=0, a_draft=0)
@@ -218,8 +227,8 @@ class SwingingCosts(SteadyCosts):
 
     def observe_pass(self, rows, shape, seconds):
         self.timed += 1
-        dear = self.plain_step_is_stale = self.timed % 12 > 8
-        self.a_row, self.a_draft = (3, 1.5) if dear else (0, 0)
+        costly = self.plain_step_is_stale = self.timed % 12 > 8
+        self.a_row, self.a_draft = (3, 1.5) if costly else (0, 0)
 
 
 def traced(engine, prompt, **options):

@@ -4,7 +4,7 @@ import json
 import sys
 from dataclasses import asdict
 
-from bench.graph import Loop, Script
+from bench.graph import RoundRunner, Script
 from bench.peers.dspark import Dspark
 
 
@@ -12,7 +12,7 @@ def main() -> None:
     answers, sys.stdout = sys.stdout, sys.stderr
     target, draft, task = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 
-    def load() -> Loop:
+    def load() -> RoundRunner:
         peer = Dspark(target, draft, "native")
         return lambda after_round: peer.generate(task, lambda **_: after_round())
 

@@ -25,6 +25,7 @@ from bench.common import (
 from bench.peers.process import PEER_VERSION, VLM_VERSION, PeerProcess, peer_python
 from minicpm_edge.benchmark.arms import DRAFT_OFF, DRAFT_ON, MLX_LM, Arm, EngineArm, Task
 from minicpm_edge.benchmark.baseline import MlxLmArm
+from minicpm_edge.benchmark.machine import peer_precision
 from minicpm_edge.benchmark.tables import Table
 from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.checkpoint.sources import HubSettings
@@ -91,7 +92,7 @@ def peers(
 ) -> None:
     """Compare decoding speed with mlx-dspark and mlx-vlm, each at its best setting, and with mlx-lm."""
     with load_session(model, draft, precision) as session, tempfile.TemporaryDirectory() as scratch:
-        pair, precision = session.pair, session.peer_precision
+        pair, precision = session.pair, peer_precision(session)
         assert pair.draft
         baseline = MlxLmArm(pair.target, precision, session.prompter.end_ids)
         ours: dict[str, Arm] = {

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from minicpm_edge import Error
-from minicpm_edge.benchmark.arms import Arm, Timing
+from minicpm_edge.benchmark.arms import Arm, ReplyTiming
 from minicpm_edge.benchmark.machine import describe_machine
 from minicpm_edge.cli.console import say
 
@@ -56,7 +56,7 @@ class PeerProcess:
 
     def arm(self, cap: str, end_ids: Set[int]) -> Arm:
         """`cap` is the number of tokens that it drafts, or "auto" for its own controller."""
-        return lambda task: Timing(
+        return lambda task: ReplyTiming(
             **self._ask(
                 {**vars(task), "sampling": vars(task.sampling), "cap": cap, "copies": True, "end_ids": [*end_ids]}
             )

@@ -1,12 +1,12 @@
 """What the planner is compared with, and the planner without one of its parts."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Mapping
 
 from minicpm_edge.decoding.planning.backoff import Backoff
 from minicpm_edge.decoding.planning.calibration import Calibration
 from minicpm_edge.decoding.planning.planner import Planner
-from minicpm_edge.decoding.planning.values import Decision, Offer, Outcome, Plan, Speculation, Timing
+from minicpm_edge.decoding.planning.values import Decision, Key, Offer, Plan, Speculation, StepTiming
 from minicpm_edge.decoding.proposal import Proposal
 from minicpm_edge.events import Source
 
@@ -32,16 +32,18 @@ class FixedLength(Planner):
         usual: Source = "draft" if self._length else "none"
         return ["lookup" if self._lookup and _matched(o.proposal) >= _PEER_MATCH else usual for o in offers]
 
-    def plan(self, offers: list[Offer]) -> Plan:
-        lengths = [min(self._most(offer.proposal), len(offer.proposal.tokens)) for offer in offers]
-        return Plan([Decision(length, "", []) for length in lengths], stays_plain=not self._length)
+    def decide(self, offers: list[Offer]) -> list[Decision]:
+        return [Decision(o, min(self._most(o.proposal), len(o.proposal.tokens)), "", []) for o in offers]
+
+    def stays_plain(self, offer: Offer, sequences: int) -> bool:
+        return not self._length
 
     def _most(self, proposal: Proposal) -> int:
         if proposal.source != "lookup":
             return self._length
         return 2 * _matched(proposal) if _matched(proposal) >= _PEER_LONG_MATCH else _PEER_LOOKUP
 
-    def observe(self, outcomes: list[Outcome], timing: Timing) -> None:
+    def observe(self, plan: Plan[Key], written: Mapping[Key, list[int]], timing: StepTiming) -> None:
         pass
 
 
@@ -56,15 +58,6 @@ class _NeverPausing(Backoff):
         self.pause = 0
 
 
-class Without(Planner):
-    def __init__(self, part: str) -> None:
-        super().__init__()
-        self._part = part
-
-    def begin(self, settings: Hashable) -> Speculation:
-        speculation = super().begin(settings)
-        if self._part == "calibration":
-            speculation.calibration = _Uncalibrated()
-        if self._part == "backoff" and not isinstance(speculation.backoff, _NeverPausing):
-            speculation.backoff = _NeverPausing()
-        return speculation
+def planner_without(part: str) -> Planner:
+    calibration = _Uncalibrated() if part == "calibration" else Calibration()
+    return Planner(prior=Speculation(calibration, _NeverPausing() if part == "backoff" else Backoff()))

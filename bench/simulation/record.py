@@ -16,7 +16,7 @@ from minicpm_edge.decoding.passes import read_alone
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.files.saving import write_atomically
 from minicpm_edge.options import Sampling
-from minicpm_edge.runtime.batcher import Batcher
+from minicpm_edge.runtime.scheduler import Scheduler
 from minicpm_edge.runtime.session import Session
 
 FORMAT, VERSION = "minicpm-edge-recording", 2
@@ -26,10 +26,10 @@ def _record_reply(session: Session, prompt: list[int], sampling: Sampling, seed:
     """Under coupled sampling no draft changes the text, so every position can be drafted from afterwards."""
     tokens = Engine(session).generate(prompt, max_tokens=most, seed=seed, **vars(sampling)).tokens
 
-    def draft_everywhere(batcher: Batcher) -> list[Any]:
-        target, proposals = batcher.models.target, []
+    def draft_everywhere(scheduler: Scheduler) -> list[Any]:
+        target, proposals = scheduler.models.target, []
         context, sampler = (
-            Context(target, batcher.models.draft),
+            Context(target, scheduler.models.draft),
             Sampler(target.kernels, sampling, seed, target.config.vocab_size),
         )
         read_alone(context, prompt + tokens)

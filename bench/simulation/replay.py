@@ -11,7 +11,7 @@ import click
 
 from bench.common import out_flag, publish
 from bench.simulation.machine import PEER, Machine, machines
-from bench.simulation.policies import FixedLength, Without
+from bench.simulation.policies import FixedLength, planner_without
 from bench.simulation.record import FORMAT, VERSION
 from bench.simulation.replies import Recording, made_up, strong_replies
 from bench.simulation.runner import play
@@ -70,7 +70,7 @@ def _levers(replies: Replies) -> Table:
         whole = {machine: play(Planner(), found, machine) for machine in machines()}
         for part in _PARTS:
             looks_up = part != "prompt lookup"
-            yield _spread([play(Without(part), found, m, lookup=looks_up) / ours for m, ours in whole.items()])
+            yield _spread([play(planner_without(part), found, m, lookup=looks_up) / ours for m, ours in whole.items()])
         for scale in (0.5, 2):
             scaled = [replace(machine, draft_scale=scale) for machine in machines()]
             yield _spread([play(FixedLength(0), found, m, lookup=False) / play(Planner(), found, m) for m in scaled])
@@ -78,7 +78,7 @@ def _levers(replies: Replies) -> Table:
     wrong, plain = [made_up(seed, 3, honest_from=1000) for seed in range(4)], FixedLength(0)
     with_it, without = (
         _spread([play(plain, wrong, m, slots=4, lookup=False) / play(new(), wrong, m, slots=4) for m in machines()])
-        for new in (Planner, partial(Without, "calibration"))
+        for new in (Planner, partial(planner_without, "calibration"))
     )
     note = f"Four requests whose draft is sure and wrong: {with_it} over plain batching, and uncalibrated {without}."
     names = [*_PARTS, "over plain, at half the draft's cost", "at twice"]

@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 import mlx.core as mx
 
 from minicpm_edge.api.engine import Engine
+from minicpm_edge.decoding.loop import Loop
+from minicpm_edge.decoding.planning.planner import Planner
 from minicpm_edge.events import Round, Text
 from minicpm_edge.options import Sampling, Schedule
-from minicpm_edge.runtime.batcher import Batcher
+from minicpm_edge.runtime.admission import Admission
 from minicpm_edge.runtime.loaded_models import usable_memory
 from minicpm_edge.runtime.scheduler import Scheduler
 from minicpm_edge.runtime.session import Session
@@ -34,7 +36,7 @@ class Task:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Timing:
+class ReplyTiming:
     tokens: list[int]
     prompt_tokens: int
     cached_tokens: int = 0
@@ -51,7 +53,7 @@ class Timing:
         return (len(self.tokens) - 1) / self.decode_seconds if len(self.tokens) > 1 else None
 
 
-Arm = Callable[[Task], Timing]
+Arm = Callable[[Task], ReplyTiming]
 
 
 # As results store them.
@@ -69,23 +71,29 @@ def _record(played: Round) -> dict[str, Any]:
     }
 
 
-def take_over(session: Session, scheduler: Scheduler, warm: bool = False) -> None:
-    """With a scheduler of its own, an arm learns nothing from the others on the same session."""
+def separate_session(session: Session) -> Session:
+    """A session on the same weights with a planner of its own, so that an arm learns nothing from the other arms."""
+    first = session.inside(lambda scheduler: scheduler)
+    admission = Admission(first.admission.slots, first.admission.memory)
+    scheduler = Scheduler(session.info.model, lambda: first.models, admission, Loop(Planner()))
+    pair, kernels, prompter = session.pair, session.kernels, session.prompter
+    separate = Session(session.info, pair, kernels, prompter, scheduler, session.cache_folder, session.has_loaded)
+    separate.inside(lambda own: own.models)
+    return separate
 
-    def install(batcher: Batcher) -> None:
-        batcher.scheduler = scheduler
-        if not warm:
-            batcher.forget()
 
-    session.inside(install)
+def empty_caches(session: Session) -> None:
+    """The next request finds no warm context, and no earlier reply to look up."""
+    session.drop(lambda owner: True)
 
 
 class EngineArm:
     def __init__(self, session: Session, schedule: Schedule) -> None:
-        self._session, self._schedule, self._scheduler = session, schedule, Scheduler()
+        self._session, self._schedule = separate_session(session), schedule
 
-    def __call__(self, task: Task) -> Timing:
-        take_over(self._session, self._scheduler, task.warm)
+    def __call__(self, task: Task) -> ReplyTiming:
+        if not task.warm:
+            empty_caches(self._session)
         options: dict[str, Any] = vars(task.sampling) | {
             "max_tokens": task.max_tokens,
             "seed": task.seed,
@@ -95,7 +103,7 @@ class EngineArm:
             events = [(perf_counter(), event) for event in stream]
         assert stream.reply
         stats = stream.reply.stats
-        return Timing(
+        return ReplyTiming(
             tokens=stream.reply.tokens,
             prompt_tokens=stats.prompt_tokens,
             cached_tokens=stats.cached_tokens,
@@ -111,15 +119,15 @@ def with_peak_memory(arm: EngineArm, session: Session) -> Arm:
     """Make it before any other arm loads, so that only the session's own weights are counted."""
     weights = session.inside(lambda _: mx.get_active_memory())
 
-    def start(batcher: Batcher, warm: bool) -> int:
-        if not warm:
-            batcher.forget()
+    def start() -> int:
         mx.synchronize()
         mx.reset_peak_memory()
         return mx.get_active_memory()
 
-    def run(task: Task) -> Timing:
-        before = session.inside(lambda batcher: start(batcher, task.warm))
+    def run(task: Task) -> ReplyTiming:
+        if not task.warm:
+            empty_caches(session)
+        before = MLX_THREAD.call(start)
         timing = arm(task)
         return (
             timing
@@ -133,7 +141,7 @@ def with_peak_memory(arm: EngineArm, session: Session) -> Arm:
 def with_wired_limit(arm: Arm) -> Arm:
     """On a Mac. mlx-lm's commands raise this limit and we do not, so a fair comparison shows what it is worth."""
 
-    def run(task: Task) -> Timing:
+    def run(task: Task) -> ReplyTiming:
         before = MLX_THREAD.call(lambda: mx.set_wired_limit(usable_memory()))
         try:
             return arm(task)

@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from minicpm_edge.benchmark.arms import Task, Timing, waits_between
+from minicpm_edge.benchmark.arms import ReplyTiming, Task, waits_between
 from minicpm_edge.benchmark.together import BatchTiming
 from minicpm_edge.checkpoint.adapters import Adapter
 from minicpm_edge.checkpoint.configs import config_for_mlx_lm
@@ -88,7 +88,7 @@ class MlxLmArm:
         self._cache: list[Any] = []
         self._cached: list[int] = []
 
-    def __call__(self, task: Task) -> Timing:
+    def __call__(self, task: Task) -> ReplyTiming:
         abandoned = threading.Event()
         try:
             return MLX_THREAD.call(lambda: self._run(task, abandoned))
@@ -114,7 +114,7 @@ class MlxLmArm:
         first, last = ([own[at] for own in moments.values()] for at in (0, -1))
         return BatchTiming(max(last), list(map(len, moments.values())), first, last)
 
-    def _run(self, task: Task, abandoned: threading.Event) -> Timing:
+    def _run(self, task: Task, abandoned: threading.Event) -> ReplyTiming:
         from mlx_lm.generate import generate_step
         from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
         from mlx_lm.sample_utils import make_logits_processors, make_sampler
@@ -147,7 +147,7 @@ class MlxLmArm:
         mx.eval([layer.state for layer in self._cache])
         mx.synchronize()
         self._cached = task.prompt + tokens
-        return Timing(
+        return ReplyTiming(
             tokens=tokens,
             prompt_tokens=len(task.prompt),
             cached_tokens=cached,

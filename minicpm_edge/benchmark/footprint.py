@@ -15,6 +15,7 @@ import mlx.core as mx
 from minicpm_edge.api.engine import open_session
 from minicpm_edge.benchmark.arms import DRAFT_ON, MLX_LM, Arm, EngineArm, Task
 from minicpm_edge.benchmark.baseline import MlxLmArm
+from minicpm_edge.benchmark.machine import peer_precision
 from minicpm_edge.checkpoint.adapters import read_adapter
 from minicpm_edge.checkpoint.configs import read_config, target_config
 from minicpm_edge.checkpoint.inspection import inspect
@@ -32,7 +33,7 @@ def measure_footprint(session: Session, arm: str, draft_bits: int | None, task: 
     load = {
         "model": str(pair.target.folder),
         "draft": draft,
-        "precision": session.peer_precision if arm == MLX_LM else session.info.precision,
+        "precision": peer_precision(session) if arm == MLX_LM else session.info.precision,
         "draft_bits": draft_bits,
         "adapter": pair.adapter and str(pair.adapter.file.parent),
     }

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from minicpm_edge.benchmark.arms import Task, Timing
+from minicpm_edge.benchmark.arms import ReplyTiming, Task
 from minicpm_edge.benchmark.together import BatchTiming
 from minicpm_edge.errors import Error, InputError
 
@@ -83,7 +83,7 @@ class LlamaCppArm:
             self.close()
             raise
 
-    def __call__(self, task: Task) -> Timing:
+    def __call__(self, task: Task) -> ReplyTiming:
         sampling = {name: getattr(task.sampling, name) for name in ("temperature", "top_p", "top_k", "min_p")}
         asked = {"prompt": task.prompt, "n_predict": task.max_tokens, "seed": task.seed, "cache_prompt": task.warm}
         try:
@@ -91,7 +91,7 @@ class LlamaCppArm:
         except OSError as cause:
             raise Error(f"llama.cpp failed ({cause}). Check that the GGUF is of the same model.") from None
         clock = answer["timings"]
-        return Timing(
+        return ReplyTiming(
             tokens=answer["tokens"],
             prompt_tokens=len(task.prompt),
             cached_tokens=len(task.prompt) - clock["prompt_n"],
@@ -103,7 +103,7 @@ class LlamaCppArm:
     def batch(self, prompts: Sequence[list[int]], max_tokens: int) -> BatchTiming:
         began = time.perf_counter()
 
-        def answer(prompt: list[int]) -> tuple[Timing, float]:
+        def answer(prompt: list[int]) -> tuple[ReplyTiming, float]:
             return self(Task(prompt, max_tokens)), time.perf_counter() - began
 
         with ThreadPoolExecutor(len(prompts)) as clients:

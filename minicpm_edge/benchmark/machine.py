@@ -105,6 +105,11 @@ def public_name(pair: "Pair") -> str:
     return pair.target_source.name if pair.target_source.revision else pair.target.folder.resolve().name
 
 
+def peer_precision(session: "Session") -> str:
+    """The precision at which mlx-lm runs these weights fastest. On a CPU, MLX's own 16-bit operations are scalar."""
+    return session.info.precision if session.kernels.name.startswith("MLX") else "float32"
+
+
 def describe_model(session: "Session") -> dict[str, Any]:
     info, target, adapter = session.info, session.pair.target, session.pair.adapter
     return {
@@ -116,7 +121,7 @@ def describe_model(session: "Session") -> dict[str, Any]:
         "precision": info.precision,
         "kernels": session.kernels.name,
         "threads": session.kernels.threads,
-        "mlx_lm_precision": session.peer_precision,
+        "mlx_lm_precision": peer_precision(session),
         "bits": target.bits,
         "demo": info.demo,
         "minicpm5": draft_for(target.config) == MINICPM5_DRAFT,

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from minicpm_edge.benchmark.arms import Timing
+from minicpm_edge.benchmark.arms import ReplyTiming
 from minicpm_edge.errors import InputError
 from minicpm_edge.files.saving import Output
 from minicpm_edge.files.text import read_json
@@ -25,7 +25,7 @@ class Sample:
     sampling: str
     kind: str
     at_seconds: float
-    timing: Timing
+    timing: ReplyTiming
 
 
 @dataclass(kw_only=True)
@@ -66,7 +66,9 @@ def _result(saved: Any, path: Path) -> Result:
     if (version := saved.pop("version", None)) != VERSION:
         raise InputError(f"{path} is a result of format version {version}. Upgrade minicpm-edge.")
     try:
-        saved["samples"] = [Sample(**sample | {"timing": Timing(**sample["timing"])}) for sample in saved["samples"]]
+        saved["samples"] = [
+            Sample(**sample | {"timing": ReplyTiming(**sample["timing"])}) for sample in saved["samples"]
+        ]
         return Result(**saved)
     except (TypeError, KeyError) as cause:
         raise InputError(f"{path} is damaged ({cause}). {_WAY_OUT}") from None

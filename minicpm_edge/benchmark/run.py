@@ -21,10 +21,10 @@ from minicpm_edge.benchmark.arms import (
     WIRED,
     Arm,
     EngineArm,
+    ReplyTiming,
     Task,
-    Timing,
+    empty_caches,
     in_turn,
-    take_over,
     with_peak_memory,
     with_wired_limit,
 )
@@ -32,7 +32,7 @@ from minicpm_edge.benchmark.baseline import MlxLmArm
 from minicpm_edge.benchmark.extraction import EXTRACTIONS, Extraction
 from minicpm_edge.benchmark.footprint import measure_footprint
 from minicpm_edge.benchmark.llama_cpp import LlamaCppArm, draft_flags, instructions
-from minicpm_edge.benchmark.machine import describe_machine, describe_model, thermal_state
+from minicpm_edge.benchmark.machine import describe_machine, describe_model, peer_precision, thermal_state
 from minicpm_edge.benchmark.probes import first_difference, pass_seconds
 from minicpm_edge.benchmark.questions import Question
 from minicpm_edge.benchmark.results import Phase, Result, Sample
@@ -45,7 +45,6 @@ from minicpm_edge.models.cache import token_bytes
 from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.loaded_models import usable_memory
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
-from minicpm_edge.runtime.scheduler import Scheduler
 from minicpm_edge.runtime.session import Session
 from minicpm_edge.runtime.threads import DISK_THREAD, MLX_THREAD
 
@@ -114,7 +113,7 @@ class Benchmark:
                 f"give it {human_size(usable)}. Use shorter --depths."
             )
         # mlx-lm holds a second copy of the weights, and a machine that swaps measures nothing.
-        theirs = 4 * session.pair.target.parameters if session.peer_precision == "float32" else weights
+        theirs = 4 * session.pair.target.parameters if peer_precision(session) == "float32" else weights
         self._room_for_two = weights + theirs + 2 * cache < min(0.7 * physical_memory(), 0.9 * usable)
         self._trials, self._began = count(), perf_counter()
         samplings = {name: vars(sampling) for name, sampling in self._samplings.items()}
@@ -158,6 +157,7 @@ class Benchmark:
                 arm.close()
         self._arms.clear()  # mlx-lm's weights must not stay beside the next model's.
         self._batch_arms.clear()
+        self._fixed.clear()
 
     def _ids(self, prompt: Prompt) -> list[int]:
         return self._prompter.template.encode(prompt.messages)
@@ -169,7 +169,7 @@ class Benchmark:
     def _warm_up(self) -> None:
         if self._room_for_two:
             loaded = self._session
-            baseline = MlxLmArm(loaded.pair.target, loaded.peer_precision, self._prompter.end_ids, loaded.pair.adapter)
+            baseline = MlxLmArm(loaded.pair.target, peer_precision(loaded), self._prompter.end_ids, loaded.pair.adapter)
             self._arms[MLX_LM], self._batch_arms[MLX_LM] = baseline, baseline.batch
         if self._gguf:
             self.result.machine[LLAMA_CPP] = instructions()
@@ -189,7 +189,7 @@ class Benchmark:
         sampling: str,
         prompt: Prompt,
         follow_up: FollowUp | None = None,
-    ) -> dict[str, Timing]:
+    ) -> dict[str, ReplyTiming]:
         trial, timings = next(self._trials), {}
         for name, arm in in_turn(arms, trial // len(self._samplings) if phase == "decode" else trial):
             sample = Sample(
@@ -235,7 +235,7 @@ class Benchmark:
                 self.result.differences.append({"arm": name, "sampling": sampling, "kind": prompt.kind, **found})
 
     def _difference(self, task: Task, plain: list[int], other: list[int]) -> dict[str, object] | None:
-        return self._session.inside(lambda batcher: first_difference(batcher.models.target, task, plain, other))
+        return self._session.inside(lambda scheduler: first_difference(scheduler.models.target, task, plain, other))
 
     def _depth(self, depth: int) -> None:
         """The draft's gain depends on the kind of question, so three follow one filler. Only the first is cold."""
@@ -251,13 +251,11 @@ class Benchmark:
 
         self._trial("depth", self._arms, task, "greedy", prompt, other_kinds)
         with tempfile.TemporaryDirectory() as scratch:
-            self._session.cache_folder = CacheFolder(Path(scratch))
+            arm = EngineArm(self._session.keeping(CacheFolder(Path(scratch))), "auto")
             try:
-                self._arms[DRAFT_ON](replace(task, max_tokens=1))
-                DISK_THREAD.call(lambda: None)
-                self._trial("disk", {DRAFT_ON: self._arms[DRAFT_ON]}, replace(task, max_tokens=1), "greedy", prompt)
+                arm(replace(task, max_tokens=1))
+                self._trial("disk", {DRAFT_ON: arm}, replace(task, max_tokens=1), "greedy", prompt)
             finally:
-                self._session.cache_folder = None
                 DISK_THREAD.call(lambda: None)
 
     def _extract(self, extraction: Extraction) -> None:
@@ -286,7 +284,7 @@ class Benchmark:
         """As a user would: with the model's own sampling, and the draft on."""
         question, settings = self._questions[number], self._settings
         if not number:
-            take_over(self._session, Scheduler())
+            empty_caches(self._session)
         began = perf_counter()
         reply = Engine(self._session).generate(
             question.prompt.messages, think=settings.think, max_tokens=settings.answer_tokens, seed=number
@@ -300,7 +298,7 @@ class Benchmark:
     def _passes(self) -> None:
         prompt = self._ids(WARM_UP)
         self.result.pass_seconds.append(
-            self._session.inside(lambda batcher: pass_seconds(batcher.models.target, prompt))
+            self._session.inside(lambda scheduler: pass_seconds(scheduler.models.target, prompt))
         )
 
     def _sustain(self) -> None:

@@ -3,7 +3,16 @@
 from collections.abc import Callable, Iterable
 from itertools import product
 
-from minicpm_edge.benchmark.arms import DRAFT_OFF, DRAFT_ON, FREE, LLAMA_CPP, LLAMA_CPP_DRAFT, MLX_LM, WIRED, Timing
+from minicpm_edge.benchmark.arms import (
+    DRAFT_OFF,
+    DRAFT_ON,
+    FREE,
+    LLAMA_CPP,
+    LLAMA_CPP_DRAFT,
+    MLX_LM,
+    WIRED,
+    ReplyTiming,
+)
 from minicpm_edge.benchmark.results import Result, Sample
 from minicpm_edge.benchmark.statistics import Estimate, estimate, percentile
 from minicpm_edge.benchmark.tables import Table, figure, gigabytes, shown
@@ -13,7 +22,7 @@ _OTHER_ARMS = (WIRED, LLAMA_CPP, LLAMA_CPP_DRAFT)
 _SUSTAINED_PERIODS = 6
 
 
-def median_of(samples: Iterable[Sample], measure: Callable[[Timing], float | None]) -> Estimate | None:
+def median_of(samples: Iterable[Sample], measure: Callable[[ReplyTiming], float | None]) -> Estimate | None:
     return estimate([value for sample in samples if (value := measure(sample.timing)) is not None])
 
 
@@ -21,11 +30,11 @@ def decode_rate(samples: Iterable[Sample]) -> Estimate | None:
     return median_of(samples, lambda timing: timing.tokens_per_second)
 
 
-def cold_first_token(timing: Timing) -> float | None:
+def cold_first_token(timing: ReplyTiming) -> float | None:
     return None if timing.cached_tokens else timing.first_token_seconds
 
 
-def cold_prefill(timing: Timing) -> float | None:
+def cold_prefill(timing: ReplyTiming) -> float | None:
     return None if timing.cached_tokens else timing.prompt_tokens / timing.first_token_seconds
 
 

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from minicpm_edge.api.engine import Engine
-from minicpm_edge.benchmark.arms import take_over
-from minicpm_edge.runtime.scheduler import Scheduler
+from minicpm_edge.benchmark.arms import empty_caches, separate_session
 from minicpm_edge.runtime.session import Session
 
 
@@ -24,10 +23,10 @@ BatchArm = Callable[[Sequence[list[int]], int], BatchTiming]
 
 class EngineBatchArm:
     def __init__(self, session: Session, schedule: str = "auto", at_once: bool = True) -> None:
-        self._session, self._schedule, self._at_once, self._scheduler = session, schedule, at_once, Scheduler()
+        self._session, self._schedule, self._at_once = separate_session(session), schedule, at_once
 
     def __call__(self, prompts: Sequence[list[int]], max_tokens: int) -> BatchTiming:
-        take_over(self._session, self._scheduler)
+        empty_caches(self._session)
         engine, began = Engine(self._session), perf_counter()
         options = {"max_tokens": max_tokens, "temperature": 0, "schedule": self._schedule}
         asking = ((perf_counter() - began, engine.stream(prompt, **options)) for prompt in prompts)  # type: ignore[arg-type]

@@ -62,8 +62,8 @@ def _damage(path: Path, cause: Exception) -> ModelError:
         return ForeignFormatError(path, "GGUF")
     size = human_size(path.stat().st_size)
     # In the hub's cache the path is a link, and deleting that would only bring the same file back.
-    doomed = path.resolve() if path.is_symlink() else "it"
-    return ModelError(f"{path} is truncated or damaged at {size} ({cause}). Delete {doomed}. {FETCH_AGAIN}")
+    to_delete = path.resolve() if path.is_symlink() else "it"
+    return ModelError(f"{path} is truncated or damaged at {size} ({cause}). Delete {to_delete}. {FETCH_AGAIN}")
 
 
 def read_headers(shards: list[Path]) -> dict[str, Header]:

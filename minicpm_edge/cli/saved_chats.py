@@ -33,8 +33,8 @@ def delete_saved(history: History, chat_id: str) -> None:
         history.delete_all()
         say("Deleted every chat and run, what was typed, and the prompt cache.")
     else:
-        history.delete(doomed := history.find(chat_id))
-        say(f"Deleted {doomed.stem}.")
+        history.delete(to_delete := history.find(chat_id))
+        say(f"Deleted {to_delete.stem}.")
 
 
 def list_saved(history: History, kind: Kind, words: tuple[str, ...]) -> None:

@@ -9,10 +9,8 @@ from minicpm_edge.checkpoint.adapters import Adapter
 from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.checkpoint.weights import Weights
 from minicpm_edge.conversion.job import ProgressDisplay
-from minicpm_edge.kernels.mlx_ops.attention import attend
-from minicpm_edge.kernels.mlx_ops.layer import Layer
 from minicpm_edge.models.config import TargetConfig
-from minicpm_edge.models.layer import heads_of, read_layer
+from minicpm_edge.models.layer import read_layer
 from minicpm_edge.text.tokenizer import Tokenizer
 
 _TEXTS = {"English": "english.txt", "Chinese": "chinese.txt", "Code": "code.txt"}
@@ -24,7 +22,7 @@ def _final_hidden(
     stored: Checkpoint[TargetConfig], adapter: Adapter | None, texts: list[list[int]], display: ProgressDisplay
 ) -> mx.array:
     """[tokens of all texts, hidden], in float32, so that only the weights differ between two models."""
-    config, first = stored.config, mx.array(0)
+    config = stored.config
     table = Weights(stored, dtype=mx.float32 if stored.packing else None, adapter=adapter).matrix
     embedding = table("model.embed_tokens")
     states = [embedding.rows(mx.array(ids)).astype(mx.float32) for ids in texts]
@@ -32,8 +30,8 @@ def _final_hidden(
     for index in display.track(range(config.num_hidden_layers), "Comparing"):
         # Opened anew for each layer, since a tensor once read lives as long as its opener.
         weights = Weights(stored, as_float32=True, adapter=adapter)
-        layer = Layer.of(heads_of(config), read_layer(weights, f"model.layers.{index}"))
-        states = [layer.after_attention(x, attend(*layer.before_attention(x, first), "causal")) for x in states]
+        layer = read_layer(config, weights, f"model.layers.{index}")
+        states = [layer(x, mask=mx.tri(len(x), len(x), 0, dtype=mx.bool_)) for x in states]
         mx.eval(states)
         mx.clear_cache()
     norm = Weights(stored, as_float32=True).array("model.norm.weight")

@@ -1,1 +1,1 @@
-"""Token ids in, token ids out: a sequence, a pass over several of them, and verifying."""
+"""Token ids in, token ids out. Read reference.py first, and then loop.py."""

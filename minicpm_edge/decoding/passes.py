@@ -42,19 +42,18 @@ def run_target(feeds: Sequence[Feed]) -> list[SegmentOutput]:
     ]
 
 
-def run_draft(contexts: Sequence[Context], anchors: Sequence[int], windows: Sequence[int | None]) -> mx.array:
-    """[contexts * block, hidden]"""
+def draft_segments(contexts: Sequence[Context], windows: Sequence[int | None]) -> list[Segment]:
+    """Brings the draft's caches up to date, and says where each block goes. A window limits how far back it sees."""
     draft = contexts[0].draft
     assert draft
     size = draft.config.block_size
     project_aux_states(contexts)
     for context in contexts:
         context.reserve(context.length + size)
-    segments = [
+    return [
         Segment(context.caches[1], context.length, size, first=max(0, context.length - window) if window else 0)
         for context, window in zip(contexts, windows, strict=True)
     ]
-    return draft(anchors, segments)
 
 
 def run_alone(context: Context, tokens: Sequence[int]) -> SegmentOutput:

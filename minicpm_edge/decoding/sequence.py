@@ -4,12 +4,16 @@ from collections.abc import Set
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from minicpm_edge.decoding.context import Context, SegmentOutput
 from minicpm_edge.decoding.drafting.prompt_lookup import PromptLookup
 from minicpm_edge.decoding.drafting.whitespace import WhitespacePredictor
-from minicpm_edge.decoding.planning.values import Outcome, Speculation
+from minicpm_edge.decoding.planning.chunked_prefill import Prefilling
+from minicpm_edge.decoding.planning.values import Decision, Speculation
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.errors import Error
+from minicpm_edge.options import Schedule
 
 
 class Verdict(NamedTuple):
@@ -28,12 +32,13 @@ class Writer(Protocol):
     def tokens_left(self) -> int: ...
 
     def write(self, verdict: Verdict) -> int:
-        """Take the tokens one at a time, and say how many stand."""
+        """Take the tokens one at a time, and return how many of them belong to the reply."""
 
     def steer(self, sampler: Sampler) -> None:
-        """Set what the next tokens must be."""
+        """Tell the sampler how to choose the next token, which changes when the reasoning ends."""
 
-    def record(self, outcome: Outcome, seconds: float) -> None: ...
+    def record(self, decision: Decision, tokens: list[int], seconds: float) -> None:
+        """Count a finished round in the reply's statistics and its trace."""
 
 
 @dataclass(eq=False)
@@ -48,7 +53,7 @@ class Sequence:
     sampler: Sampler
     writer: Writer
     speculation: Speculation
-    scheduled: bool = True  # or else it verifies all that its draft proposes
+    schedule: Schedule = "auto"
     end_ids: Set[int] = frozenset()
     lookup: PromptLookup | None = None
     whitespace: WhitespacePredictor | None = None
@@ -60,6 +65,11 @@ class Sequence:
         return len(self.pending) - 1 if self.has_written else len(self.pending)
 
     @property
+    def prefilling(self) -> Prefilling:
+        length = self.context.length
+        return Prefilling(self.prefill_left, length, self.sampler.kernels.largest_chunk(length))
+
+    @property
     def decoding(self) -> bool:
         return not self.prefill_left and self.writer.tokens_left > 0 and not self.error
 
@@ -68,7 +78,7 @@ class Sequence:
         return self.pending[-1]
 
     def commit(self, verdict: Verdict) -> None:
-        """The one place where a sequence advances. A failure here ends this sequence alone."""
+        """Advances by the tokens that the writer keeps. A failure here ends only this sequence."""
         try:
             if verdict.error:
                 raise verdict.error
@@ -81,6 +91,11 @@ class Sequence:
             self.writer.steer(self.sampler)
         except Exception as error:
             self.error = error
+
+    def restore(self, count: int, caches: list[np.ndarray]) -> None:
+        """Advances by the next `count` pending tokens without a pass, given their rows from the prompt cache."""
+        self.context.append(self.pending[:count], caches)
+        del self.pending[:count]
 
     def _extend(self, tokens: list[int]) -> None:
         self.has_written = True

@@ -46,17 +46,19 @@ def cpu_kernels(instructions: str, notify: Notify, call: Call) -> CpuKernels:
     return kernels
 
 
-def choose_kernels(precision: str | None, steady: bool, notify: Notify, call: Call) -> tuple[Kernels, str | None]:
+def choose_kernels(
+    precision: str | None, deterministic: bool, notify: Notify, call: Call
+) -> tuple[Kernels, str | None]:
     """The kernels, and a notice if they are not the ones that should have run."""
     forced = os.environ.get("MINICPM_EDGE_KERNELS") or "native"
     if forced != "mlx" and forced not in INSTRUCTIONS:
         raise InputError(f"MINICPM_EDGE_KERNELS is {forced!r}. Set it to mlx, {', '.join(INSTRUCTIONS)}, or unset it.")
     if precision == "float32" or forced == "mlx" or call(on_gpu):
-        return MlxKernels(precision == "float32", steady), None
+        return MlxKernels(precision == "float32", deterministic), None
     if sys.platform != "linux":
         # A Mac with no GPU, as in a virtual machine. MLX's packed operations are scalar there.
-        return MlxKernels(precision is None, steady), None
+        return MlxKernels(precision is None, deterministic), None
     try:
         return cpu_kernels(forced, notify, call), None
     except BuildError as error:
-        return MlxKernels(as_float32=True, steady=steady), f"{FALLBACK}, because {error}"
+        return MlxKernels(as_float32=True, deterministic=deterministic), f"{FALLBACK}, because {error}"

@@ -35,7 +35,7 @@ def wanted_rows(segments: Sequence[Segment]) -> list[int]:
     return [row for segment, end in zip(segments, ends, strict=True) for row in range(end - segment.wanted, end)]
 
 
-class Heads(NamedTuple):
+class AttentionShape(NamedTuple):
     queries: int
     keys: int
     size: int
@@ -74,8 +74,8 @@ class DraftHeads(NamedTuple):
 class Pass(Protocol):
     """The rows of several segments on their way through the layers."""
 
-    def layer(self, index: int, layer: Layer, x: mx.array, thinned: bool = False) -> mx.array:
-        """[rows, hidden]. All rows reach the caches; if `thinned`, only the wanted ones come back."""
+    def layer(self, index: int, layer: Layer, x: mx.array, wanted_only: bool = False) -> mx.array:
+        """[rows, hidden]. All rows reach the caches; if `wanted_only`, only the wanted ones come back."""
 
 
 @dataclass(frozen=True)
@@ -115,17 +115,19 @@ class Kernels(Protocol):
     def linear(self, *matrices: Matrix) -> Linear:
         """Of matrices that read one input, with their outputs side by side."""
 
-    def layer(self, heads: Heads, weights: LayerWeights) -> Layer: ...
+    def layer(self, heads: AttentionShape, weights: LayerWeights) -> Layer: ...
 
     def rms_norm(self, x: mx.array, weight: mx.array, eps: float) -> mx.array: ...
 
-    def causal_pass(self, heads: Heads, segments: Sequence[Segment]) -> Pass:
+    def causal_pass(self, heads: AttentionShape, segments: Sequence[Segment]) -> Pass:
         """The target's: a row sees its cache, and the rows before it."""
 
-    def block_pass(self, heads: Heads, segments: Sequence[Segment]) -> Pass:
+    def block_pass(self, heads: AttentionShape, segments: Sequence[Segment]) -> Pass:
         """The draft's: a row sees its cache from `first` on, and its whole segment."""
 
-    def write_context(self, heads: Heads, segments: Sequence[Segment], projected: mx.array, k_norm: mx.array) -> None:
+    def write_context(
+        self, heads: AttentionShape, segments: Sequence[Segment], projected: mx.array, k_norm: mx.array
+    ) -> None:
         """A row of `projected` has every layer's keys, then their values. `k_norm` is [layers * heads, 1, size]."""
 
     def lattice(

@@ -30,11 +30,11 @@ class KVCache:
     Hold no reference to a buffer or to a view of one, or the next write copies all of it.
     """
 
-    def __init__(self, config: StackConfig, dtype: mx.Dtype) -> None:
+    def __init__(self, config: StackConfig, dtype: mx.Dtype, capacity: int = 0) -> None:
         self._config, self._dtype = config, dtype
         self.token_bytes = token_bytes([config], dtype.size)
-        self.capacity = 0
-        self.buffers = [self.blank(0)] * (2 * config.num_hidden_layers)  # a layer's keys, then its values
+        self.capacity = capacity
+        self.buffers = [self.blank(capacity) for _ in range(2 * config.num_hidden_layers)]  # keys, values, keys...
 
     def blank(self, rows: int) -> mx.array:
         return mx.zeros((1, self._config.num_key_value_heads, rows, self._config.head_dim), self._dtype)

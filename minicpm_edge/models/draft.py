@@ -7,20 +7,20 @@ import mlx.core as mx
 from minicpm_edge.kernels.interface import DraftHeads, Segment
 from minicpm_edge.kernels.matrix import Matrix, fuse
 from minicpm_edge.models.config import DraftConfig
-from minicpm_edge.models.layer import heads_of, read_layer
+from minicpm_edge.models.layer import attention_shape, read_layer
 from minicpm_edge.models.target import Target
 from minicpm_edge.models.tensors import Tensors
 
 
 class Draft:
     def __init__(self, config: DraftConfig, tensors: Tensors, target: Target) -> None:
-        self.config, self.kernels, self._attention = config, (kernels := target.kernels), heads_of(config)
+        self.config, self.kernels, self._attention = config, (kernels := target.kernels), attention_shape(config)
         self.embed_tokens, head = target.embed_tokens, target.lm_head
         self.fc = kernels.linear(tensors.matrix("fc"))
         self.hidden_norm = tensors.array("hidden_norm.weight")
         prefixes = [f"layers.{i}" for i in range(config.num_hidden_layers)]
         self.layers = [
-            kernels.layer(self._attention, read_layer(tensors, p, self._qk_norm(tensors, p))) for p in prefixes
+            kernels.layer(self._attention, read_layer(config, tensors, p, has_qk_norm=True).fused()) for p in prefixes
         ]
         # Every layer projects the same context, so one product serves them all.
         projections = [tensors.matrix(f"{prefix}.self_attn.{part}_proj") for part in "kv" for prefix in prefixes]
@@ -36,12 +36,6 @@ class Draft:
         confidence = tensors.array("confidence_head.proj.weight")[0].astype(mx.float32)
         self.confidence_weights = (confidence[: config.hidden_size, None], confidence[config.hidden_size :])
         self.confidence_bias = tensors.array("confidence_head.proj.bias").astype(mx.float32)
-
-    def _qk_norm(self, tensors: Tensors, prefix: str) -> mx.array:
-        q_norm, k_norm = (tensors.array(f"{prefix}.self_attn.{part}_norm.weight") for part in "qk")
-        return mx.stack([q_norm] * self.config.num_attention_heads + [k_norm] * self.config.num_key_value_heads)[
-            :, None
-        ]
 
     def parts(self) -> dict[str, object]:
         """The weights by `part_of`, in pieces small enough to load one at a time."""

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from minicpm_edge.kernels.interface import Kernels, Segment, wanted_rows
 from minicpm_edge.models.config import TargetConfig
-from minicpm_edge.models.layer import heads_of, read_layer
+from minicpm_edge.models.layer import attention_shape, read_layer
 from minicpm_edge.models.tensors import Tensors
 
 
@@ -18,11 +18,13 @@ class TargetOutput(NamedTuple):
 
 class Target:
     def __init__(self, config: TargetConfig, tensors: Tensors, kernels: Kernels) -> None:
-        self.config, self.kernels, self._heads = config, kernels, heads_of(config)
+        self.config, self.kernels, self._attention = config, kernels, attention_shape(config)
         self.cache_dtype = kernels.cache_dtype(tensors.packed) or tensors.dtype
         self.embed_tokens = kernels.linear(tensors.matrix("model.embed_tokens"))
         prefixes = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
-        self.layers = [kernels.layer(self._heads, read_layer(tensors, prefix)) for prefix in prefixes]
+        self.layers = [
+            kernels.layer(self._attention, read_layer(config, tensors, prefix).fused()) for prefix in prefixes
+        ]
         self.norm = tensors.array("model.norm.weight")
         self.lm_head = self.embed_tokens if config.tie_word_embeddings else kernels.linear(tensors.matrix("lm_head"))
 
@@ -34,16 +36,16 @@ class Target:
 
     def __call__(self, tokens: mx.array, segments: Sequence[Segment], aux_layers: Sequence[int] = ()) -> TargetOutput:
         """All rows share each product, so the weights are read once. Each segment attends to its own cache."""
-        run, wanted = self.kernels.causal_pass(self._heads, segments), wanted_rows(segments)
+        run, wanted = self.kernels.causal_pass(self._attention, segments), wanted_rows(segments)
         x = self.embed_tokens.rows(tokens)
-        leaving: dict[int, mx.array] = {}
+        outputs: dict[int, mx.array] = {}
         for index, layer in enumerate(self.layers):
-            # Of a prompt's rows, nothing reads more from the last layer than its keys and values.
-            thinned = index == len(self.layers) - 1 and len(wanted) < tokens.size and index not in aux_layers
-            x = run.layer(index, layer, x, thinned)
+            # For rows that need no logits, the last layer only has to write keys and values.
+            wanted_only = index == len(self.layers) - 1 and len(wanted) < tokens.size and index not in aux_layers
+            x = run.layer(index, layer, x, wanted_only)
             if index in aux_layers:
-                leaving[index] = x
-        aux_states = mx.concatenate([leaving[index] for index in aux_layers], axis=-1) if aux_layers else None
+                outputs[index] = x
+        aux_states = mx.concatenate([outputs[index] for index in aux_layers], axis=-1) if aux_layers else None
         hidden = None if not wanted else x if x.shape[0] == len(wanted) else x[mx.array(wanted)]
         return TargetOutput(hidden, aux_states)
 

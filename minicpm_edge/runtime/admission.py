@@ -24,16 +24,12 @@ def _context(generation: Generation) -> Context:
 class Admission:
     def __init__(self, slots: int, memory: int) -> None:
         """`memory` is for the caches of running requests. One alone always runs."""
-        self._slots, self._memory = slots, memory
+        self.slots, self.memory = slots, memory
         self.generations: list[Generation] = []  # running or waiting, oldest first
 
     @property
     def running(self) -> list[Generation]:
         return [generation for generation in self.generations if generation.sequence]
-
-    @property
-    def bytes_in_use(self) -> int:
-        return sum(_context(generation).nbytes for generation in self.running)
 
     def admit(self, models: LoadedModels, start: Callable[[Generation, Callable[[], Context]], None]) -> None:
         """Preempt the newest that no longer fit, and `start` the oldest that now do."""
@@ -42,13 +38,13 @@ class Admission:
         for generation in self.running:
             if generation not in placed:
                 self.release(generation, models)
-        spare = max(0, self._memory - sum(placed.values())) // len(placed)
+        spare = max(0, self.memory - sum(placed.values())) // len(placed)
         for generation in placed:
-            if not generation.sequence and not self._should_follow(generation, pool):
+            if not generation.sequence and not self._should_wait_for_prefix(generation, pool):
                 start(generation, partial(self._take, generation, pool, placed[generation] + spare))
         pool.make_room(sum(needed for generation, needed in placed.items() if generation.sequence))
 
-    def _in_turn(self) -> list[Generation]:
+    def _fair_order(self) -> list[Generation]:
         """Every client's oldest request, then every client's second, and so on."""
         counts, places = Counter[Hashable](), dict[Generation, tuple[int, bool, float]]()
         for generation in self.generations:
@@ -69,12 +65,12 @@ class Admission:
         """Those that have a slot, and the bytes that each needs for its next round."""
         placed: dict[Generation, int] = {}
         # A warming runs only while nothing else would.
-        queue = self._in_turn() or self.generations[:1]
-        for generation in queue[: self._slots]:
+        queue = self._fair_order() or self.generations[:1]
+        for generation in queue[: self.slots]:
             held = _context(generation).nbytes if generation.sequence else 0
             needed = max(held, pool.bytes_for(generation.length + SPARE_ROWS))
-            apart = generation.suspect or queue[0].suspect
-            if placed and (apart or sum(placed.values()) + needed > self._memory):
+            runs_alone = generation.retries_alone or queue[0].retries_alone
+            if placed and (runs_alone or sum(placed.values()) + needed > self.memory):
                 break
             placed[generation] = needed
         return placed
@@ -83,7 +79,7 @@ class Admission:
         busy = [_context(other) for other in self.running]
         return pool.take(generation.wanted, generation.prepared.request.owner, busy, free)
 
-    def _should_follow(self, generation: Generation, pool: Pool) -> bool:
+    def _should_wait_for_prefix(self, generation: Generation, pool: Pool) -> bool:
         """Whether a running request is about to prefill much of this one's prompt."""
         prefilling = [
             g
@@ -98,12 +94,12 @@ class Admission:
         wanted = generation.wanted
         coming = max(wanted.shared_with(other.prepared.prompt) for other in prefilling)
         here = max(pool.reusable(context, wanted) for context in [*pool.idle, *map(_context, self.running)])
-        generation.following = coming - here >= (1 if generation.following else _WORTH_WAITING)
-        return generation.following
+        generation.waits_for_prefix = coming - here >= (1 if generation.waits_for_prefix else _WORTH_WAITING)
+        return generation.waits_for_prefix
 
     def release(self, generation: Generation, models: LoadedModels) -> None:
         """Its context stays warm for as long as there is room."""
-        if context := generation.leave():
+        if context := generation.stop():
             request = generation.prepared.request
             models.pool.give_back(context, request.owner)
             if request.cache_folder:

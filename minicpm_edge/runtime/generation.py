@@ -7,7 +7,7 @@ from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.drafting.prompt_lookup import PromptLookup, RecentReplies
 from minicpm_edge.decoding.drafting.whitespace import WhitespacePredictor
 from minicpm_edge.decoding.planning.planner import Planner
-from minicpm_edge.decoding.planning.values import Outcome, Speculation
+from minicpm_edge.decoding.planning.values import Decision, Speculation
 from minicpm_edge.decoding.sampling.logprobs import read_logprobs
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.decoding.sequence import Sequence, Verdict
@@ -29,11 +29,11 @@ class Generation:
         self._tokenizer = tokenizer
         self._logprobs: list[TokenLogprob] | None = None if prepared.request.options.logprobs is None else []
         self._prefill_done: int | None = None
-        self._stood = 0  # of the last verdict's tokens
+        self._kept = 0  # how many of the last verdict's tokens belong to the reply
         self._restoring: Iterator[None] | None = None
         self.sequence: Sequence | None = None  # while it is running
-        self.suspect = False  # it was in a pass that failed, and now runs alone
-        self.following = False  # it waits for another to read the start of its prompt
+        self.retries_alone = False  # it was in a batch whose pass failed
+        self.waits_for_prefix = False  # it waits while another request prefills the prefix that they share
         self.drafting = has_draft and prepared.request.options.schedule != "off"
         self.client = prepared.request.connection, prepared.request.options.client
         self.waits_since = perf_counter()
@@ -72,17 +72,17 @@ class Generation:
         options, sampling = prepared.request.options, self._sampling
         kernels, vocab_size = context.target.kernels, context.target.config.vocab_size
         sampler = Sampler(kernels, sampling, prepared.seed, vocab_size, written, options.acceptance == "rejection")
-        scheduled = options.schedule == "auto"
+        is_auto = options.schedule == "auto"
         settings = (repr(sampling), sampler.rejection, bool(prepared.request.grammar))
-        looks_up = scheduled and not sampler.rejection
+        looks_up = is_auto and not sampler.rejection
         context.reserve(self.length)
         self.sequence = Sequence(
             context,
             pending=self.tokens[context.length :],
             sampler=sampler,
             writer=self,
-            speculation=planner.begin(settings) if scheduled else Speculation(),
-            scheduled=scheduled,
+            speculation=planner.begin(settings) if is_auto else Speculation(),
+            schedule=options.schedule,
             end_ids=prepared.rules.end_ids,
             lookup=PromptLookup(self.tokens, recent) if looks_up else None,
             whitespace=whitespace if looks_up else None,
@@ -97,8 +97,7 @@ class Generation:
 
     def restore_from(self, store: Store, row_seconds: float | None) -> None:
         assert self.sequence
-        # The last token is prefilled in any case, for its logits.
-        self._restoring = store.restore(self.sequence.context, self.tokens[:-1], self.prepared.steps, row_seconds)
+        self._restoring = store.restore(self.sequence, self.prepared.steps, row_seconds)
 
     def restore_more(self) -> bool:
         """Take the next part of its prompt from the disk, and say whether more is to come from there."""
@@ -106,12 +105,11 @@ class Generation:
             context, before = self.sequence.context, self.sequence.context.length
             if next(self._restoring, "done") == "done":
                 self._restoring = None
-            del self.sequence.pending[: context.length - before]
             if not self.writer.tokens:
                 self._cached += context.length - before
         return self._restoring is not None
 
-    def follow_prefill(self) -> None:
+    def report_progress(self) -> None:
         if self.sequence and not self._prefilled:
             self._report_prefill(self.sequence.context.length)
 
@@ -124,7 +122,7 @@ class Generation:
     def _prefilled(self) -> bool:
         return self._prefill_done == len(self.prepared.prompt)
 
-    def leave(self) -> Context | None:
+    def stop(self) -> Context | None:
         """Stop running, and let go of the context."""
         sequence, self.sequence, self._restoring = self.sequence, None, None
         return sequence.context if sequence else None
@@ -132,9 +130,9 @@ class Generation:
     def write(self, verdict: Verdict) -> int:
         self._report_prefill(len(self.prepared.prompt))
         self._first_token_at = self._first_token_at or perf_counter()
-        self._stood = self.writer.commit(verdict.tokens)
-        if self._logprobs is not None and verdict.output.logits is not None and self._stood:
-            tokens = verdict.tokens[: self._stood]
+        self._kept = self.writer.commit(verdict.tokens)
+        if self._logprobs is not None and verdict.output.logits is not None and self._kept:
+            tokens = verdict.tokens[: self._kept]
             found = read_logprobs(verdict.output.logits, tokens, self.prepared.request.options.logprobs)
             for token, (logprob, top) in zip(tokens, found, strict=True):
                 self._logprobs.append(self._odds(token, logprob, [self._odds(*other, []) for other in top]))
@@ -143,17 +141,17 @@ class Generation:
                 )
                 if is_answer and self.prepared.rules.deltas:
                     self.channel.put(self._logprobs[-1])
-        return self._stood
+        return self._kept
 
     def steer(self, sampler: Sampler) -> None:
-        sampler.forced, sampler.settings = self.writer.forced_tokens(), self._sampling
-        sampler.guide = self.prepared.guide if self.writer.answering else None
+        forced = self.writer.forced_tokens()
+        sampler.steer(self._sampling, self.prepared.guide if self.writer.answering else None, forced)
 
-    def record(self, outcome: Outcome, seconds: float) -> None:
-        proposal, decision = outcome.offer.proposal, outcome.decision
-        accepted = min(self._stood, len(outcome.tokens) - 1)
+    def record(self, decision: Decision, tokens: list[int], seconds: float) -> None:
+        proposal = decision.offer.proposal
+        accepted = min(self._kept, len(tokens) - 1)
         self._rounds += 1
-        self._round_tokens += self._stood
+        self._round_tokens += self._kept
         self._drafted += decision.verified
         self._accepted += accepted
         if self.prepared.request.options.trace:
@@ -164,7 +162,7 @@ class Generation:
                 verified=decision.verified,
                 reason=decision.reason,
                 accepted=accepted,
-                written=[self._tokenizer.decode([token]) for token in outcome.tokens[: self._stood]],
+                written=[self._tokenizer.decode([token]) for token in tokens[: self._kept]],
                 seconds=seconds,
             )
             self.channel.put(traced)

@@ -6,13 +6,14 @@ from minicpm_edge.checkpoint.catalog import DEMO_DRAFT
 from minicpm_edge.checkpoint.memory import check_weights_fit, context_limit, physical_memory
 from minicpm_edge.checkpoint.pair import Pair, fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings, Report
+from minicpm_edge.decoding.loop import Loop
 from minicpm_edge.decoding.planning.chunked_prefill import Chunker
+from minicpm_edge.decoding.planning.planner import Planner
 from minicpm_edge.events import ModelInfo, Progress
 from minicpm_edge.kernels.choice import choose_kernels
 from minicpm_edge.models.cache import capacity_for, token_bytes
 from minicpm_edge.options import ResolvedOptions
 from minicpm_edge.runtime.admission import SPARE_ROWS, Admission
-from minicpm_edge.runtime.batcher import Batcher
 from minicpm_edge.runtime.loaded_models import LoadedModels, usable_memory
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder, default_folder
 from minicpm_edge.runtime.prompter import Prompter
@@ -42,9 +43,9 @@ def load(options: ResolvedOptions, report: Report) -> Session:
 
 
 def load_pair(pair: Pair, options: ResolvedOptions, report: Report) -> Session:
-    name, memory, steady = pair.target_source.name, physical_memory(), options.max_concurrent == 1
+    name, memory, deterministic = pair.target_source.name, physical_memory(), options.max_concurrent == 1
     kernels, fallback = choose_kernels(
-        options.precision, steady, lambda text: report(Progress("notice", text)), MLX_THREAD.call
+        options.precision, deterministic, lambda text: report(Progress("notice", text)), MLX_THREAD.call
     )
     Process.uses_blas |= kernels.as_float32
     draft_bits = int(options.draft_bits or (16 if kernels.as_float32 else 4))
@@ -95,19 +96,19 @@ def load_pair(pair: Pair, options: ResolvedOptions, report: Report) -> Session:
         check_weights_fit(name, now.weight_bytes(kernels, draft_bits), usable_memory())
         return LoadedModels(now, kernels, draft_bits, cache_bytes, options.prompt_cache_bytes)
 
-    batcher = Batcher(name, models, admission, Scheduler(chunker=Chunker(steady)))
+    scheduler = Scheduler(name, models, admission, Loop(Planner(chunker=Chunker(deterministic))))
 
     def is_same(now: Pair) -> bool:
         """New weights in the same folders make no difference while none are loaded."""
-        loaded = batcher.loaded
+        loaded = scheduler.loaded
         kept = now.folders == pair.folders and now.configs == pair.configs and now.text_files() == text_files
         return kept and (not loaded or loaded.identity == now.identity(kernels, draft_bits))
 
-    session = Session(info, pair, kernels, prompter, batcher, folder, is_same)
+    session = Session(info, pair, kernels, prompter, scheduler, folder, is_same)
     try:
         done, total = 0, 1
         while done < total:
-            done, total = session.inside(Batcher.load_more)
+            done, total = session.inside(Scheduler.load_more)
             report(Progress("load", name, done, total))
     except BaseException:
         session.close()

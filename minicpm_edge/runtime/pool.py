@@ -99,11 +99,8 @@ class Pool:
         while self.idle and (self.nbytes > budget or len(self.idle) > _MAX_CONTEXTS):
             self._floor = self.idle.pop(min(self.idle, key=lambda context: self.idle[context].worth)).worth
 
-    def drop(self, partition: str, is_doomed: Callable[[Any], bool]) -> None:
-        """Those whose owners are doomed."""
+    def drop(self, partition: str, should_drop: Callable[[Any], bool]) -> None:
+        """`should_drop` is asked about the owner of each idle context in the partition."""
         self.idle = {
-            c: entry for c, entry in self.idle.items() if c.partition != partition or not is_doomed(entry.owner)
+            c: entry for c, entry in self.idle.items() if c.partition != partition or not should_drop(entry.owner)
         }
-
-    def clear(self) -> None:
-        self.idle.clear()

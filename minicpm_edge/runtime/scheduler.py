@@ -1,97 +1,160 @@
-"""The one loop. Plain decoding is a round with nothing proposed, and a prefill's chunk rides in the same pass."""
+"""Continuous batching: it admits requests to the loop between steps. Each step is one job of the MLX thread."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from time import perf_counter
-from typing import NamedTuple
+from contextlib import suppress
 
-from minicpm_edge.decoding.planning.chunked_prefill import Chunker, Prefilling
-from minicpm_edge.decoding.planning.planner import Planner
-from minicpm_edge.decoding.planning.values import Decision, Offer, Outcome, Timing
-from minicpm_edge.decoding.runner import ModelRunner
-from minicpm_edge.decoding.sequence import Sequence, Verdict
-from minicpm_edge.decoding.verifier import Rows
-from minicpm_edge.runtime.overlap import Overlap
-
-
-class Stopwatch:
-    """Each lap runs from the last one, unless the thread has done other work in between."""
-
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
-        self._last: float | None = None
-
-    def lap(self) -> float | None:
-        began, self._last = self._last, self._clock()
-        return None if began is None else self._last - began
-
-    def interrupt(self) -> None:
-        self._last = None
-
-
-class _Batch(NamedTuple):
-    rows: dict[Sequence, Rows]
-    decisions: dict[Sequence, Decision]  # of those that decode; the others prefill
-    run_ahead: bool
-    ran_ahead: bool  # its pass was started by the step before
+from minicpm_edge.decoding.context import Context
+from minicpm_edge.decoding.drafting.prompt_lookup import RecentReplies
+from minicpm_edge.decoding.drafting.whitespace import WhitespacePredictor
+from minicpm_edge.decoding.loop import Loop
+from minicpm_edge.decoding.sequence import Sequence
+from minicpm_edge.errors import Error, ModelError
+from minicpm_edge.events import Memory
+from minicpm_edge.runtime.admission import Admission
+from minicpm_edge.runtime.generation import Generation
+from minicpm_edge.runtime.loaded_models import LoadedModels, clear_memory, trim_spare_buffers
+from minicpm_edge.runtime.owner import Owner
+from minicpm_edge.runtime.threads import MLX_THREAD, without_locals
 
 
 class Scheduler:
-    def __init__(
-        self,
-        planner: Planner | None = None,
-        chunker: Chunker | None = None,
-        runner: ModelRunner | None = None,
-        clock: Callable[[], float] = perf_counter,
-    ) -> None:
-        self.planner, self.chunker = planner or Planner(), chunker or Chunker()
-        self.stopwatch = Stopwatch(clock)
-        self._overlap = Overlap(self.planner, runner or ModelRunner())
+    def __init__(self, name: str, load: Callable[[], LoadedModels], admission: Admission, loop: Loop) -> None:
+        self._name, self._load, self.admission, self.loop = name, load, admission, loop
+        self._recent = defaultdict[str, RecentReplies](RecentReplies)  # this and the next by partition
+        self._whitespace = defaultdict[str, WhitespacePredictor](WhitespacePredictor)
+        self.loaded: LoadedModels | None = None
+        self._stepping = self._unloading = False
+        self._next_job = 0
 
-    def step(self, admit: Callable[[], list[Sequence]]) -> None:
-        """One round for every running sequence, in one pass of the target."""
-        running = admit()
-        offers = self._overlap.propose(running)
-        batch = self._plan(running, offers)
-        proposing = self.stopwatch.lap()
-        verdicts = self._overlap.verify(batch.rows, batch.run_ahead)
-        timing = Timing(proposing, verifying=self.stopwatch.lap())
-        for sequence, verdict in verdicts.items():
-            sequence.commit(verdict)
-        self._overlap.start_proposals(running)
-        self._observe(offers, batch, verdicts, timing)
+    @property
+    def models(self) -> LoadedModels:
+        if not self.loaded:
+            self.loaded = self._load()
+        return self.loaded
 
-    def rest(self) -> None:
-        self._overlap.drop()
-        self.stopwatch.interrupt()
+    def load_more(self) -> tuple[int, int]:
+        """Read the next part of the weights, and give the bytes done and in all."""
+        try:
+            self.models.load_more()
+        except (RuntimeError, MemoryError, ValueError) as cause:
+            raise ModelError(f"MLX could not load {self._name}: {cause}. Run `minicpm-edge doctor`.") from None
+        return self.models.weight_bytes, self.models.total_bytes
 
-    def _plan(self, running: list[Sequence], offers: dict[Sequence, Offer]) -> _Batch:
-        plan, ran_ahead = self.planner.plan(list(offers.values())), self._overlap.running_ahead
-        decisions = dict(zip(offers, plan.decisions, strict=True))
-        rows = {s: Rows(1, offers[s].proposal, decision.verified) for s, decision in decisions.items()}
-        if not ran_ahead:
-            rows |= self._chunks([sequence for sequence in running if sequence.prefill_left], len(offers))
-        # A sequence that is being steered may want its draft in the very next round.
-        settled = all(sequence in offers and not sequence.sampler.step_by_step for sequence in running)
-        return _Batch(rows, decisions, plan.stays_plain and settled, ran_ahead)
+    def add(self, generation: Generation) -> None:
+        self.admission.generations.append(generation)
+        if not self._stepping:
+            self._stepping = True
+            self._post_step()
 
-    def _chunks(self, prefilling: list[Sequence], decoding: int) -> dict[Sequence, Rows]:
-        if not prefilling:
-            return {}
-        waiting = [Prefilling(sequence.prefill_left, sequence.context.length) for sequence in prefilling]
-        most = prefilling[0].sampler.kernels.largest_chunk(max(each.length for each in waiting))
-        sizes = self.chunker.share(waiting, decoding, self.planner.costs.step_seconds, most)
-        return {sequence: Rows(size) for sequence, size in zip(prefilling, sizes, strict=True) if size}
+    def memory(self) -> Memory:
+        if not self.loaded:
+            return Memory(0, 0)
+        running = [generation.sequence.context for generation in self.admission.running if generation.sequence]
+        contexts = {*self.loaded.pool.idle, *running}.union(*(store.waiting for store in self.loaded.stores.values()))
+        return Memory(self.loaded.weight_bytes, sum(context.nbytes for context in contexts))
 
-    def _observe(
-        self, offers: dict[Sequence, Offer], batch: _Batch, verdicts: dict[Sequence, Verdict], timing: Timing
-    ) -> None:
-        outcomes = {s: Outcome(offers[s], batch.decisions[s], verdicts[s].tokens) for s in offers if not s.error}
-        for sequence, outcome in outcomes.items():
-            sequence.writer.record(outcome, sum(seconds or 0 for seconds in timing))
-        if chunks := [(rows.fed, s.context.length) for s, rows in batch.rows.items() if s not in offers]:
-            decoding = self.planner.costs.seconds(sum(1 + d.verified for d in batch.decisions.values()), len(offers))
-            self.chunker.observe(chunks, timing.verifying or 0, decoding)
-        # The first and the last of the steps that run ahead do more and less than one pass's work.
-        if len(outcomes) < len(batch.rows) or batch.ran_ahead != batch.run_ahead:
-            timing = timing._replace(verifying=None)
-        self.planner.observe(list(outcomes.values()), timing)
+    def unload(self) -> None:
+        """Give all the memory back, as soon as no request needs it."""
+        self._unloading = True
+        self._finish_ended()
+        if not self.admission.generations:
+            self._go_idle()
+
+    def drop(self, partition: str, should_drop: Callable[[Owner | None], bool], thoroughly: bool) -> None:
+        self._recent.pop(partition, None)
+        if thoroughly:
+            self._whitespace.pop(partition, None)
+        if self.loaded:
+            self.loaded.pool.drop(partition, should_drop)
+
+    def _post_step(self) -> None:
+        try:
+            MLX_THREAD.post(self._step)
+        except Error:  # The process is exiting, which has cancelled them all.
+            self._finish_ended()
+
+    def _step(self) -> None:
+        if MLX_THREAD.jobs_done != self._next_job:
+            self.loop.interrupt()
+        self._next_job = MLX_THREAD.jobs_done + 1
+        try:
+            self._finish_ended()
+            if self.admission.generations:
+                self._run_round() if self.loaded and not self.loaded.unloaded else self.load_more()
+        except BaseException as cause:
+            self._recover(cause)
+        self._stepping = bool(self.admission.generations)
+        self._post_step() if self._stepping else self._go_idle()
+
+    def _run_round(self) -> None:
+        self.loop.step(self._admit())
+        for generation in self.admission.running:
+            if generation.sequence and generation.sequence.error:
+                self._fail(generation, generation.sequence.error)
+            else:
+                generation.report_progress()
+        trim_spare_buffers()
+        self._finish_ended()
+
+    def _admit(self) -> list[Sequence]:
+        self.admission.admit(self.models, self._start)
+        return [g.sequence for g in self.admission.running if g.sequence and not g.restore_more()]
+
+    def _start(self, generation: Generation, take_context: Callable[[], Context]) -> None:
+        self.loop.interrupt()
+        try:
+            learned = self._recent[generation.partition], self._whitespace[generation.partition]
+            generation.start(take_context(), self.loop.planner, *learned)
+            if folder := generation.prepared.request.cache_folder:
+                generation.restore_from(self.models.store(folder), self.loop.planner.chunker.row_seconds)
+        except Exception as cause:
+            self._fail(generation, cause)
+
+    def _finish_ended(self) -> None:
+        for generation in [generation for generation in self.admission.generations if generation.over]:
+            try:
+                generation.channel.finish(generation.reply())
+                # The count of accepted tokens would let one client test guesses at another's reply.
+                if generation.prepared.request.options.client is None:
+                    self._recent[generation.partition].add(generation.writer.tokens)
+                if self.loaded:
+                    self.admission.release(generation, self.loaded)
+            except Exception as cause:
+                self._fail(generation, cause)
+            else:
+                self.admission.remove(generation)
+
+    def _recover(self, cause: BaseException) -> None:
+        """Nothing half-written is reused. Where several shared the failed pass, each tries again by itself."""
+        running = self.admission.running
+        self.loop.stop()
+        if self.loaded and self.loaded.unloaded:
+            self.loaded = None
+        for generation in running:
+            generation.stop()
+            generation.retries_alone = True
+        if len(running) <= 1:
+            for generation in running or list(self.admission.generations):
+                self._fail(generation, cause)
+
+    def _fail(self, generation: Generation, cause: BaseException) -> None:
+        generation.stop()
+        self.admission.remove(generation)
+        if isinstance(cause, Error):
+            error = type(cause)(f"{self._name} could not write the reply. {cause}")
+        else:
+            error = ModelError(
+                f"{self._name} failed while writing a reply ({type(cause).__name__}: {cause}). "
+                "The engine is still usable. If memory ran out, lower max_context."
+            )
+        error.__cause__ = without_locals(cause)
+        generation.channel.finish(error)
+
+    def _go_idle(self) -> None:
+        self.loop.stop()
+        if self._unloading:
+            self.loaded, self._unloading = None, False
+            self._recent.clear()
+        with suppress(RuntimeError):  # A step that ran ahead for nobody may have failed.
+            clear_memory()

@@ -12,8 +12,6 @@ from minicpm_edge.checkpoint.pair import Pair
 from minicpm_edge.errors import CLOSED, Error
 from minicpm_edge.events import Memory, ModelInfo
 from minicpm_edge.kernels.interface import Kernels
-from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
-from minicpm_edge.runtime.batcher import Batcher
 from minicpm_edge.runtime.channel import Channel, cancelled_reply
 from minicpm_edge.runtime.generation import Generation
 from minicpm_edge.runtime.loaded_models import clear_memory
@@ -21,6 +19,7 @@ from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
 from minicpm_edge.runtime.prompter import Prompter
 from minicpm_edge.runtime.request import Request
+from minicpm_edge.runtime.scheduler import Scheduler
 from minicpm_edge.runtime.threads import DISK_THREAD, MLX_THREAD, TEXT_THREAD, Process, check_not_forked, on_a_worker
 from minicpm_edge.text.messages import Message
 from minicpm_edge.text.prompts import Prompt
@@ -28,9 +27,9 @@ from minicpm_edge.text.prompts import Prompt
 T = TypeVar("T")
 
 
-def _unload_later(batcher: Batcher) -> None:
+def _unload_later(scheduler: Scheduler) -> None:
     with suppress(Error):  # The process is exiting, or is a fork.
-        MLX_THREAD.post(batcher.unload)
+        MLX_THREAD.post(scheduler.unload)
 
 
 class Session:
@@ -40,23 +39,18 @@ class Session:
         pair: Pair,
         kernels: Kernels,
         prompter: Prompter,
-        batcher: Batcher,
+        scheduler: Scheduler,
         cache_folder: CacheFolder | None,
         has_loaded: Callable[[Pair], bool],
     ) -> None:
         self.kernels, self.cache_folder, self.has_loaded = kernels, cache_folder, has_loaded
-        self.info, self.pair, self.prompter, self._batcher = info, pair, prompter, batcher
+        self.info, self.pair, self.prompter, self._scheduler = info, pair, prompter, scheduler
         self._partition, self._connection, self._closed = "", "", False
-        weakref.finalize(self, _unload_later, batcher)
+        weakref.finalize(self, _unload_later, scheduler)
 
-    @property
-    def peer_precision(self) -> str:
-        """The precision at which MLX's own operations do best on these weights, for programs that have no others."""
-        return self.info.precision if isinstance(self.kernels, MlxKernels) else "float32"
-
-    def inside(self, look: Callable[[Batcher], T]) -> T:
+    def inside(self, look: Callable[[Scheduler], T]) -> T:
         """Run a function on the MLX thread, between two passes."""
-        return MLX_THREAD.call(lambda: look(self._batcher))
+        return MLX_THREAD.call(lambda: look(self._scheduler))
 
     def apart(self, partition: str) -> Self:
         """A session on the same weights, whose requests share passes with this one's and nothing else."""
@@ -72,7 +66,7 @@ class Session:
 
     def running(self) -> int:
         """How many requests have a slot, of all the sessions on these weights."""
-        return self.inside(lambda batcher: len(batcher.admission.running))
+        return self.inside(lambda scheduler: len(scheduler.admission.running))
 
     def check(self, prompt: Prompt, options: Mapping[str, Any], owner: Owner | None = None) -> Request:
         check_not_forked()
@@ -119,7 +113,7 @@ class Session:
         if self._closed:
             generation.channel.finish(cancelled_reply())
         else:
-            self._batcher.add(generation)
+            self._scheduler.add(generation)
 
     def count(self, prompt: Prompt, options: Mapping[str, Any]) -> int:
         return self.prompter.count(prompt, options)
@@ -146,16 +140,16 @@ class Session:
         if self.cache_folder:
             self.cache_folder.forget_chat(owner.name, owner.files)
 
-    def drop(self, is_doomed: Callable[[Owner | None], bool], thoroughly: bool = False) -> None:
+    def drop(self, should_drop: Callable[[Owner | None], bool], thoroughly: bool = False) -> None:
         """From memory. Nothing of it waits to be written afterwards."""
         self.prompter.tokenization_cache.clear(spellings=thoroughly)
         if thoroughly:
             self.prompter.grammars.clear()
-        self.inside(lambda batcher: batcher.drop(self._partition, is_doomed, thoroughly))
+        self.inside(lambda scheduler: scheduler.drop(self._partition, should_drop, thoroughly))
         DISK_THREAD.call(lambda: None)
 
     def memory(self) -> Memory:
-        return self.inside(Batcher.memory)
+        return self.inside(Scheduler.memory)
 
     def unload(self) -> None:
         self._release(lambda: None)
@@ -165,7 +159,7 @@ class Session:
         self._closed = True
 
         def cancel() -> None:
-            for generation in self._batcher.admission.generations:
+            for generation in self._scheduler.admission.generations:
                 generation.channel.cancel()
 
         self._release(cancel)
@@ -174,7 +168,7 @@ class Session:
         if Process.exiting or Process.forked:
             return
         MLX_THREAD.post(first)
-        MLX_THREAD.post(self._batcher.unload)
+        MLX_THREAD.post(self._scheduler.unload)
         if not on_a_worker():  # A finalizer on one of our threads would be waiting for itself.
             MLX_THREAD.call(lambda: None)
             if DISK_THREAD.thread:

@@ -107,13 +107,13 @@ class Host:
     async def _delete(self, file: str | None, what: str) -> None:
         """`what` is `file`, or `unsaved` to add all that no saved chat uses, or `all`."""
 
-        def is_doomed(owner: Owner | None) -> bool:
+        def should_drop(owner: Owner | None) -> bool:
             return what == "all" or (file in owner.files if owner and owner.files else what == "unsaved")
 
         if self._sessions:
             private = [guest.session for guest in self._guests if guest.session and guest.private]
             for session in self._sessions + tuple(private) if what == "all" else self._sessions[1:]:
-                await asyncio.to_thread(session.drop, is_doomed, thoroughly=what != "file")
+                await asyncio.to_thread(session.drop, should_drop, thoroughly=what != "file")
 
     async def _open(
         self, guest: Guest, emit: Emit, wanted: dict[str, Any] | None, prompt_cache: str | None, private: bool

@@ -9,7 +9,7 @@ import pytest
 
 from minicpm_edge import InputError
 from minicpm_edge.benchmark import machine
-from minicpm_edge.benchmark.arms import Timing
+from minicpm_edge.benchmark.arms import ReplyTiming
 from minicpm_edge.benchmark.conditions import heading
 from minicpm_edge.benchmark.questions import read_questions
 from minicpm_edge.benchmark.report import as_csv, comparison, report
@@ -31,7 +31,7 @@ def timed(result, decode_seconds):
         ("draft off", 1, 0),
         ("draft on", decode_seconds, 990),
     ):
-        timing = Timing(
+        timing = ReplyTiming(
             tokens=[1] * 21,
             prompt_tokens=1000,
             cached_tokens=cached,

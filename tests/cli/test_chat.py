@@ -229,14 +229,14 @@ def test_the_prompt_takes_typing_while_the_weights_load(greeter, tmp_path):
     program = f"""
 import os, time
 from minicpm_edge.cli.main import main
-from minicpm_edge.runtime.batcher import Batcher
-load_more, calls = Batcher.load_more, []
+from minicpm_edge.runtime.scheduler import Scheduler
+load_more, calls = Scheduler.load_more, []
 def slowly(runtime):
     while calls and not os.path.exists({str(tmp_path / "go")!r}):
         time.sleep(0.02)
     calls.append(1)
     return load_more(runtime)
-Batcher.load_more = slowly
+Scheduler.load_more = slowly
 main()
 """
     terminal = Terminal([COMMAND[0], "-c", program, *greeter.flags])

@@ -6,8 +6,9 @@ import pytest
 
 from minicpm_edge.benchmark.machine import describe_machine
 from minicpm_edge.checkpoint.catalog import DEMO_DRAFT
+from minicpm_edge.decoding import verifier
 from minicpm_edge.doctor import checks
-from minicpm_edge.doctor.findings import check_machine
+from minicpm_edge.doctor.findings import Finding, check_machine
 from tests.pairs import inside, words
 from tests.terminal import run
 
@@ -33,7 +34,18 @@ def failures(report):
 def test_a_sound_pair_passes_with_no_personal_path_in_the_report(scripted, tmp_path, either_kernels):
     printed = run("doctor", "--json", "--precision", "native", *scripted(words(20)).flags).stdout
     names = {check["name"] for check in json.loads(printed)["checks"]}
-    assert {"Chip", "Memory", "System", "Python", "MLX", "Cached", "Logits", "Text, greedy", "Draft, code"} <= names
+    assert {
+        "Chip",
+        "Memory",
+        "System",
+        "Python",
+        "MLX",
+        "Cached",
+        "Logits",
+        "Text, greedy",
+        "Loop, sampled",
+        "Draft, code",
+    } <= names
     assert tmp_path.name not in printed
     broken = run("doctor", "--json", "--model", tmp_path / "my models" / "absent", code=1).stdout
     assert "absent does not exist" in failures(json.loads(broken))["Model"]
@@ -70,6 +82,23 @@ def test_wrong_arithmetic_fails_the_check_against_mlx_lm(engine):
     assert next(checks.check_pair(engine._session)).status == "pass"
     inside(engine, use_the_wrong_theta)
     assert next(checks.check_pair(engine._session)).status == "fail"
+
+
+@pytest.mark.parametrize("fault", ["a token", "a round"])
+def test_a_loop_that_strays_from_the_reference_fails(scripted, monkeypatch, fault):
+    accept = verifier._accept
+
+    def faulty(sequence, drafted, *rest):
+        tokens = accept(sequence, drafted, *rest)
+        if len(tokens) < 3:
+            return tokens
+        return tokens[:2] if fault == "a round" else [tokens[0], tokens[2]]
+
+    monkeypatch.setattr(checks, "_against_mlx_lm", lambda *given: Finding("Logits", "pass", ""))
+    monkeypatch.setattr(verifier, "_accept", faulty)
+    with scripted(words(20)).load() as engine:
+        failed = {finding.name for finding in checks.check_pair(engine._session) if finding.status == "fail"}
+    assert {"Loop, greedy", "Loop, sampled"} <= failed
 
 
 @pytest.mark.parametrize(

@@ -60,8 +60,8 @@ def test_a_marker_that_came_in_any_way_is_in_no_file_once_deleted(yes, places, t
         assert places("SECRET", engine) == {".json", ".typed", ".safetensors", ".partial"}
         (tmp_path / "config.toml").write_text("")
         monkeypatch.chdir(tmp_path)
-        for doomed in {*ids("--list"), *ids("run", "--list")} - {kept}:
-            invoke("--delete", doomed)
+        for to_delete in {*ids("--list"), *ids("run", "--list")} - {kept}:
+            invoke("--delete", to_delete)
         assert (places("SECRET", engine), places("KEPT", engine)) == (set(), {".json", ".safetensors"})
         invoke("run", "--delete", "all")
         assert places("KEPT", engine) == set()

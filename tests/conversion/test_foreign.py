@@ -44,7 +44,7 @@ def matrix(folder, module):
 
 def logits(model, precision="float32", **options):
     with Engine.load(model, draft="none", precision=precision, **options) as engine:
-        return inside(engine, lambda batcher: np.array(all_logits(batcher.models.target, IDS)))
+        return inside(engine, lambda scheduler: np.array(all_logits(scheduler.models.target, IDS)))
 
 
 def test_a_gguf_in_parts_or_in_ollama_gives_the_sources_tokens_and_acceptance(babbler, engine, tmp_path, monkeypatch):

@@ -10,8 +10,7 @@ from minicpm_edge import Round, Stream
 from minicpm_edge.benchmark.workloads import built_in
 from minicpm_edge.decoding import verifier
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.passes import read_alone, run_draft
-from minicpm_edge.decoding.runner import ModelRunner
+from minicpm_edge.decoding.passes import read_alone
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.mlx_ops import nucleus
 from minicpm_edge.models.draft import Draft
@@ -24,7 +23,9 @@ from tests.pairs import (
     after_each_round,
     at_once,
     edit_json,
+    empty_caches,
     inside,
+    run_draft,
     traced,
     use_costs,
     words,
@@ -49,7 +50,7 @@ def test_one_seed_gives_one_text(engine, sampling):
     assert plain.stats.drafted_tokens == 0
     assert write("auto").tokens == write("fixed").tokens == plain.tokens
     use_costs(engine, SwingingCosts())
-    inside(engine, lambda batcher: batcher.forget())
+    empty_caches(engine)
     reply, rounds = traced(engine, "Hello", max_tokens=150, seed=5, **sampling)
     assert reply.tokens == plain.tokens
     assert {played.source for played in rounds} == {"none", "lookup", "draft"}
@@ -96,7 +97,7 @@ def test_the_demo_pair_answers_alike_under_every_schedule(demo):
 def test_the_end_of_turn_at_each_slot_of_a_block(scripted, length):
     with scripted(words(length)).load() as engine:
         for schedule in SCHEDULES:
-            inside(engine, lambda runtime: runtime.forget())
+            empty_caches(engine)
             reply = engine.generate("Go", schedule=schedule)
             assert (reply.text, reply.finish_reason, reply.tokens[-1]) == ("".join(words(length)), "stop", END)
             assert len(reply.tokens) == reply.stats.completion_tokens == length + 1
@@ -206,8 +207,8 @@ def test_a_trace_tells_each_round(scripted):
 def test_tokens_that_the_writer_refuses_leave_no_trace(engine, monkeypatch, schedule):
     """The reasoning's budget ends inside a round, and the reply goes on from there."""
     options = {"think": True, "frequency_penalty": 2, "repetition_penalty": 1.5, "temperature": 0, "max_tokens": 50}
-    left, leave = [], Generation.leave
-    monkeypatch.setattr(Generation, "leave", lambda self: (left.append(self.sequence), leave(self))[1])
+    left, stop = [], Generation.stop
+    monkeypatch.setattr(Generation, "stop", lambda self: (left.append(self.sequence), stop(self))[1])
     use_costs(engine, SteadyCosts(a_row=0, a_draft=0))
     for budget in range(3, 30, 2):
         reply = engine.generate("Go", think_budget=budget, schedule=schedule, **options)
@@ -239,8 +240,8 @@ def test_plain_steps_start_before_the_last_token_is_read(scripted, monkeypatch, 
 
 
 def test_the_next_draft_is_running_while_the_planner_learns(engine, monkeypatch):
-    calls, start = [], ModelRunner.start_draft
-    monkeypatch.setattr(ModelRunner, "start_draft", lambda *given: (calls.append("draft"), start(*given))[1])
+    calls, start = [], Draft.__call__
+    monkeypatch.setattr(Draft, "__call__", lambda *given: (calls.append("draft"), start(*given))[1])
     after_each_round(monkeypatch, lambda: calls.append("round"))
     engine.generate("Go", schedule="fixed", max_tokens=30)
     assert calls[:5] == ["draft", "draft", "round", "draft", "round"]

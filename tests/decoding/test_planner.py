@@ -16,10 +16,10 @@ from minicpm_edge.decoding.drafting.lattice import Lattices, read_lattice
 from minicpm_edge.decoding.drafting.prompt_lookup import PromptLookup, RecentReplies
 from minicpm_edge.decoding.planning.backoff import Backoff
 from minicpm_edge.decoding.planning.calibration import Calibration
-from minicpm_edge.decoding.planning.chunked_prefill import Chunker, Prefilling
+from minicpm_edge.decoding.planning.chunked_prefill import Chunk, Chunker, Prefilling
 from minicpm_edge.decoding.planning.costs import WIDTHS, Costs, PassShape
 from minicpm_edge.decoding.planning.planner import Planner
-from minicpm_edge.decoding.planning.values import Offer, Outcome, Speculation, Timing
+from minicpm_edge.decoding.planning.values import Offer, Speculation, StepTiming
 from minicpm_edge.decoding.proposal import NOTHING, Proposal
 from tests.pairs import SteadyCosts
 
@@ -49,7 +49,7 @@ def test_together_it_keeps_up_with_plain_batching_and_with_one_at_a_time(replies
 
 
 def offer(proposal=NOTHING, tokens_left=100, **learned):
-    return Offer(Speculation(**learned), 0, tokens_left, scheduled=True, can_draft=True, proposal=proposal)
+    return Offer(Speculation(**learned), 0, tokens_left, schedule="auto", can_draft=True, proposal=proposal)
 
 
 def test_plain_batching_is_timed_before_a_middling_draft_is_trusted():
@@ -66,7 +66,7 @@ def test_plain_batching_is_timed_before_a_middling_draft_is_trusted():
 def test_a_token_is_verified_if_its_survival_pays_for_its_row(a_row, tokens_left, verified):
     """The survivals are 0.8, 0.64, 0.51, 0.41 and so on, and a step usually yields 1.33 tokens."""
     proposal = Proposal("draft", [1] * 7, [logit(0.8)] * 7)
-    assert Planner(SteadyCosts(a_row)).plan([offer(proposal, tokens_left)]).decisions[0].verified == verified
+    assert Planner(SteadyCosts(a_row)).decide([offer(proposal, tokens_left)])[0].verified == verified
 
 
 @pytest.mark.parametrize(("confidence", "source"), [(5, "lookup"), (-1, "draft")])
@@ -80,7 +80,7 @@ def test_a_lookup_that_keeps_being_right_is_taken_even_though_it_was_passed_over
     assert planner.choose_sources([doubted]) == ["draft"]
     passed_over = doubted._replace(proposal=NOTHING, free=lookup)
     for _ in range(20):
-        planner.observe([Outcome(passed_over, planner.plan([passed_over]).decisions[0], [1])], Timing(None, None))
+        planner.observe(planner.plan({"only": passed_over}, {}), {"only": [1]}, StepTiming(None, None))
     assert planner.choose_sources([doubted]) == ["lookup"]
 
 
@@ -105,22 +105,22 @@ def test_the_made_up_draft_gives_the_tokens_a_round_that_it_is_asked_for():
 
 
 def test_a_sure_request_gets_the_rows_and_a_doubtful_one_none():
-    plan = Planner().plan([offer(made_up(0, skill, 2).proposals[0]) for skill in (12, -12)])
-    assert [decision.verified >= 6 for decision in plan.decisions] == [True, False]
+    sure, doubtful = Planner().decide([offer(made_up(0, skill, 2).proposals[0]) for skill in (12, -12)])
+    assert doubtful.verified < 6 <= sure.verified
 
 
 def test_chunks_are_large_alone_and_small_beside_decoding_and_short_prompts_go_first():
-    chunker = Chunker(steady=False)
-    chunker.observe([(128, 128)], 0.128, 0)
-    assert chunker.share([Prefilling(5000, 0)], 0, 0.01, 512) == [512]
-    assert chunker.share([Prefilling(5000, 0)], 1, 0.01, 512) == [24]
-    assert chunker.share([Prefilling(5000, 0), Prefilling(40, 0)], 0, 0.01, 512) == [32, 40]
-    assert chunker.share([Prefilling(5000, 0), Prefilling(400, 0)], 1, 0.01, 512) == [8, 24]
-    chunker.observe([(128, 128)], 100, 0)
-    assert chunker.share([Prefilling(5000, 0)], 0, 0.01, 512) == [512]  # One stall is forgiven.
+    chunker = Chunker(deterministic=False)
+    chunker.observe([Chunk(128, 0)], 0.128, 0)
+    assert chunker.share([Prefilling(5000, 0, 512)], 0, 0.01) == [512]
+    assert chunker.share([Prefilling(5000, 0, 512)], 1, 0.01) == [24]
+    assert chunker.share([Prefilling(5000, 0, 512), Prefilling(40, 0, 512)], 0, 0.01) == [32, 40]
+    assert chunker.share([Prefilling(5000, 0, 512), Prefilling(400, 0, 512)], 1, 0.01) == [8, 24]
+    chunker.observe([Chunk(128, 0)], 100, 0)
+    assert chunker.share([Prefilling(5000, 0, 512)], 0, 0.01) == [512]  # One stall is forgiven.
     for _ in range(2):
-        chunker.observe([(128, 128)], 0.256, 0)
-    assert chunker.share([Prefilling(5000, 0)], 0, 0.01, 512) == [384]
+        chunker.observe([Chunk(128, 0)], 0.256, 0)
+    assert chunker.share([Prefilling(5000, 0, 512)], 0, 0.01) == [384]
 
 
 def test_costs_are_learned_by_rows_and_by_depth_through_drift_and_stalls():
@@ -139,7 +139,7 @@ def test_costs_are_learned_by_rows_and_by_depth_through_drift_and_stalls():
         assert costs.passes(WIDTHS, PassShape(length)) == pytest.approx(expected, rel=0.1)
 
 
-def test_where_narrow_passes_prove_dear_a_wide_one_is_priced_dear_before_it_is_tried():
+def test_where_narrow_passes_prove_costly_a_wide_one_is_priced_high_before_it_is_tried():
     costs = Costs()
     for rows in (1, 2, 4) * 4:
         costs.observe_pass(rows, PassShape(0), 0.1 * rows)
@@ -158,7 +158,7 @@ def test_calibration_corrects_an_overconfident_source_and_no_other():
 def test_under_rejection_no_later_confidence_decides_whether_a_token_is_verified(logits, token):
     def verified(confidences):
         proposal = Proposal("draft", [1] * 7, confidences, probabilities=object())
-        return token < Planner().plan([offer(proposal)]).decisions[0].verified
+        return token < Planner().decide([offer(proposal)])[0].verified
 
     assert verified(logits[:7]) == verified(logits[: token + 1] + logits[8 + token :])
 

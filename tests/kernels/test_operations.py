@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from minicpm_edge.kernels.interface import DraftHeads, Heads, LayerWeights, Segment
+from minicpm_edge.kernels.interface import AttentionShape, DraftHeads, LayerWeights, Segment
 from minicpm_edge.kernels.matrix import Matrix
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
 from minicpm_edge.models.cache import KVCache
@@ -158,7 +158,7 @@ def cache_of(heads, contents, dtype=mx.float32):
 
 
 all_heads = st.builds(
-    lambda sharing, keys, half: Heads(sharing * keys, keys, 2 * half, 1e-6, 1e4),
+    lambda sharing, keys, half: AttentionShape(sharing * keys, keys, 2 * half, 1e-6, 1e4),
     st.sampled_from([1, 3, 8]),
     st.integers(1, 3),
     st.sampled_from([1, 5, 16, 25, 64]),
@@ -171,11 +171,11 @@ spans = st.tuples(st.sampled_from([0, 1, 31, 127, 128, 300]), st.integers(1, 25)
     seeds,
     all_heads,
     st.lists(spans, min_size=1, max_size=3),
-    st.sampled_from(["causal", "thinned", "block"]),
+    st.sampled_from(["causal", "wanted_only", "block"]),
     st.sampled_from([1, 6]),
     dtypes,
 )
-@example(0, Heads(8, 1, 32, 1e-6, 5e6), [(16384, 11, 1)], "causal", 1, mx.float16)
+@example(0, AttentionShape(8, 1, 32, 1e-6, 5e6), [(16384, 11, 1)], "causal", 1, mx.float16)
 def test_a_layer_and_what_it_leaves_in_the_caches(cpu, seed, heads, shapes, kind, sharpness, dtype):
     random, dtype = np.random.default_rng(seed), mx.float16 if dtype == mx.float16 else mx.float32
     layer = layer_weights(random, heads, qk_norm=kind == "block", sharpness=sharpness)
@@ -197,7 +197,7 @@ def test_a_layer_and_what_it_leaves_in_the_caches(cpu, seed, heads, shapes, kind
             for own, (start, rows, share) in zip(contents, shapes, strict=True)
         ]
         run = (kernels.block_pass if kind == "block" else kernels.causal_pass)(heads, segments)
-        y = run.layer(0, kernels.layer(heads, layer), x, kind == "thinned")
+        y = run.layer(0, kernels.layer(heads, layer), x, kind == "wanted_only")
         found.append([y, *(buffer for segment in segments for buffer in segment.cache.buffers)])
     # An angle's float32 error grows with the position, and sharp scores magnify any error in a key.
     error = (1e-3 if dtype == mx.float16 else 1e-5) + 2e-7 * max(start for start, _, _ in shapes)
@@ -224,7 +224,7 @@ def test_the_drafts_context(cpu, seed, heads, shapes, layers):
 def test_a_row_has_the_same_bits_in_any_chunk_beside_any_neighbour_on_any_threads(
     cpu, set_threads, seed, packing, cuts, threads
 ):
-    random, heads = np.random.default_rng(seed), Heads(6, 2, 32, 1e-6, 1e4)
+    random, heads = np.random.default_rng(seed), AttentionShape(6, 2, 32, 1e-6, 1e4)
     layer = cpu.layer(heads, layer_weights(random, heads, 64, 128, packing))
     x, blank = normal(random, 280, 64), np.zeros((2, 1, 2, 280, 32), np.float32)
     own, other = (cache_of(heads, blank, cpu.cache_dtype(bool(packing))) for _ in range(2))
@@ -313,7 +313,7 @@ def test_the_drafts_chain_is_the_best_path_of_the_lattice(cpu, seed, blocks, wid
 
 
 def test_what_they_cannot_take_raises(cpu):
-    random, heads = np.random.default_rng(0), Heads(2, 1, 8, 1e-6, 1e4)
+    random, heads = np.random.default_rng(0), AttentionShape(2, 1, 8, 1e-6, 1e4)
     packed, good = weights(random, 8, 64, packing=(4, 64)), layer_weights(random, heads)
     linear, x = cpu.linear(packed), mx.ones((3, 24))
 

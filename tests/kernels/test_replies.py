@@ -7,7 +7,7 @@ import pytest
 
 from minicpm_edge import ModelError
 from minicpm_edge.kernels.cpu.cores import thread_count
-from tests.pairs import SwingingCosts, at_once, inside, random_pair, use_costs
+from tests.pairs import SwingingCosts, at_once, empty_caches, random_pair, use_costs
 from tests.terminal import run
 
 # Past two spans of attention, and long enough for the cache on disk.
@@ -26,14 +26,14 @@ def test_one_seed_gives_the_same_bits_however_the_passes_fall(pair, sampling, se
 
     def write(engine, schedule, cold=True):
         if cold:
-            inside(engine, lambda batcher: batcher.forget())
+            empty_caches(engine)
         return engine.generate(PROMPT, schedule=schedule, **options)
 
     with pair.load(precision=None) as engine:
         use_costs(engine, SwingingCosts())
         plain, fixed, auto, warm = *(write(engine, s) for s in ("off", "fixed", "auto")), write(engine, "auto", False)
         others = [(PROMPT[:n], {"max_tokens": n % 50, "temperature": 1}) for n in (7, 140, 290)]
-        inside(engine, lambda batcher: batcher.forget())
+        empty_caches(engine)
         in_a_batch = [stream.wait() for stream in at_once(engine, [*others, (PROMPT, options)])][-1]
         by_threads = [set_threads(count) or write(engine, "fixed") for count in (1, 5, thread_count())]
     for _ in range(2):

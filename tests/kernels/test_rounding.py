@@ -13,7 +13,7 @@ from tests.terminal import run
 def log_probabilities(folder, precision, text):
     with Engine.load(folder, draft="none", precision=precision) as engine:
         ids = engine.tokenize(text)[:384]
-        return log_softmax(inside(engine, lambda batcher: np.array(all_logits(batcher.models.target, ids))), axis=1)
+        return log_softmax(inside(engine, lambda scheduler: np.array(all_logits(scheduler.models.target, ids))), axis=1)
 
 
 @pytest.mark.slow

@@ -16,12 +16,12 @@ from minicpm_edge.checkpoint.pair import fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.drafting.lattice import start_lattices
-from minicpm_edge.decoding.passes import read_alone, run_alone, run_draft
+from minicpm_edge.decoding.passes import read_alone, run_alone
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.mlx_ops.attention import piece_rows
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
 from minicpm_edge.options import Sampling
-from tests.pairs import SHARED, SwingingCosts, inside, needs_shared, random_pair, use_costs
+from tests.pairs import SHARED, SwingingCosts, inside, needs_shared, random_pair, run_draft, use_costs
 
 FOUR = {"group_size": 64, "bits": 4}
 MIXED = FOUR | {"model.layers.1.self_attn.k_proj": {"group_size": 32, "bits": 6}, "model.layers.0.mlp.up_proj": False}

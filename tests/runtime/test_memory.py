@@ -31,7 +31,7 @@ def test_contexts_that_wait_for_a_slow_disk_are_few_and_counted(babbler, tmp_pat
         for n in range(12):
             engine.generate([20 + n] * 400, max_tokens=1)
         waiting, held = (
-            inside(engine, lambda batcher: len(batcher.models.stores[tmp_path / "cache"].waiting)),
+            inside(engine, lambda scheduler: len(scheduler.models.stores[tmp_path / "cache"].waiting)),
             engine.memory().caches,
         )
         gate.set()
@@ -58,7 +58,7 @@ def test_a_step_that_runs_ahead_starts_nothing_early(babbler, mlx_kernels, monke
         counted = []
         monkeypatch.setattr(mx, "async_eval", lambda *arrays: counted.append(launch(*arrays)))
         engine.generate([20 + max_tokens], max_tokens=max_tokens, schedule="off")
-        inside(engine, lambda batcher: None)  # The context is put away just after the reply is handed over.
+        inside(engine, lambda scheduler: None)  # The context is put away just after the reply is handed over.
         return len(counted)
 
     launch = mx.async_eval

@@ -25,7 +25,7 @@ class Served:
 
     def until_running(self, count):
         deadline = time.monotonic() + 30
-        while inside(self.engine, lambda batcher: len(batcher.admission.generations)) != count:
+        while inside(self.engine, lambda scheduler: len(scheduler.admission.generations)) != count:
             assert time.monotonic() < deadline
             time.sleep(0.01)
 

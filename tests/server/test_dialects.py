@@ -245,7 +245,7 @@ def test_a_coding_agent_gets_through_a_call_and_its_result(scripted, tmp_path, n
             [program, *flags, "Read the note"], cwd=tmp_path, env=environment, input="", capture_output=True, text=True
         )
         prompts = served.engine._session.inside(
-            lambda batcher: [context.tokens for context in batcher.models.pool.idle]
+            lambda scheduler: [context.tokens for context in scheduler.models.pool.idle]
         )
         assert "All done." in done.stdout, done.stderr
         assert any("a-secret-word" in served.engine.detokenize(prompt) for prompt in prompts)

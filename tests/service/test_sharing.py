@@ -31,7 +31,7 @@ def cached(engine, prompt=SECRET):
 
 def held(service):
     """All the text that the service keeps of its owner's."""
-    contexts = inside(service.loaded, lambda batcher: [context.tokens for context in batcher.models.pool.idle])
+    contexts = inside(service.loaded, lambda scheduler: [context.tokens for context in scheduler.models.pool.idle])
     return "".join(map(service.loaded.detokenize, contexts))
 
 

@@ -149,6 +149,6 @@ def test_a_late_turn_tokenizes_no_more_than_an_early_one(engine, monkeypatch):
         sizes.append(sum(read))
         read.clear()
     assert max(sizes[8:]) <= max(sizes[2:8]) + 2
-    (context,) = inside(engine, lambda batcher: list(batcher.models.pool.idle))
+    (context,) = inside(engine, lambda scheduler: list(scheduler.models.pool.idle))
     whole = engine._session.prompter.template.encode(for_template(chat.messages[:-1]), think=True)
     assert context.tokens[: len(whole)] == whole

@@ -69,7 +69,7 @@ def test_a_caller_that_keeps_no_chat_stays_warm_past_the_context(yes):
     with yes.load(max_context=600) as engine:
         histories = (chat_of(*(f"Question {n}" for n in range(count))) for count in range(10, 30))
         stats = [engine.generate(messages, truncate=True).stats for messages in histories]
-        assert inside(engine, lambda batcher: max(context.length for context in batcher.models.pool.idle)) < 600
+        assert inside(engine, lambda scheduler: max(context.length for context in scheduler.models.pool.idle)) < 600
     assert sum(own.cached_tokens < 50 for own in stats) <= 7
 
 

@@ -30,8 +30,8 @@ class Backoff:
         if self._tokens > self._cost:
             self.pause, self._credit = 0, max(self._credit, _FIRST_CREDIT)
 
-    def rest(self) -> None:
-        """Take just enough plain steps to time them."""
+    def pause_briefly(self) -> None:
+        """Pauses the draft for just long enough to time a plain step."""
         self.pause = max(self.pause, _SHORTEST_PAUSE + 1)
 
     def undrafted(self, tokens: int) -> None:

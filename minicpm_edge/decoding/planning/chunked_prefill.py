@@ -19,19 +19,27 @@ _FOLLOWING, _WORST_NEWS = 0.9, 1.6
 
 
 class Prefilling(NamedTuple):
+    """A sequence that is still reading its prompt."""
+
     left: int
-    length: int
+    length: int  # of its context
+    largest_chunk: int  # that the kernels take at this length
+
+
+class Chunk(NamedTuple):
+    rows: int
+    start: int
 
 
 class Chunker:
-    def __init__(self, steady: bool = False) -> None:
-        """Steady chunks ignore timings, so that 16-bit rounding repeats from run to run."""
-        self.steady = steady
+    def __init__(self, deterministic: bool = False) -> None:
+        """A `deterministic` chunker ignores timings, so that 16-bit rounding repeats from run to run."""
+        self._deterministic = deterministic
         self.row_seconds: float | None = None  # with no context
 
-    def share(self, prompts: Sequence[Prefilling], decoding: int, step_seconds: float | None, most: int) -> list[int]:
+    def share(self, prompts: Sequence[Prefilling], decoding: int, step_seconds: float | None) -> list[int]:
         """`prompts` come oldest first. Those nearest their end are served first, and end a pass that they fill."""
-        budget = min(most, self._budget(prompts, decoding, step_seconds))
+        budget = min(self._budget(prompts, decoding, step_seconds), *(prompt.largest_chunk for prompt in prompts))
         sizes = [0] * len(prompts)
         for index in sorted(range(len(prompts)), key=lambda index: prompts[index].left):
             if prompts[index].left > budget and any(sizes):
@@ -44,7 +52,7 @@ class Chunker:
         return sizes
 
     def _budget(self, prompts: Sequence[Prefilling], decoding: int, step_seconds: float | None) -> int:
-        if self.steady:
+        if self._deterministic:
             return prompts[0].left
         if self.row_seconds is None:
             return _FIRST_ROWS
@@ -56,11 +64,11 @@ class Chunker:
         room = _DECODE_ROOM if decoding else 0
         return max(1, (rows + room) // _TILE) * _TILE - room
 
-    def observe(self, chunks: Sequence[tuple[int, int]], seconds: float, other_seconds: float) -> None:
-        """A pass read these (rows, length after them), beside work that takes `other_seconds` by itself."""
+    def observe(self, chunks: Sequence[Chunk], seconds: float, other_seconds: float) -> None:
+        """A pass read these chunks in `seconds`, beside decoding that would take `other_seconds` by itself."""
         if sum(rows for rows, _ in chunks) < _TILE - _DECODE_ROOM:
             return  # Its time is the pass's own, and says little about a row's.
-        work = sum(rows * (1 + (length - rows / 2) / _DOUBLING) for rows, length in chunks)
+        work = sum(rows * (1 + (start + rows / 2) / _DOUBLING) for rows, start in chunks)
         found = max(seconds - other_seconds, seconds / 4) / work
         # The first run of a shape also compiles its kernels, so there is a limit to bad news.
         last = self.row_seconds or found

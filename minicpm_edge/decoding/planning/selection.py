@@ -24,6 +24,10 @@ def shape_of(offers: list[Offer]) -> PassShape:
     return PassShape(sum(offer.length for offer in offers) // len(offers), len(offers))
 
 
+def count_drafts(offers: list[Offer]) -> int:
+    return sum(offer.has_draft_tokens for offer in offers)
+
+
 def survival_of(offer: Offer) -> list[float]:
     """Each token's chance of being accepted, which needs all those before it to be right too."""
     chances = offer.speculation.calibration.chances(offer.proposal)

@@ -117,7 +117,7 @@ class GrammarState:
             self._situation = hash(((self.mask[: len(layout)] & layout).tobytes(), self.after_layout))
         return self._situation
 
-    def leave(self, token: int) -> "GrammarState":
+    def commit(self, token: int) -> "GrammarState":
         """The state after a token that is committed. This one is never asked again, and lets go of what it knows."""
         following = self._next.get(token) or GrammarState(self._cursor, self, token)
         self._next, self._mask = {}, None
@@ -151,7 +151,7 @@ class Guide:
             self._unspelled = self._unspelled[len(self._spellings.tokens[token]) :]
             self._usual = self._usual[1:] if self._usual[:1] == [token] else []
         if self.state:
-            self.state = self.state.leave(token)
+            self.state = self.state.commit(token)
 
     def masks(self, drafted: Sequence[int]) -> np.ndarray | None:
         """[1 + drafted, bytes]. The rows after a forbidden token are never reached, so any mask will do for them."""

@@ -51,6 +51,9 @@ class Sampler:
     def grammar_state(self) -> GrammarState | None:
         return self.guide.state if self.guide and not self.step_by_step else None
 
+    def steer(self, settings: Sampling, guide: Guide | None, forced: list[int]) -> None:
+        self.settings, self.guide, self.forced = settings, guide, forced
+
     def note(self, token: int) -> None:
         """This token is now part of the reply."""
         self._reply.append(token)

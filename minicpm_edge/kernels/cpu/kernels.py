@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from minicpm_edge.kernels.interface import Choice, DraftHeads, Heads, LayerWeights, Segment
+from minicpm_edge.kernels.interface import AttentionShape, Choice, DraftHeads, LayerWeights, Segment
 from minicpm_edge.kernels.matrix import Matrix
 from minicpm_edge.options import Sampling
 
@@ -14,7 +14,7 @@ from minicpm_edge.options import Sampling
 _MAX_CHUNK = 256
 
 
-class _Linear(NamedTuple):
+class _CpuLinear(NamedTuple):
     arrays: list[mx.array]
     product: Any
     table: Any  # the first matrix, for looking up rows
@@ -29,18 +29,18 @@ class _Linear(NamedTuple):
         return rows + self.lora[1][ids].astype(mx.float32) @ self.lora[0] if self.lora else rows
 
 
-class _Layer(NamedTuple):
+class _CpuLayer(NamedTuple):
     arrays: list[mx.array]
     native: Any
 
 
-class _Pass:
-    def __init__(self, native: ModuleType, heads: Heads, segments: Sequence[Segment], causal: bool) -> None:
+class _CpuPass:
+    def __init__(self, native: ModuleType, heads: AttentionShape, segments: Sequence[Segment], causal: bool) -> None:
         self._native = native.begin_pass(*heads, [(s.first, s.start, s.rows, s.wanted) for s in segments], causal)
         self._caches = [segment.cache.buffers for segment in segments]
 
-    def layer(self, index: int, layer: _Layer, x: mx.array, thinned: bool = False) -> mx.array:
-        outputs: list[mx.array] = self._native.layer(layer.native, x, self._buffers(index), thinned)
+    def layer(self, index: int, layer: _CpuLayer, x: mx.array, wanted_only: bool = False) -> mx.array:
+        outputs: list[mx.array] = self._native.layer(layer.native, x, self._buffers(index), wanted_only)
         self._replace(index, outputs[1:])
         return outputs[0]
 
@@ -78,39 +78,41 @@ class CpuKernels:
             return self._native.dense_matrix(matrix.weight)
         return self._native.packed_matrix(*matrix.arrays, matrix.group_size, matrix.bits)
 
-    def linear(self, *matrices: Matrix) -> _Linear:
+    def linear(self, *matrices: Matrix) -> _CpuLinear:
         parts = [(self._tiled(m), m.lora and tuple(map(self._native.dense_matrix, m.lora))) for m in matrices]
         product = self._native.linear(parts)
-        return _Linear(product.arrays, product, parts[0][0], matrices[0].lora)
+        return _CpuLinear(product.arrays, product, parts[0][0], matrices[0].lora)
 
-    def layer(self, heads: Heads, weights: LayerWeights) -> _Layer:
+    def layer(self, heads: AttentionShape, weights: LayerWeights) -> _CpuLayer:
         fused = (weights.qkv_proj, [weights.o_proj], weights.gate_up_proj, [weights.down_proj])
         norms = (weights.input_layernorm, weights.post_attention_layernorm, weights.qk_norm)
         native = self._native.layer(
             [self.linear(*matrices).product for matrices in fused],
             *(None if norm is None else norm.astype(mx.float32) for norm in norms),
         )
-        return _Layer(native.arrays, native)
+        return _CpuLayer(native.arrays, native)
 
     def rms_norm(self, x: mx.array, weight: mx.array, eps: float) -> mx.array:
         normed: mx.array = self._native.rms_norm(x, weight.astype(mx.float32), eps)
         return normed
 
-    def causal_pass(self, heads: Heads, segments: Sequence[Segment]) -> _Pass:
-        return _Pass(self._native, heads, segments, causal=True)
+    def causal_pass(self, heads: AttentionShape, segments: Sequence[Segment]) -> _CpuPass:
+        return _CpuPass(self._native, heads, segments, causal=True)
 
-    def block_pass(self, heads: Heads, segments: Sequence[Segment]) -> _Pass:
-        return _Pass(self._native, heads, segments, causal=False)
+    def block_pass(self, heads: AttentionShape, segments: Sequence[Segment]) -> _CpuPass:
+        return _CpuPass(self._native, heads, segments, causal=False)
 
-    def write_context(self, heads: Heads, segments: Sequence[Segment], projected: mx.array, k_norm: mx.array) -> None:
+    def write_context(
+        self, heads: AttentionShape, segments: Sequence[Segment], projected: mx.array, k_norm: mx.array
+    ) -> None:
         layers = k_norm.shape[0] // heads.keys
         self.block_pass(heads, segments).write_context(projected, k_norm.astype(mx.float32), layers)
 
     def lattice(
         self, heads: DraftHeads, hidden: mx.array, noise: mx.array | None, anchors: Sequence[int], width: int
     ) -> tuple[mx.array, mx.array, mx.array]:
-        assert isinstance(heads.markov_w1, _Linear)
-        assert isinstance(heads.markov_w2, _Linear)
+        assert isinstance(heads.markov_w1, _CpuLinear)
+        assert isinstance(heads.markov_w2, _CpuLinear)
         candidates, scores, previous = self._native.draft_chains(
             heads.markov_w1.table, heads.markov_w2.table, heads.lm_head(hidden), noise, anchors, width
         )

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from minicpm_edge.kernels.interface import Heads, LayerWeights, Linear, Segment
+from minicpm_edge.kernels.interface import AttentionShape, LayerWeights, Linear, Segment
 from minicpm_edge.kernels.matrix import Matrix, project
 from minicpm_edge.kernels.mlx_ops import lattice, passes, sampling
-from minicpm_edge.kernels.mlx_ops.layer import Layer
+from minicpm_edge.kernels.mlx_ops.layer import MlxLayer
 from minicpm_edge.kernels.mlx_ops.wide import WideProducts
 
 MAX_CHUNK = 512
@@ -29,12 +29,12 @@ class _SideBySide(NamedTuple):
 
 
 class MlxKernels:
-    def __init__(self, as_float32: bool = False, steady: bool = False) -> None:
-        """`steady` kernels follow no timings, so that 16-bit rounding repeats from run to run."""
+    def __init__(self, as_float32: bool = False, deterministic: bool = False) -> None:
+        """`deterministic` kernels follow no timings, so that 16-bit rounding repeats from run to run."""
         self.name = "MLX in float32" if as_float32 else "MLX"
         self.as_float32, self.uses_rough_head = as_float32, not as_float32
         self.threads: int | None = None
-        self.wide = WideProducts(follows_timings=not steady)
+        self.wide = WideProducts(follows_timings=not deterministic)
 
     def cache_dtype(self, packed: bool) -> mx.Dtype | None:
         return mx.float32 if self.as_float32 else None
@@ -46,16 +46,16 @@ class MlxKernels:
     def linear(self, *matrices: Matrix) -> Linear:
         return matrices[0] if len(matrices) == 1 else _SideBySide(matrices)
 
-    def layer(self, heads: Heads, weights: LayerWeights) -> Layer:
-        return Layer.of(heads, weights)
+    def layer(self, heads: AttentionShape, weights: LayerWeights) -> MlxLayer:
+        return MlxLayer.of(heads, weights)
 
     def rms_norm(self, x: mx.array, weight: mx.array, eps: float) -> mx.array:
         return mx.fast.rms_norm(x, weight, eps)
 
-    def causal_pass(self, heads: Heads, segments: Sequence[Segment]) -> passes.CausalPass:
+    def causal_pass(self, heads: AttentionShape, segments: Sequence[Segment]) -> passes.CausalPass:
         return passes.CausalPass(segments, self.wide)
 
-    def block_pass(self, heads: Heads, segments: Sequence[Segment]) -> passes.BlockPass:
+    def block_pass(self, heads: AttentionShape, segments: Sequence[Segment]) -> passes.BlockPass:
         return passes.BlockPass(segments)
 
     def peaks(self, logits: mx.array) -> mx.array:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from minicpm_edge.kernels.interface import Heads, LayerWeights
+from minicpm_edge.kernels.interface import AttentionShape, LayerWeights
 from minicpm_edge.kernels.matrix import Matrix, project
 
 # A compiled function keeps one trace for each shape. A round has few shapes, and a prefill has many.
@@ -64,25 +64,25 @@ _compiled_after = mx.compile(_after_attention)
 _swiglu = mx.compile(lambda gate, up: gate * mx.sigmoid(gate) * up, shapeless=True)
 
 
-class Layer(NamedTuple):
+class MlxLayer(NamedTuple):
     before: AttentionInput
     after: AttentionOutput
 
     @classmethod
-    def of(cls, heads: Heads, w: LayerWeights) -> "Layer":
+    def of(cls, heads: AttentionShape, w: LayerWeights) -> "MlxLayer":
         return cls(
             AttentionInput(w.input_layernorm, w.qkv_proj, w.qk_norm, *heads),
             AttentionOutput(w.o_proj, w.post_attention_layernorm, w.gate_up_proj, w.down_proj, heads.eps),
         )
 
-    def unpacked(self) -> "Layer":
+    def unpacked(self) -> "MlxLayer":
         """With dense matrices, which are made when they are used and then dropped."""
         before, after = self
         qkv, gate_up = (
             tuple(Matrix(matrix.dense()) for matrix in fused) for fused in (before.qkv_proj, after.gate_up_proj)
         )
         o, down = Matrix(after.o_proj.dense()), Matrix(after.down_proj.dense())
-        return Layer(before._replace(qkv_proj=qkv), after._replace(o_proj=o, gate_up_proj=gate_up, down_proj=down))
+        return MlxLayer(before._replace(qkv_proj=qkv), after._replace(o_proj=o, gate_up_proj=gate_up, down_proj=down))
 
     def before_attention(self, x: mx.array, positions: mx.array) -> QueriesKeysValues:
         """[rows, hidden] to queries, keys and values, each [1, heads, rows, head_dim].

@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from minicpm_edge.decoding.context import Context
+from minicpm_edge.decoding.sequence import Sequence
 from minicpm_edge.errors import Error
 from minicpm_edge.prefixes import common_prefix
 from minicpm_edge.runtime.owner import Owner
@@ -33,10 +34,10 @@ class Store:
         self._token_seconds = 0.0
         self.waiting: list[Context] = []
 
-    def restore(
-        self, context: Context, tokens: list[int], steps: PrefixSteps | None, prefill_seconds: float | None
-    ) -> Iterator[None]:
-        """Extend the context along `tokens` as far as the disk has them, yielding between batches of blocks."""
+    def restore(self, sequence: Sequence, steps: PrefixSteps | None, prefill_seconds: float | None) -> Iterator[None]:
+        """Gives a sequence as much of its prompt as the disk has. It yields between batches of blocks."""
+        context = sequence.context
+        tokens = context.tokens + sequence.pending[:-1]  # The last token needs a pass in any case, for its logits.
         if len(tokens) - context.length < _LEAST_GAIN:
             return
         if prefill_seconds is not None and prefill_seconds < self._token_seconds:
@@ -54,7 +55,7 @@ class Store:
             if not (caches := blocks.read(self._folder, link)):
                 break
             skip = context.length - link.start
-            context.append(link.tokens[skip:], [cache[:, :, skip : len(link.tokens)] for cache in caches])
+            sequence.restore(len(link.tokens) - skip, [cache[:, :, skip : len(link.tokens)] for cache in caches])
             rows, size = rows + len(link.tokens) - skip, size + sum(cache.nbytes for cache in caches)
             if size > _BYTES_A_STEP:
                 mx.eval(context.buffers)

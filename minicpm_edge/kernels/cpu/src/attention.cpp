@@ -223,7 +223,7 @@ void write_caches(const Pass& pass, std::span<const Cache> caches, Projected key
   }
 }
 
-void attend(const Pass& pass, std::span<const Cache> caches, Projected queries, bool thinned, float* attended) {
+void attend(const Pass& pass, std::span<const Cache> caches, Projected queries, bool wanted_only, float* attended) {
   int most_rows = std::max(1, kBundleQueries * pass.heads.keys / pass.heads.queries), first_row = 0, attended_row = 0;
   std::vector<Bundle> bundles;
   std::vector<Span> spans;
@@ -234,7 +234,7 @@ void attend(const Pass& pass, std::span<const Cache> caches, Projected queries, 
   };
   for (size_t index = 0; index < caches.size(); ++index) {
     const Segment& segment = pass.segments[index];
-    for (int row = thinned ? segment.rows - segment.wanted : 0; row < segment.rows; row += most_rows) {
+    for (int row = wanted_only ? segment.rows - segment.wanted : 0; row < segment.rows; row += most_rows) {
       int rows = std::min(most_rows, segment.rows - row), end = segment.start + (pass.causal ? row + 1 : segment.rows);
       for (int head = 0; head < pass.heads.keys; ++head) {
         Bundle bundle{&caches[index], head, first_row + row, rows,        attended_row,

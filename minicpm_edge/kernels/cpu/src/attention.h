@@ -16,7 +16,7 @@ struct Heads {
 // One sequence's rows, which follow `start` rows of its cache and see them from `first` on.
 struct Segment {
   int first, start, rows;
-  int wanted;  // how many of the last rows go on from a thinned layer
+  int wanted;  // how many of the last rows go on from a wanted_only layer
 };
 
 // One layer's, each [key heads][capacity][size], in float32 or float16.
@@ -49,7 +49,7 @@ void rms_norm(const float* x, const float* weight, int count, float eps, float* 
 // `caches` has one for each segment.
 void write_caches(const Pass& pass, std::span<const Cache> caches, Projected keys, Projected values);
 
-// Gives [rows][query heads * size]; if `thinned`, for the wanted rows alone.
-void attend(const Pass& pass, std::span<const Cache> caches, Projected queries, bool thinned, float* attended);
+// Gives [rows][query heads * size]; if `wanted_only`, for the wanted rows alone.
+void attend(const Pass& pass, std::span<const Cache> caches, Projected queries, bool wanted_only, float* attended);
 
 }  // namespace edge

@@ -23,7 +23,7 @@ void norm_rows(const float* x, const float* weight, int rows, int count, float e
 }
 
 void run_layer(const Pass& pass, std::span<const Cache> caches, const Projections& weights, const Norms& norms,
-               const float* x, bool thinned, float* y) {
+               const float* x, bool wanted_only, float* y) {
   const Heads& heads = pass.heads;
   size_t hidden = weights.qkv.inputs, stride = weights.qkv.outputs, rows = pass.rows;
   thread_local Scratch<float> inputs_scratch, outputs_scratch;
@@ -35,11 +35,11 @@ void run_layer(const Pass& pass, std::span<const Cache> caches, const Projection
   int keys = heads.queries * heads.size, values = keys + heads.keys * heads.size;
   write_caches(pass, caches, {outputs + keys, stride, norms.qk ? norms.qk + keys : nullptr},
                {outputs + values, stride});
-  attend(pass, caches, {outputs, stride, norms.qk}, thinned, inputs);
+  attend(pass, caches, {outputs, stride, norms.qk}, wanted_only, inputs);
 
   rows = 0;
   for (const Segment& segment : pass.segments) {
-    int kept = thinned ? segment.wanted : segment.rows;
+    int kept = wanted_only ? segment.wanted : segment.rows;
     x += segment.rows * hidden;
     std::copy(x - kept * hidden, x, y + rows * hidden);
     rows += kept;

@@ -18,8 +18,8 @@ struct Norms {
 // [rows][count]
 void norm_rows(const float* x, const float* weight, int rows, int count, float eps, float* y);
 
-// [rows][hidden]. If `thinned`, all rows reach the caches, and only the wanted ones reach `y`.
+// [rows][hidden]. If `wanted_only`, all rows reach the caches, and only the wanted ones reach `y`.
 void run_layer(const Pass& pass, std::span<const Cache> caches, const Projections& weights, const Norms& norms,
-               const float* x, bool thinned, float* y);
+               const float* x, bool wanted_only, float* y);
 
 }  // namespace edge

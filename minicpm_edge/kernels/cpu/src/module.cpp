@@ -201,7 +201,7 @@ BoundLayer make_layer(const std::vector<BoundLinear>& linears, const array& inpu
 }
 
 Arrays apply_layer(const BoundPass& bound, const BoundLayer& layer, const array& x, const Arrays& buffers,
-                   bool thinned) {
+                   bool wanted_only) {
   const Pass& pass = *bound.pass;
   const Heads& heads = pass.heads;
   const Projections& weights = *layer.projections;
@@ -212,16 +212,16 @@ Arrays apply_layer(const BoundPass& bound, const BoundLayer& layer, const array&
   if (layer.has_qk_norm) {
     require(layer.arrays[2], mx::float32, {heads.queries + heads.keys, 1, heads.size}, "a norm for each head");
   }
-  auto task = [pass = bound.pass, weights = layer.projections, has_qk_norm = layer.has_qk_norm, thinned,
+  auto task = [pass = bound.pass, weights = layer.projections, has_qk_norm = layer.has_qk_norm, wanted_only,
                x_at = layer.arrays.size(),
                caches = check_caches(pass, buffers, 1)](const Pointers& in, const Pointers& out) {
     Norms norms{in.get(0), in.get(1), has_qk_norm ? in.get(2) : nullptr};
-    run_layer(*pass, located(caches, out), *weights, norms, in.get(x_at), thinned, out.get(0));
+    run_layer(*pass, located(caches, out), *weights, norms, in.get(x_at), wanted_only, out.get(0));
   };
   Arrays inputs = layer.arrays;
   inputs.push_back(x);
   inputs.insert(inputs.end(), buffers.begin(), buffers.end());
-  return launch("Layer", std::move(inputs), {{{thinned ? pass.wanted : pass.rows, x.shape(1)}}}, task, buffers.size());
+  return launch("Layer", std::move(inputs), {{{wanted_only ? pass.wanted : pass.rows, x.shape(1)}}}, task, buffers.size());
 }
 
 // A row of `projected` has the keys of every layer, and then their values.

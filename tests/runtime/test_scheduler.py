@@ -56,7 +56,7 @@ def test_with_any_arrivals_and_cancels_each_writes_what_it_would_alone(babbler, 
             prompt, options = any_request(pick)
             started.append((engine.stream(prompt, **options), prompt, options))
             for _ in range(pick.choice([0, 0, 1, 6])):
-                inside(engine, lambda batcher: None)
+                inside(engine, lambda scheduler: None)
             if pick.random() < 0.2:
                 pick.choice(started)[0].cancel()
         replies = [stream.wait() for stream, _, _ in started]
@@ -105,10 +105,13 @@ def test_those_that_outgrow_the_memory_are_preempted_newest_first_and_go_on(babb
         ([20 + n] * 180, {"max_tokens": 90, "temperature": 1, "seed": n, "repetition_penalty": 1.2}) for n in range(3)
     ]
     with babbler.load(max_context=700, cache_bytes=0) as engine:
-        seen, admission = [], inside(engine, lambda batcher: batcher.admission)
-        after_each_round(
-            monkeypatch, lambda: seen.append(([g.prepared.seed for g in admission.running], admission.bytes_in_use))
-        )
+        seen, admission = [], inside(engine, lambda scheduler: scheduler.admission)
+
+        def note_running():
+            running = admission.running
+            seen.append(([g.prepared.seed for g in running], sum(g.sequence.context.nbytes for g in running)))
+
+        after_each_round(monkeypatch, note_running)
         replies = list(map(Stream.wait, at_once(engine, asks)))
     assert max(used for _, used in seen) <= 768 * TOKEN_BYTES
     running = [seeds for seeds, _ in seen]
@@ -145,14 +148,14 @@ def test_several_at_once_on_packed_16_bit_weights(tmp_path, passes, mlx_kernels)
         use_costs(engine, SwingingCosts())
         asks = [(f"Ask {n}", {"max_tokens": 30, "temperature": n % 2, "top_p": 0.9}) for n in range(4)]
         events = list(map(list, at_once(engine, asks)))
-        dtypes = inside(engine, lambda batcher: {b.dtype for c in batcher.models.pool.idle for b in c.buffers})
+        dtypes = inside(engine, lambda scheduler: {b.dtype for c in scheduler.models.pool.idle for b in c.buffers})
     assert [(isinstance(own[0], Prefill), len(own[-1].reply.tokens)) for own in events] == [(True, 30)] * 4
     assert (max(map(len, passes)), dtypes) == (4, {mx.bfloat16})
 
 
 def test_growing_a_long_cache_waits_twice_and_keeps_its_rows(engine, monkeypatch):
-    def grow(batcher):
-        context, waits = Context(batcher.models.target, batcher.models.draft), []
+    def grow(scheduler):
+        context, waits = Context(scheduler.models.target, scheduler.models.draft), []
         read_alone(context, [20 + n % 9 for n in range(2300)])
         before, wait = mx.array(context.buffers[0]), mx.eval
         with monkeypatch.context() as patched:

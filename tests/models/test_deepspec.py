@@ -14,12 +14,12 @@ from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.drafting import lattice
 from minicpm_edge.decoding.drafting.chain import start_chains
-from minicpm_edge.decoding.passes import read_alone, run_alone, run_draft
+from minicpm_edge.decoding.passes import read_alone, run_alone
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.choice import choose_kernels
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels, on_gpu
 from minicpm_edge.options import Sampling
-from tests.pairs import DATA, FLOAT32_TOLERANCE, SHARED, needs_shared
+from tests.pairs import DATA, FLOAT32_TOLERANCE, SHARED, needs_shared, run_draft
 
 TINY = DATA / "tiny"
 
