@@ -12,6 +12,7 @@ else:
     Parsed = TypeVar("Parsed")
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+ToolStatus = Literal["ok", "error", "refused", "stopped"]
 # Where a round's draft tokens come from.
 Source = Literal["none", "draft", "lookup", "grammar"]
 
@@ -47,7 +48,7 @@ class ToolResult:
 
     call: ToolCall
     text: str
-    status: Literal["ok", "error", "refused", "stopped"]
+    status: ToolStatus
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ Schedule = Literal["auto", "fixed", "off"]
 Acceptance = Literal["coupled", "rejection"]
 Tool = Any  # a function, a declaration, or a package's object for one
 Name = str | os.PathLike[str]
-Approve = Callable[[ToolCall], bool | str | Awaitable[bool | str]]
+ApprovalHook = Callable[[ToolCall], bool | str | Awaitable[bool | str]]
 _MAX_STOPS = 1024
 # The vendor's advice for this model, whose low-bit builds loop while thinking.
 THINKING_PENALTY = 1.05
@@ -233,7 +233,7 @@ class CallingOptions(TypedDict, total=False):
 
     tool_steps: Annotated[int | None, Option(whole(0), "The most rounds of calls in a turn. Default: 8.", 8)]
     tool_result_tokens: Annotated[int | None, Option(whole(1), "Cut a longer result, and say so. Default: 4000.", 4000)]
-    approve: Annotated[Approve | None, Option(Rule("a function", callable), "Asked before each call runs.")]
+    approve: Annotated[ApprovalHook | None, Option(Rule("a function", callable), "Asked before each call runs.")]
 
 
 class ChatOptions(Options[Parsed], CallingOptions, total=False):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, Unpack
 from minicpm_edge.api.request_options import RequestOptions
 from minicpm_edge.api.seam import Session
 from minicpm_edge.api.stream import Stream
+from minicpm_edge.api.tool_loop import ask_once, tool_loop
 from minicpm_edge.api.turn import ChatState, Turn
 from minicpm_edge.errors import Error, InputError
 from minicpm_edge.events import Parsed, Reply
@@ -134,7 +135,7 @@ class Chat:
             request = self._session.check(Prompt(entries), RequestOptions(asked).options, self._state.owner)
             self._stop_warming()
             self._warming = self._session.submit(request, Channel(), writes=False)
-            return Stream(self._warming, outlives_us=True)
+            return Stream(ask_once(self._warming), survives_dropping=True)
 
     def undo(self) -> list[Message]:
         """Remove the last user message and all that followed it, and return them."""
@@ -236,7 +237,7 @@ class Chat:
         if given.get("tool_steps") and not turn.runs_tools:
             raise InputError("tool_steps needs Python functions to run. Pass them in tools, or leave it out.")
         self._stop_warming()
-        return Stream(turn.ask(messages), turn.complete, turn)
+        return Stream(tool_loop(turn, messages), turn.complete, turn)
 
     def _stop_warming(self) -> None:
         if self._warming:

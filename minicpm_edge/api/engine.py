@@ -8,6 +8,7 @@ from minicpm_edge.api.chat import Chat
 from minicpm_edge.api.request_options import RequestOptions
 from minicpm_edge.api.seam import Checked, Session
 from minicpm_edge.api.stream import Stream
+from minicpm_edge.api.tool_loop import ask_once
 from minicpm_edge.errors import InputError, ModelError
 from minicpm_edge.events import Memory, ModelInfo, Parsed, Progress, Reply
 from minicpm_edge.limits import MAX_VALUES, check_option_size
@@ -93,7 +94,7 @@ class Engine:
         request = self._check(prompt, asked)
         asked.prefix = request.prefix
         try:
-            return use(Stream(self._session.submit(request, channel), asked.with_parsed))
+            return use(Stream(ask_once(self._session.submit(request, channel)), asked.with_parsed))
         except BaseException:  # An interrupt may land where no stream exists yet to cancel it.
             channel.cancel()
             raise
@@ -101,7 +102,7 @@ class Engine:
     def warm(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Read a prompt while nothing else needs the model, and write nothing. It goes on if the stream is dropped."""
         request = self._check(prompt, RequestOptions(options))
-        return Stream(self._session.submit(request, Channel(), writes=False), outlives_us=True)
+        return Stream(ask_once(self._session.submit(request, Channel(), writes=False)), survives_dropping=True)
 
     def count_tokens(self, prompt: Prompt, **options: Unpack[Options]) -> int:
         """The length of the prompt as the model would read it, with its template, `think`, `tools` and `prefix`."""

@@ -1,16 +1,16 @@
-"""One turn of a chat, with the tools that it runs. At every moment, the history is one that can be sent."""
+"""What one turn asks, and what it adds to the chat's history. At every moment, each call there has its result."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from minicpm_edge.api.request_options import RequestOptions, Runnable
+from minicpm_edge.api.request_options import RequestOptions
 from minicpm_edge.api.seam import Session
 from minicpm_edge.errors import Error, ToolError
 from minicpm_edge.events import Reply, ToolCall
 from minicpm_edge.limits import MAX_CHARACTERS_PER_TOKEN
-from minicpm_edge.options import CALLING, REQUEST, Approve, check_options, suggest
+from minicpm_edge.options import CALLING, REQUEST, ApprovalHook, check_options, suggest
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.system_prompt import system_messages
@@ -18,7 +18,7 @@ from minicpm_edge.text.call_order import CheckedHistory
 from minicpm_edge.text.messages import Message, entries_of, from_reply
 from minicpm_edge.text.prompts import Prompt
 
-# Of a result, however full the context: enough for an error, or a short value.
+# A result may take this many tokens however full the context is. That is enough for an error or a short value.
 _LEAST_RESULT_TOKENS = 64
 
 
@@ -41,7 +41,7 @@ class Turn:
         own = check_options(options, REQUEST | CALLING)
         self._session, self._state = session, state
         self._asked = RequestOptions({name: value for name, value in own.items() if name in REQUEST})
-        self.approve: Approve | None = own.get("approve")
+        self.approve: ApprovalHook | None = own.get("approve")
         self._result_tokens: int = own.get("tool_result_tokens", session.info.max_context)
         steps = own.get("tool_steps", CALLING["tool_steps"].default if self.approve else 0)
         self._steps_left = steps if self._asked.functions else 0
@@ -68,12 +68,12 @@ class Turn:
         self._state.messages[:] = [*self._before, whole if pending else from_reply(reply, [], self._asked.prefix)]
 
     def _are_ours(self, reply: Reply) -> bool:
-        """A tool that is declared with no function is the caller's to run."""
+        """If any call is to a tool that was declared with no function, the caller runs them all."""
         theirs = self._declared - self._asked.functions.keys()
         return reply.finish_reason == "tool_calls" and theirs.isdisjoint(call.name for call in reply.tool_calls)
 
     def calls(self, reply: Reply) -> Sequence[ToolCall]:
-        """Those that are this turn's to run."""
+        """The reply's calls, if this turn is to run them."""
         return reply.tool_calls if self._steps_left and self._are_ours(reply) else ()
 
     def complete(self, reply: Reply) -> Reply:
@@ -82,18 +82,21 @@ class Turn:
             return replace(reply, notices=[*reply.notices, notice])
         return self._asked.with_parsed(reply)
 
-    def tool_for(self, call: ToolCall) -> Runnable:
-        if call.name not in self._asked.functions:
+    def can_run(self, call: ToolCall) -> bool:
+        return call.name in self._asked.functions
+
+    def run(self, call: ToolCall) -> Any:
+        if not self.can_run(call):
             way_out = suggest(call.name, sorted(self._declared))
             raise ToolError(f"Error: there is no tool {call.name}, or the call was not well formed. {way_out}")
-        return self._asked.functions[call.name]
+        return self._asked.functions[call.name].run(call.arguments)
 
     def _with_results(self, reply: Reply, done: Sequence[tuple[ToolCall, Message]]) -> list[Message]:
         calls, results = zip(*done, strict=True)
         return [*self._before, from_reply(reply, calls, self._asked.prefix), *results]
 
-    def _room(self, reply: Reply, call: ToolCall) -> int:
-        """The tokens that this call's result may take, once earlier turns have made way."""
+    def _space_for_result(self, reply: Reply, call: ToolCall) -> int:
+        """The tokens that this call's result may take, if all earlier turns are left out."""
         messages = self._with_results(reply, [*self._done, (call, _result(call, ""))])
         entries = entries_of(messages)
         start = max((at for at, entry in enumerate(entries) if entry.is_question), default=0)
@@ -101,31 +104,34 @@ class Turn:
         context = self._session.info.max_context
         return context - context // 16 - self._session.count(Prompt(kept), self._asked.options)
 
-    def _fitted(self, reply: Reply, call: ToolCall, text: str) -> str:
+    def _cut_to_fit(self, reply: Reply, call: ToolCall, text: str) -> str:
         if len(text.encode()) <= min(_LEAST_RESULT_TOKENS, self._result_tokens):
             return text
-        room = self._room(reply, call)
-        most = min(self._result_tokens, max(room, _LEAST_RESULT_TOKENS))
+        space = self._space_for_result(reply, call)
+        most = min(self._result_tokens, max(space, _LEAST_RESULT_TOKENS))
         ids = self._session.tokenize(head := text[: most * MAX_CHARACTERS_PER_TOKEN])
         if len(ids) <= most and head == text:
             return text
-        # Half the room, so that the model can call again for a smaller part.
-        kept = self._session.detokenize(ids[: min(most, max(room // 2, _LEAST_RESULT_TOKENS))]).rstrip("\ufffd")
+        # Half the space, so that the model can call again for a smaller part.
+        kept = self._session.detokenize(ids[: min(most, max(space // 2, _LEAST_RESULT_TOKENS))]).rstrip("\ufffd")
         return f"{kept}\n[Cut: these are the first {len(kept):,} of {len(text):,} characters.]"
 
-    def keep(self, reply: Reply, call: ToolCall, text: str) -> str:
-        """What the model will read of it."""
-        with suppress(Error):  # The call has run, and must be kept even if the engine has gone.
-            text = self._fitted(reply, call, text)
+    def add_result(self, reply: Reply, call: ToolCall, text: str) -> str:
+        """Adds a call and its result to the history. It returns the result as the model will read it."""
+        with suppress(Error):  # The call has run, so it must be recorded even if the engine has been closed.
+            text = self._cut_to_fit(reply, call, text)
         self._done.append((call, _result(call, text)))
-        if self._state.channel is self._channel:  # Or else the chat has moved on without it.
+        if self.is_latest:
             self._state.withheld = None
             self._state.messages[:] = self._with_results(reply, self._done)
         return text
 
-    def go_on(self) -> Channel | None:
-        if self._state.channel is not self._channel:
-            return None
+    @property
+    def is_latest(self) -> bool:
+        """False once the chat has started another turn."""
+        return self._state.channel is self._channel
+
+    def ask_again(self) -> Channel:
         self._steps_left -= 1
         # A call has been made, and the model must now be free to answer.
         self._asked.options = {k: v for k, v in self._asked.options.items() if k not in ("tool_choice", "prefix")}
