@@ -10,19 +10,19 @@ from pathlib import Path
 import click
 
 from bench.common import SAMPLINGS, out_flag, publish
-from bench.graph import RoundCount, RoundRunner, Script
+from bench.graph import FakeDevice, RoundCount, RoundRunner
 from bench.peers.process import PEER_VERSION, ROOT, peer_python
 from bench.sequences import decoding_from
 from bench.simulation.policies import FixedLength
 from bench.synthetic import draft_values, target_values, write_hollow_model
 from minicpm_edge import Error
-from minicpm_edge.benchmark.tables import Table
+from minicpm_edge.benchmark.probes import read_alone
+from minicpm_edge.benchmark.tables import ResultTable
 from minicpm_edge.checkpoint.pair import Pair, fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.cli.console import progress_bar
 from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.loop import Loop
-from minicpm_edge.decoding.passes import read_alone
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
 from minicpm_edge.options import Sampling
@@ -52,7 +52,7 @@ def count_ours(pair: Pair, sampling: Sampling, kind: str, requests: int = 1) -> 
 
         return run
 
-    script = Script()
+    script = FakeDevice()
     with script.installed():
         return script.count_round(load, pair.target.config.vocab_size)
 
@@ -119,4 +119,4 @@ def audit(peer_version: str, out: Path | None) -> None:
         "rows sorted",
         "Python ms",
     ]
-    publish("audit", [Table("Counted: one round at MiniCPM5's shapes", header, rows)], out)
+    publish("audit", [ResultTable("Counted: one round at MiniCPM5's shapes", header, rows)], out)

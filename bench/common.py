@@ -1,32 +1,32 @@
 """What the scripts here share: their flags, their two sampling settings, and timing arms in turn."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from minicpm_edge.api.engine import open_session
-from minicpm_edge.benchmark.arms import Arm, ReplyTiming, Task, in_turn
+from minicpm_edge.benchmark.arms import Arm, ReplyTiming, Task, in_rotating_order
 from minicpm_edge.benchmark.machine import describe_machine
 from minicpm_edge.benchmark.prompt_files import read_prompts
 from minicpm_edge.benchmark.statistics import estimate
-from minicpm_edge.benchmark.tables import Table
-from minicpm_edge.benchmark.workloads import WARM_UP, Prompt, built_in
+from minicpm_edge.benchmark.tables import ResultTable
+from minicpm_edge.benchmark.workloads import WARM_UP, BenchmarkPrompt, built_in
 from minicpm_edge.cli.console import LoadDisplay, progress_bar
+from minicpm_edge.cli.flags import Decorated
 from minicpm_edge.files.saving import write_atomically
 from minicpm_edge.options import Sampling
-from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.session import LocalSession
 
-Command = TypeVar("Command", bound=Callable[..., Any])
 Timings = dict[str, list[ReplyTiming]]
 SAMPLINGS = {"greedy": Sampling(), "sampled": Sampling(temperature=1.0, top_p=0.95)}
 
 
-def pair_flags(command: Command) -> Command:
+def pair_flags(command: Decorated) -> Decorated:
     for flag in (
         click.option("--max-tokens", type=click.IntRange(2), default=128, show_default=True),
         click.option("--every", type=click.IntRange(1), default=1, help="Take every Nth prompt."),
@@ -45,7 +45,7 @@ sampling_flag = click.option(
 out_flag = click.option("--out", type=click.Path(path_type=Path), help="Also save the figures as JSON.")
 
 
-def load_session(model: str, draft: str, precision: Any) -> Session:
+def load_session(model: str, draft: str, precision: Any) -> LocalSession:
     with closing(LoadDisplay()) as display:
         session = open_session({"model": model, "draft": draft, "precision": precision}, display)
     if not session.info.draft:
@@ -53,11 +53,11 @@ def load_session(model: str, draft: str, precision: Any) -> Session:
     return session
 
 
-def prompt_ids(session: Session, prompt: Prompt) -> list[int]:
+def prompt_ids(session: LocalSession, prompt: BenchmarkPrompt) -> list[int]:
     return session.prompter.template.encode(prompt.messages)
 
 
-def load_prompts(session: Session, path: Path | None, every: int) -> list[list[int]]:
+def load_prompts(session: LocalSession, path: Path | None, every: int) -> list[list[int]]:
     return [prompt_ids(session, prompt) for prompt in (read_prompts(path) if path else built_in())[::every]]
 
 
@@ -65,12 +65,12 @@ def alternate(arms: Mapping[str, Arm], tasks: Sequence[Task], label: str) -> Tim
     timings: Timings = {name: [] for name in arms}
     with progress_bar() as bar:
         for trial, task in enumerate(bar.track(tasks, description=label)):
-            for name, arm in in_turn(arms, trial):
+            for name, arm in in_rotating_order(arms, trial):
                 timings[name].append(arm(task))
     return timings
 
 
-def warm_up(arms: Mapping[str, Arm], session: Session, sampling: Sampling) -> None:
+def warm_up(arms: Mapping[str, Arm], session: LocalSession, sampling: Sampling) -> None:
     """On a prompt that is not measured."""
     prompt = prompt_ids(session, WARM_UP)
     alternate(arms, [Task(prompt, 32, sampling)], "Warming up")
@@ -96,7 +96,7 @@ def brief(timings: Timings) -> dict[str, list[list[float]]]:
     }
 
 
-def publish(name: str, tables: Sequence[Table], out: Path | None, samples: Any = None) -> None:
+def publish(name: str, tables: Sequence[ResultTable], out: Path | None, samples: Any = None) -> None:
     click.echo("\n".join(table.markdown() for table in tables))
     if out:
         result = {"format": f"minicpm-edge-{name}", "version": 1, "machine": describe_machine()}

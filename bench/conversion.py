@@ -13,7 +13,7 @@ import click
 from bench.common import out_flag, publish
 from bench.synthetic import draft_values, target_values, write_model
 from minicpm_edge import Error
-from minicpm_edge.benchmark.tables import Table
+from minicpm_edge.benchmark.tables import ResultTable
 from minicpm_edge.files.sizes import human_size
 
 
@@ -42,5 +42,7 @@ def conversion(out: Path | None) -> None:
         rows = [_convert(kind, config, Path(scratch)) for kind, config in configs.items()]
     header = ["model", "bf16", "4-bit", "peak resident", "seconds"]
     publish(
-        "conversion", [Table("Converting to 4 bits, the target's calibration and report included", header, rows)], out
+        "conversion",
+        [ResultTable("Converting to 4 bits, the target's calibration and report included", header, rows)],
+        out,
     )

@@ -9,7 +9,7 @@ import click
 
 from bench.common import out_flag, publish
 from minicpm_edge import Engine
-from minicpm_edge.benchmark.tables import Table
+from minicpm_edge.benchmark.tables import ResultTable
 
 # A field's description, and the values that it is drawn from.
 _FIELDS: dict[str, tuple[str, Any]] = {
@@ -75,4 +75,4 @@ def extraction(model: str, records: int, out: Path | None) -> None:
         [task, str(len(both[True])), *(f"{sum(same) / len(same):.0%}" for same in both.values())]
         for task, both in marks.items()
     ]
-    publish("extraction", [Table(f"Right values, {model}", ["task", "values", "hidden", "shown"], rows)], out)
+    publish("extraction", [ResultTable(f"Right values, {model}", ["task", "values", "hidden", "shown"], rows)], out)

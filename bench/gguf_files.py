@@ -16,7 +16,7 @@ from minicpm_edge.checkpoint.weights import Weights
 from minicpm_edge.models.config import StackConfig
 
 # Gives a matrix's data, and its type where that is bytes.
-Encode = Callable[[str, NDArray[np.float32]], tuple[NDArray[Any], Any]]
+EncodeTensor = Callable[[str, NDArray[np.float32]], tuple[NDArray[Any], Any]]
 _NORMAL, _CONTROL, _ADDED, _UNUSED = 1, 3, 4, 5
 _DRAFTS_OWN = {
     "fc": "fc",
@@ -31,7 +31,7 @@ def as_float16(name: str, array: NDArray[np.float32]) -> tuple[NDArray[Any], Any
     return array.astype(np.float16), None
 
 
-def quantized(kind: str) -> Encode:
+def quantized(kind: str) -> EncodeTensor:
     """Every matrix alike, as we pack them."""
     target = gguf.GGMLQuantizationType[kind]
     return lambda name, array: (gguf.quants.quantize(array, target), target)
@@ -69,12 +69,14 @@ def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
 
 def _tensors(stored: Checkpoint[Any]) -> Iterator[tuple[str, NDArray[np.float32]]]:
     for name, shape in stored.shapes.items():
-        weights = Weights(stored, as_float32=True)  # Anew, so that it keeps nothing of the last.
+        weights = Weights(stored, as_float32=True)  # Opened again for each matrix, so that earlier ones are freed.
         array = weights.matrix(name.removesuffix(".weight")).weight if is_matrix(shape) else weights.array(name)
         yield name, np.array(array)
 
 
-def _add_tensor(writer: gguf.GGUFWriter, name: str, own_name: str, array: NDArray[np.float32], encode: Encode) -> None:
+def _add_tensor(
+    writer: gguf.GGUFWriter, name: str, own_name: str, array: NDArray[np.float32], encode: EncodeTensor
+) -> None:
     data, kind = encode(name, array) if is_matrix(array.shape) else (array, None)
     writer.add_tensor(own_name, data, raw_dtype=kind)
 
@@ -87,7 +89,7 @@ def _finish(writer: gguf.GGUFWriter) -> None:
 
 
 def write_gguf(
-    folder: Path, path: Path, encode: Encode = as_float16, architecture: str = "llama", **split: int
+    folder: Path, path: Path, encode: EncodeTensor = as_float16, architecture: str = "llama", **split: int
 ) -> Path:
     file = read_config(folder)
     config, writer = target_config(file), gguf.GGUFWriter(path, architecture, **split)
@@ -96,21 +98,22 @@ def write_gguf(
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, array in _tensors(inspect(file, config)):
         if name.endswith(("q_proj.weight", "k_proj.weight")):
-            # Its RoPE for a Llama turns neighbours, and not halves.
+            # llama.cpp's RoPE for a Llama pairs neighbouring features, and not the two halves.
             array = array.reshape(-1, 2, config.head_dim // 2, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
         _add_tensor(writer, name, names.get_name(name, [".weight"]), array, encode)
     _finish(writer)
     return path
 
 
-def write_draft_gguf(folder: Path, target: Path, path: Path, encode: Encode) -> Path:
+def write_draft_gguf(folder: Path, target: Path, path: Path, encode: EncodeTensor) -> Path:
     file = read_config(folder)
     config, writer = draft_config(file), gguf.GGUFWriter(path, "dflash")
     _add_sizes(writer, config, target_config(read_config(target)).max_position_embeddings)
     _add_tokenizer(writer, target)
     writer.add_mask_token_id(config.mask_token_id)
     writer.add_uint32("dflash.block_size", config.block_size)
-    writer.add_array("dflash.target_layers", [layer + 1 for layer in config.target_layer_ids])  # It aux_states inputs.
+    # llama.cpp counts layers by their inputs, and the config by their outputs.
+    writer.add_array("dflash.target_layers", [layer + 1 for layer in config.target_layer_ids])
     writer.add_bool("dflash.sample_from_anchor", True)
     writer.add_bool("dflash.has_confidence_head", True)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config.num_hidden_layers)

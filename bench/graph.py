@@ -47,7 +47,7 @@ def _arrays(tree: Any) -> list[mx.array]:
     return arrays_in(list(dict(tree_flatten([tree])).values()))
 
 
-class Script:
+class FakeDevice:
     """Stands in for the device: it notes what is asked for, and answers every read with made-up values."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class Script:
         self.waits = 0
         self._places: dict[int, int] = {}
         self._pieces: dict[int, mx.array] = {}  # of rows
-        self._counting = False  # and not timing, where a copy costs Python nothing
+        self._counting = False  # False while timing, when a copy costs Python nothing
         self._ready = -1
         self._serial = itertools.count(1)
         self._made_up: dict[tuple[Any, ...], np.ndarray] = {}

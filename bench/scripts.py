@@ -13,13 +13,13 @@ from time import perf_counter
 import click
 
 from bench.common import load_session, out_flag, publish
-from minicpm_edge.benchmark.arms import in_turn
-from minicpm_edge.benchmark.tables import Table
+from minicpm_edge.benchmark.arms import in_rotating_order
+from minicpm_edge.benchmark.tables import ResultTable
 from minicpm_edge.benchmark.workloads import filler
 
 _RUN = [sys.executable, "-m", "minicpm_edge", "run"]
 _DOCUMENT, _LINES = 2000, 32
-Rows = list[list[str]]
+TableRows = list[list[str]]
 
 
 def _run(home: Path, *arguments: object, lines: str = "") -> tuple[float, str]:
@@ -30,7 +30,7 @@ def _run(home: Path, *arguments: object, lines: str = "") -> tuple[float, str]:
     return perf_counter() - began, done.stdout
 
 
-def _disk(model: str, scratch: Path) -> Rows:
+def _disk(model: str, scratch: Path) -> TableRows:
     with load_session(model, "auto", None) as session:
         tokenizer = session.prompter.tokenizer
         (scratch / "log.txt").write_text(tokenizer.decode(tokenizer.encode(filler(_DOCUMENT))[:_DOCUMENT]))
@@ -38,7 +38,7 @@ def _disk(model: str, scratch: Path) -> Rows:
     arms = {"on": ["Who kept this log?"], "off": ["What was sold?", "--no-prompt-cache"]}
     costs, gains, same = [], [], True
     for trial in range(2):
-        first = {name: _run(scratch / str(trial), *flags, *asked) for name, asked in in_turn(arms, trial)}
+        first = {name: _run(scratch / str(trial), *flags, *asked) for name, asked in in_rotating_order(arms, trial)}
         cold, warm = json.loads(first["off"][1]), json.loads(_run(scratch / str(trial), *flags, arms["off"][0])[1])
         costs.append(first["on"][0] / first["off"][0])
         gains.append(cold["stats"]["first_token_seconds"] / warm["stats"]["first_token_seconds"])
@@ -53,7 +53,7 @@ def _spread(ratios: list[float]) -> str:
     return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def _each(model: str, scratch: Path) -> Rows:
+def _each(model: str, scratch: Path) -> TableRows:
     flags, lines = ["--model", model, "--max-tokens", 4], [f"What is {n} plus {n + 3}?" for n in range(_LINES)]
     before, loop = (
         _run(scratch, *flags, "--each", lines="\n".join(lines))[0],
@@ -65,7 +65,7 @@ def _each(model: str, scratch: Path) -> Rows:
     ]
 
 
-_CASES: dict[str, Callable[[str, Path], Rows]] = {"disk": _disk, "each": _each}
+_CASES: dict[str, Callable[[str, Path], TableRows]] = {"disk": _disk, "each": _each}
 
 
 @click.command()
@@ -76,4 +76,4 @@ def scripts(model: str, wanted: tuple[str, ...], out: Path | None) -> None:
     """Time the prompt cache across processes, and run --each."""
     with tempfile.TemporaryDirectory() as scratch:
         rows = [row for case in wanted for row in _CASES[case](model, Path(scratch))]
-    publish("scripts", [Table("The time to the answer", ["what", "figure"], rows)], out)
+    publish("scripts", [ResultTable("The time to the answer", ["what", "figure"], rows)], out)

@@ -12,9 +12,9 @@ import click
 
 from bench.common import out_flag, publish
 from minicpm_edge import Engine, Text
-from minicpm_edge.benchmark.arms import in_turn
+from minicpm_edge.benchmark.arms import in_rotating_order
 from minicpm_edge.benchmark.statistics import estimate
-from minicpm_edge.benchmark.tables import Table, shown
+from minicpm_edge.benchmark.tables import ResultTable, shown
 from minicpm_edge.benchmark.workloads import built_in
 
 _COMMAND = [sys.executable, "-m", "minicpm_edge"]
@@ -57,13 +57,13 @@ def service(model: str, out: Path | None) -> None:
         try:
             with Engine.connect() as connected, Engine.load(model) as loaded:
                 for repeat, (number, prompt) in product(range(8), enumerate(built_in())):
-                    for arm, engine in in_turn({"with": connected, "without": loaded}, repeat + number):
+                    for arm, engine in in_rotating_order({"with": connected, "without": loaded}, repeat + number):
                         note("a token of a reply", arm, _seconds_a_token(engine, prompt.messages))
             for trial in range(20):
-                for arm, home in in_turn(homes, trial):
+                for arm, home in in_rotating_order(homes, trial):
                     note("a run of 8 tokens", arm, _runs(home, model, [f"What is {trial} plus 7?"], 8))
             for trial in range(2):
-                for arm, home in in_turn(homes, trial):
+                for arm, home in in_rotating_order(homes, trial):
                     stories = [f"Tell a story of {trial + 2} {kind}." for kind in ("cats", "ships", "kings", "robots")]
                     note("four runs of 64 at once", arm, _runs(home, model, stories, 64))
         finally:
@@ -74,4 +74,4 @@ def service(model: str, out: Path | None) -> None:
         rows.append(
             [what, *(shown(estimate(arms[arm]), 1, 1000) for arm in homes), shown(estimate(gains), 2, unit="x")]
         )
-    publish("service", [Table(f"The service, {model}", ["ms", "with it", "without", "speed with it"], rows)], out)
+    publish("service", [ResultTable(f"The service, {model}", ["ms", "with it", "without", "speed with it"], rows)], out)

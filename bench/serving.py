@@ -20,13 +20,13 @@ import numpy as np
 
 from bench.common import load_session, out_flag, publish
 from minicpm_edge import Engine, Text
-from minicpm_edge.benchmark.arms import in_turn
+from minicpm_edge.benchmark.arms import in_rotating_order
 from minicpm_edge.benchmark.llama_cpp import ask, free_port, wait_until_healthy
 from minicpm_edge.benchmark.machine import peer_precision
 from minicpm_edge.benchmark.statistics import estimate
-from minicpm_edge.benchmark.tables import Table, shown
+from minicpm_edge.benchmark.tables import ResultTable, shown
 from minicpm_edge.benchmark.workloads import built_in, filler
-from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.session import LocalSession
 
 _CASES = ("http", "speed")
 _CHAT = "/v1/chat/completions"
@@ -56,7 +56,7 @@ def _posted(address: str, path: str, body: dict[str, Any]) -> Iterator[http.clie
         yield connection
 
 
-def _through_http(model: str, draft: str, repeats: int) -> Table:
+def _through_http(model: str, draft: str, repeats: int) -> ResultTable:
     """With the draft off, which sends the most events and does the same work on both sides."""
     options: dict[str, Any] = {"max_tokens": _REPLY_TOKENS, "temperature": 0, "schedule": "off"}
 
@@ -73,11 +73,14 @@ def _through_http(model: str, draft: str, repeats: int) -> Table:
         _running([*_OURS, "--model", model, "--draft", draft]) as address,
     ):
         for trial, prompt in enumerate(built_in() * 2 * repeats):
-            moments = {name: arm(prompt.messages) for name, arm in in_turn({"direct": direct, "served": served}, trial)}
+            moments = {
+                name: arm(prompt.messages)
+                for name, arm in in_rotating_order({"direct": direct, "served": served}, trial)
+            }
             seconds = {name: own[-1] - own[0] for name, own in moments.items()}
             ratios.append(seconds["direct"] / seconds["served"])
     row = [f"decode speed, over the API's ({len(ratios)} replies)", shown(estimate(ratios), 2, unit="x")]
-    return Table("Through HTTP", ["what", "figure"], [row])
+    return ResultTable("Through HTTP", ["what", "figure"], [row])
 
 
 def _conversations(address: str, system: str, clients: int) -> np.ndarray:
@@ -99,7 +102,7 @@ def _conversations(address: str, system: str, clients: int) -> np.ndarray:
         return np.array(np.max(list(threads.map(converse, range(clients))), axis=0))
 
 
-def _same_weights(session: Session, scratch: Path) -> Path:
+def _same_weights(session: LocalSession, scratch: Path) -> Path:
     """mlx-lm's server runs a model as it is stored."""
     if peer_precision(session) == "native":
         return session.pair.target.folder
@@ -115,7 +118,7 @@ def _same_weights(session: Session, scratch: Path) -> Path:
     return folder
 
 
-def _speeds(model: str, draft: str, repeats: int, scratch: Path) -> Table:
+def _speeds(model: str, draft: str, repeats: int, scratch: Path) -> ResultTable:
     with (
         load_session(model, draft, None) as session,
         _running([*_OURS, "--model", model, "--draft", draft]) as ours,
@@ -129,12 +132,12 @@ def _speeds(model: str, draft: str, repeats: int, scratch: Path) -> Table:
                 system = tokenizer.decode(
                     tokenizer.encode(f"{clients}{trial}. {filler(_SYSTEM_TOKENS)}")[:_SYSTEM_TOKENS]
                 )
-                for address, _ in in_turn(seconds, trial + clients):
+                for address, _ in in_rotating_order(seconds, trial + clients):
                     seconds[address] += _conversations(address, system, clients) / repeats
             for turns, own, other in zip((1, _TURNS), seconds[ours], seconds[theirs], strict=True):
                 figure = f"{other / own:.2f}x ({own:.1f} s against {other:.1f})"
                 rows.append([f"{clients} at once to the end of turn {turns}, over mlx_lm.server", figure])
-    return Table("The server's speed", ["what", "figure"], rows)
+    return ResultTable("The server's speed", ["what", "figure"], rows)
 
 
 @click.command()
@@ -145,7 +148,7 @@ def _speeds(model: str, draft: str, repeats: int, scratch: Path) -> Table:
 @out_flag
 def serving(model: str, draft: str, repeats: int, wanted: tuple[str, ...], out: Path | None) -> None:
     """Compare the server with the API, and with mlx_lm.server."""
-    cases: dict[str, Callable[[Path], Table]] = {
+    cases: dict[str, Callable[[Path], ResultTable]] = {
         "http": lambda _: _through_http(model, draft, repeats),
         "speed": partial(_speeds, model, draft, repeats),
     }

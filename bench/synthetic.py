@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_token
 from minicpm_edge.checkpoint.configs import ConfigFile, draft_config, target_config
 from minicpm_edge.checkpoint.shapes import Shapes, draft_shapes, is_matrix, target_shapes
 
-Config = dict[str, Any]
+ConfigValues = dict[str, Any]
 Fill = Callable[[str, tuple[int, ...]], mx.array]
 
 CONTROL_TOKENS = (
@@ -36,7 +36,7 @@ _LETTERS = sorted(pre_tokenizers.ByteLevel.alphabet())
 FIRST_EXTRA_ID = len(CONTROL_TOKENS) + len(_LETTERS)
 
 
-def target_values(**changes: Any) -> Config:
+def target_values(**changes: Any) -> ConfigValues:
     """MiniCPM5-2B's sizes, unless changed."""
     return {
         "model_type": "llama",
@@ -55,12 +55,12 @@ def target_values(**changes: Any) -> Config:
     } | changes
 
 
-def narrow_values(**changes: Any) -> Config:
+def narrow_values(**changes: Any) -> ConfigValues:
     sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3}
     return target_values(**sizes | {"num_attention_heads": 4, "head_dim": 32} | changes)
 
 
-def draft_values(target: Config, **changes: Any) -> Config:
+def draft_values(target: ConfigValues, **changes: Any) -> ConfigValues:
     """A draft for this target; for MiniCPM5-2B, with the sizes of its own."""
     real = target["num_hidden_layers"] == 42
     shared = {key: value for key, value in target.items() if key not in ("rope_theta", "quantization")}
@@ -96,7 +96,7 @@ def byte_tokenizer(extra: Sequence[bytes] = ()) -> Tokenizer:
     return tokenizer
 
 
-def _write_configs(folder: Path, config: Config) -> Shapes:
+def _write_configs(folder: Path, config: ConfigValues) -> Shapes:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     file = ConfigFile(folder / "config.json")
@@ -117,7 +117,7 @@ def random_fill(seed: int) -> Fill:
     return fill
 
 
-def write_model(folder: Path, config: Config, fill: Fill | None = None) -> Path:
+def write_model(folder: Path, config: ConfigValues, fill: Fill | None = None) -> Path:
     """In bfloat16, packed as the config's `quantization` says. The weights are random unless `fill` makes them."""
     fill = fill or random_fill(0)
     arrays: dict[str, mx.array] = {}
@@ -132,7 +132,7 @@ def write_model(folder: Path, config: Config, fill: Fill | None = None) -> Path:
     return folder
 
 
-def write_hollow_model(folder: Path, config: Config) -> Path:
+def write_hollow_model(folder: Path, config: ConfigValues) -> Path:
     """True headers on a sparse file, which takes no time and no disk."""
     bits, header, size = config.get("quantization", {}).get("bits"), {}, 0
     for name, shape in _write_configs(folder, config).items():

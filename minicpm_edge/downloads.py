@@ -39,35 +39,36 @@ class ModelFiles:
         return fetch_pair(self._wanted.model, self._wanted.draft, self._wanted.revision, hub, report)
 
     def is_downloaded(self) -> bool:
-        """Whether it would load with no network, which this does not use either."""
+        """Whether the model would load without a network. This check uses no network either."""
         try:
             return self._pair(self._hub(offline=True)).target_source.is_whole
         except (DownloadError, ModelError):
             return False
 
     def size(self) -> int:
-        """In bytes, once it is whole. The hub is asked if it is not."""
+        """The bytes of the model and its draft. It asks the hub, unless both are downloaded."""
         from minicpm_edge.checkpoint.pair import size_of_pair
         from minicpm_edge.checkpoint.sources import HubSettings
 
         wanted = self._wanted.model, self._wanted.draft, self._wanted.revision
         if self.is_downloaded():
             return size_of_pair(*wanted, self._hub(offline=True))
-        with tempfile.TemporaryDirectory() as scratch:  # It reads the configs, and a question should leave nothing.
+        # This downloads the configs, and merely asking for a size should leave nothing behind.
+        with tempfile.TemporaryDirectory() as scratch:
             return size_of_pair(*wanted, HubSettings(cache_dir=scratch))
 
     def fetch(self, *, progress: Callable[[Progress], object] | None = None) -> None:
-        """What is missing, and then check it all. `progress` may abort by raising."""
+        """Download what is missing, and then check it all. `progress` may abort by raising."""
         self._pair(self._hub(), progress or _silent)
 
     def remove(self) -> None:
-        """Every revision of the model, whole or not; and its draft, unless another downloaded model uses that."""
+        """Delete every revision of the model. Its draft is deleted too, unless another downloaded model uses it."""
         from minicpm_edge.checkpoint.catalog import TARGETS
         from minicpm_edge.checkpoint.hub.inventory import cached_models, remove_repo
 
         model, draft, cache_dir = self._wanted.model, self._wanted.draft, self._wanted.cache_dir
         if model not in TARGETS and os.path.exists(Path(model).expanduser()):
-            raise InputError(f"{model} is a folder of yours, and no download, so it is left alone. Delete it yourself.")
+            raise InputError(f"{model} is your own folder, not a download, so it is left alone. Delete it yourself.")
         if "/" not in (repo := TARGETS.get(model, str(model))):
             raise InputError(f"{model!r} is not a model's name or a hub id. {suggest(repo, TARGETS)}")
         drafts = {found.repo: found.draft for found in cached_models(cache_dir)}

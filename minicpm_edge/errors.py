@@ -1,7 +1,7 @@
 """Every error names the thing, the cause and the way out.
 
-An app may show it, so it names no flag. It writes an option as `max_context` or `draft="none"`, in backticks, and the
-commands spell those as their flags.
+An app may show an error, so it names no flag. It writes an option in backticks, as `max_context` or `draft="none"`, and
+the commands rewrite those as flags.
 """
 
 import shlex
@@ -10,7 +10,7 @@ CLOSED = "This engine is closed. Make another with Engine.load() or Engine.conne
 
 
 def how_to_get_context(needed: int, longest: int) -> str:
-    """Advice that can be taken, for a prompt that needs more than this many tokens."""
+    """The advice for a prompt that needs more than this many tokens."""
     if needed >= longest:
         return f"This model takes {longest:,} tokens at most, so a longer text must be asked about in parts."
     return f"You can also raise `max_context`, which may be up to {longest:,}."
@@ -22,6 +22,14 @@ class Error(Exception):
 
 class DownloadError(Error):
     """A model could not be fetched."""
+
+
+class NotCachedError(DownloadError):
+    """A model is not on the disk, and the network may not be used."""
+
+    def __init__(self, message: str, repo: str = "") -> None:
+        super().__init__(message)
+        self.repo = repo
 
 
 class ModelError(Error):
@@ -37,11 +45,18 @@ class FileChangedError(InputError):
 
 
 class ContextError(Error):
-    """A prompt does not fit the context."""
+    """A prompt does not fit the context. `prompt_tokens` is None if the prompt was too large to tokenize."""
+
+    def __init__(self, *message: object, prompt_tokens: int | None = None, max_context: int | None = None) -> None:
+        super().__init__(*message)
+        self.prompt_tokens, self.max_context = prompt_tokens, max_context
 
 
 class ToolError(Error):
-    """Tools could not be started, or a call failed in a way that the model is told of in these words."""
+    """Tools could not be started, or a call failed.
+
+    In the second case, the model gets the message as the call's result.
+    """
 
 
 class ServiceError(Error):

@@ -44,11 +44,12 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class ToolResult:
-    """What the model is told of a call that a chat was to run."""
+    """The result of a call that a chat ran, or refused to run. `text` is what the model gets."""
 
     call: ToolCall
     text: str
     status: ToolStatus
+    characters_cut: int = 0  # from the end of a result that was too long
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class ToolCallDelta:
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """The model's own odds of a token. The entries of `top` are its likeliest tokens there, and have no `top`."""
+    """The model's own log probability of a token. `top` has the likeliest tokens at that position."""
 
     token: int
     text: str
@@ -116,7 +117,7 @@ class Round:
     proposed: list[str]
     chances: list[float]  # that each is right, if those before it are
     verified: int
-    reason: str  # for verifying that many
+    reason: str  # why that many were verified
     accepted: int
     written: list[str]  # the accepted tokens, then the target's own
     seconds: float

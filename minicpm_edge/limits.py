@@ -1,4 +1,4 @@
-"""The one guard on size, which everything that a caller or a file gives passes before it is copied or rendered."""
+"""The size limits. Whatever a caller or a file gives is checked against them before it is copied or rendered."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ MAX_CHARACTERS_PER_TOKEN = 32
 
 
 def measure(value: Any, what: str, most_values: int = MAX_VALUES) -> int:
-    """About how many characters it holds. It goes level by level, so a cycle ends as too deep."""
+    """Roughly how many characters a value holds. It goes level by level, so a cycle is refused as too deep."""
     characters, count, level = 0, 0, [value]
     for _ in range(MAX_NESTING + 1):
         inner: list[Any] = []

@@ -80,7 +80,7 @@ def check_text(text: Any, what: str) -> str:
 
 
 def _named_tool(value: Any) -> Any:
-    """From OpenAI's objects. A name stays in one, so that a tool may be called `none`."""
+    """Reads OpenAI's objects for choosing a tool. The name stays inside a dict, so that a tool may be called `none`."""
     inner = value.get("function", value) if isinstance(value, Mapping) else None
     return {"name": inner["name"]} if isinstance(inner, Mapping) and isinstance(inner.get("name"), str) else None
 
@@ -157,22 +157,37 @@ class SamplingOptions(TypedDict, total=False):
 
     temperature: Annotated[
         float | None,
-        Option(_number(0, 100), "0 is greedy. Default: the model's own, or 0 for a constrained answer.", 0.0),
+        Option(
+            _number(0, 100),
+            "0 is greedy. Default: the model's, or 0 for a schema.",
+            0.0,
+        ),
     ]
     top_p: Annotated[
         float | None,
-        Option(_number(1e-30, 1, "above 0 and at most 1"), "Sample from this share of the probability.", 1.0),
+        Option(
+            _number(1e-30, 1, "above 0 and at most 1"),
+            "Sample from the likeliest tokens that add up to this probability.",
+            1.0,
+        ),
     ]
-    top_k: Annotated[int | None, Option(whole(0), "Sample from this many tokens; 0 for all.", 0)]
-    min_p: Annotated[float | None, Option(_number(0, 1), "Drop tokens less likely than this share of the best.", 0.0)]
+    top_k: Annotated[int | None, Option(whole(0), "Sample from this many of the likeliest tokens; 0 for all.", 0)]
+    min_p: Annotated[
+        float | None, Option(_number(0, 1), "Drop tokens whose probability is below this share of the best one's.", 0.0)
+    ]
     repetition_penalty: Annotated[
-        float | None, Option(_number(0.01, 100), "1 is none. Default while thinking: 1.05.", 1.0)
+        float | None,
+        Option(_number(0.01, 100), "Make repeated tokens less likely; 1 is off. Default while thinking: 1.05.", 1.0),
     ]
     repetition_window: Annotated[
         int | None, Option(whole(0)._replace(flag_type=None), "The penalties count only this many of the last tokens.")
     ]
-    presence_penalty: Annotated[float | None, Option(_number(-2, 2), "Lower every token that the reply has used.", 0.0)]
-    frequency_penalty: Annotated[float | None, Option(_number(-2, 2), "Lower a token for each time it was used.", 0.0)]
+    presence_penalty: Annotated[
+        float | None, Option(_number(-2, 2), "Subtract this from the logit of each token that the reply has used.", 0.0)
+    ]
+    frequency_penalty: Annotated[
+        float | None, Option(_number(-2, 2), "Subtract this from a token's logit for each time that it was used.", 0.0)
+    ]
     logit_bias: Annotated[
         Mapping[Any, float] | None, Option(_BIAS, "Add to tokens' logits: JSON, from ids to numbers.")
     ]
@@ -181,8 +196,8 @@ class SamplingOptions(TypedDict, total=False):
 class Options(SamplingOptions, Generic[Parsed], total=False):
     """The keyword arguments of a request. None stands for the default."""
 
-    max_tokens: Annotated[int | None, Option(whole(1), "The most tokens in a reply, reasoning included.")]
-    seed: Annotated[int | None, Option(whole(0, 2**64 - 1), "One seed gives one text.")]
+    max_tokens: Annotated[int | None, Option(whole(1), "Stop after this many tokens, thinking included.")]
+    seed: Annotated[int | None, Option(whole(0, 2**64 - 1), "The same seed gives the same text.")]
     stop: Annotated[str | Sequence[str] | None, Option(_STOPS, "End the answer before this text. May be repeated.", ())]
     think: Annotated[bool | None, Option(_SWITCH, "Reason before answering.", False)]
     think_budget: Annotated[int | None, Option(whole(0), "Close the reasoning after this many tokens.")]
@@ -190,25 +205,30 @@ class Options(SamplingOptions, Generic[Parsed], total=False):
     tool_choice: Annotated[str | Mapping[str, Any] | None, Option(_TOOL_CHOICE, "Whether and which to call.", "auto")]
     schema: Annotated[
         type[Parsed] | Mapping[str, Any] | bool | UnionType | _SpecialForm | None,
-        Option(_SCHEMA, "Constrain the answer to a JSON schema: a file, or the JSON itself."),
+        Option(_SCHEMA, "Answer in JSON that fits this schema or file."),
     ]
-    regex: Annotated[str | None, Option(_TEXT, "Constrain the answer to a regular expression.")]
-    choices: Annotated[
-        Sequence[str] | None, Option(_CHOICES, "Constrain the answer to one of these: repeat it, or use commas.")
-    ]
-    grammar: Annotated[
-        str | None, Option(_TEXT, "Constrain the answer to a Lark grammar: a file, or the grammar itself.")
-    ]
+    regex: Annotated[str | None, Option(_TEXT, "Give an answer that matches this regular expression.")]
+    choices: Annotated[Sequence[str] | None, Option(_CHOICES, "Answer with one of these. May be repeated.")]
+    grammar: Annotated[str | None, Option(_TEXT, "Give an answer that fits this Lark grammar, or grammar file.")]
     show_schema: Annotated[bool | None, Option(_SWITCH, "Show the model the schema or the choices. Default: on.", True)]
-    prefix: Annotated[str | None, Option(_TEXT, "Start the answer with this, and give what follows.", "")]
+    prefix: Annotated[str | None, Option(_TEXT, "Start the answer with this text, and give only what follows it.", "")]
     raw: Annotated[bool | None, Option(_SWITCH, "Continue the text, with no chat template.", False)]
-    logprobs: Annotated[int | None, Option(whole(0, 20), "Give each token's log probability, and this many others.")]
+    logprobs: Annotated[
+        int | None, Option(whole(0, 20), "Give each token's log probability, and this many alternatives.")
+    ]
     schedule: Annotated[
-        Schedule | None, Option(_one_of("auto", "fixed", "off"), "How to speculate. Default: auto.", "auto")
+        Schedule | None,
+        Option(
+            _one_of("auto", "fixed", "off"),
+            "auto (the default) plans each round, fixed verifies every draft token, off does not speculate.",
+            "auto",
+        ),
     ]
     acceptance: Annotated[
         Acceptance | None,
-        Option(_one_of("coupled", "rejection"), "How sampled drafts are judged. Default: coupled.", "coupled"),
+        Option(
+            _one_of("coupled", "rejection"), "The rule for accepting sampled draft tokens. Default: coupled.", "coupled"
+        ),
     ]
     deltas: Annotated[
         bool | None,
@@ -232,7 +252,9 @@ class CallingOptions(TypedDict, total=False):
     """Those with which a chat runs the calls itself."""
 
     tool_steps: Annotated[int | None, Option(whole(0), "The most rounds of calls in a turn. Default: 8.", 8)]
-    tool_result_tokens: Annotated[int | None, Option(whole(1), "Cut a longer result, and say so. Default: 4000.", 4000)]
+    tool_result_tokens: Annotated[
+        int | None, Option(whole(1), "Cut a tool's result to this many tokens. Default: 4000.", 4000)
+    ]
     approve: Annotated[ApprovalHook | None, Option(Rule("a function", callable), "Asked before each call runs.")]
 
 
@@ -243,9 +265,9 @@ class ChatOptions(Options[Parsed], CallingOptions, total=False):
 class SourceOptions(TypedDict, total=False):
     """Those of `Engine.load` that say where the files are."""
 
-    model: Annotated[Name, Option(_PATH, "8bit (the default), 4bit, bf16, demo, a hub id or a folder.", "8bit")]
-    draft: Annotated[Name, Option(_PATH, "auto (the default), none, a hub id or a folder.", "auto")]
-    adapter: Annotated[Name | None, Option(_PATH, "A LoRA adapter: a folder or a hub id.")]
+    model: Annotated[Name, Option(_PATH, "8bit (default), 4bit, bf16, demo, a repo or a folder.", "8bit")]
+    draft: Annotated[Name, Option(_PATH, "The draft model: auto (the default), none, a repo or a folder.", "auto")]
+    adapter: Annotated[Name | None, Option(_PATH, "A LoRA adapter: a folder or a Hugging Face repo.")]
     revision: Annotated[str | None, Option(_TEXT, "A branch, tag or commit of the model.")]
     cache_dir: Annotated[Name | None, Option(_PATH, "Where downloads go, in place of the Hugging Face cache.")]
     offline: Annotated[bool, Option(_SWITCH, "Never use the network.", False)]
@@ -254,16 +276,25 @@ class SourceOptions(TypedDict, total=False):
 class LoadOptions(SourceOptions, total=False):
     precision: Annotated[
         str | None,
-        Option(_one_of("native", "float32"), "Default: native, the weights as stored. float32 is exact, and slow."),
+        Option(
+            _one_of("native", "float32"), "native (the default) runs the weights as stored. float32 is exact but slow."
+        ),
     ]
-    draft_bits: Annotated[int | None, Option(_one_of(4, 8, 16), "Default: 4 with native, 16 with float32.")]
-    max_context: Annotated[int | None, Option(whole(2), "Default: 32768 tokens, or less where memory is short.")]
-    cache_bytes: Annotated[int | None, Option(whole(0), "Memory for keeping chats warm.")]
+    draft_bits: Annotated[
+        int | None, Option(_one_of(4, 8, 16), "Quantize the draft. Default: 4 with native precision, 16 with float32.")
+    ]
+    max_context: Annotated[
+        int | None,
+        Option(whole(2), "The most tokens of prompt and reply. Default: 32768, or fewer if memory is short."),
+    ]
+    cache_bytes: Annotated[int | None, Option(whole(0), "Memory for the KV caches of recent prompts.")]
     max_concurrent: Annotated[int | None, Option(whole(1, 256), "Requests that run at once. Default: 8.", 8)]
     prompt_cache: Annotated[
-        bool | Name | None, Option(_SWITCH_OR_PATH, "Keep long prompts warm on disk. Default: on, except for serve.")
+        bool | Name | None, Option(_SWITCH_OR_PATH, "Cache long prompts on disk. Default: on, except for serve.")
     ]
-    prompt_cache_bytes: Annotated[int | None, Option(whole(0), "The most that it may hold. Default: 2 GB.", 2 * 10**9)]
+    prompt_cache_bytes: Annotated[
+        int | None, Option(whole(0), "The size limit of that cache. Default: 2 GB.", 2 * 10**9)
+    ]
 
 
 def _declared(options: type) -> dict[str, Option]:
@@ -272,14 +303,19 @@ def _declared(options: type) -> dict[str, Option]:
 
 SAMPLING, REQUEST, SOURCE, LOADING = map(_declared, (SamplingOptions, Options, SourceOptions, LoadOptions))
 CALLING = _declared(CallingOptions)
-SYSTEM = {"system": Option(_TEXT, "The system prompt: a file, or the text itself.")}
+SYSTEM = {"system": Option(_TEXT, "The system prompt, as text or a file.")}
 # These belong to the commands, and the API has no use for them.
-ENCODING = {"encoding": Option(_ENCODING, "Of text files and piped text. Default: detected; UTF-8 line by line.")}
+ENCODING = {
+    "encoding": Option(
+        _ENCODING,
+        "The encoding of text files and piped text. Default: detected, or UTF-8 for input that is read by lines.",
+    )
+}
 HISTORY = {"history": Option(_SWITCH, "Keep chats, runs and the prompt cache on disk. Default: on.", True)}
 TOOLING = {
     "functions": Option(_SEVERAL, "Offer the public functions of this Python file as tools. May be repeated.", ()),
     "mcp": Option(_SEVERAL, "Offer the tools of the servers in this mcpServers file. May be repeated.", ()),
-    "tool": Option(_SEVERAL, "Offer only this tool, or this server's; or none. May be repeated.", ()),
+    "tool": Option(_SEVERAL, "Offer only this tool, the tools of this server, or none. May be repeated.", ()),
     "allow": Option(_SEVERAL, "Run this tool without asking. May be repeated.", ()),
     "tool_timeout": Option(_number(0.01, 1e6), "Stop a call after this many seconds. Default: 60.", 60.0),
     **CALLING,
@@ -287,36 +323,41 @@ TOOLING = {
 SERVING = {
     "host": Option(_TEXT, "The address to listen on. Default: 127.0.0.1.", "127.0.0.1"),
     "port": Option(
-        whole(0, 65535), "0 takes any that is free. Default: 30000 for serve, and none for the service.", 30000
+        whole(0, 65535), "The port; 0 takes any free one. Default: 30000 for serve, and none for the service.", 30000
     ),
-    "api_key": Option(_TEXT, "Require this key, or set MINICPM_EDGE_API_KEY. Beyond loopback, one is needed."),
-    "allow_origin": Option(_ORIGINS, "Let in web pages from this origin, or http://localhost:*. May be repeated.", ()),
+    "api_key": Option(_TEXT, "Require this key, or the one in MINICPM_EDGE_API_KEY. Any host but loopback needs one."),
+    "allow_origin": Option(
+        _ORIGINS, "Allow web pages from this origin, such as http://localhost:*. May be repeated.", ()
+    ),
     "served_model_name": Option(_TEXT, "The model's name in lists and replies."),
     "max_queue": Option(whole(0), "Requests that may wait. Default: 64.", 64),
     "idle_unload": Option(
         _number(-1, 1e9),
-        "Give the memory back after this many idle seconds; -1 is never. Default: 300 for the service.",
+        "Unload the model after this many idle seconds; -1 is never. Default: 300 for the service.",
     ),
     "log_prompts": Option(_SWITCH, "Write each HTTP request's body into the log.", False),
 }
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The way out of a mistyped name, as a sentence."""
+    """The advice for a mistyped name, as a sentence."""
     known = list(known)
     nearest = difflib.get_close_matches(name[:100], known, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(known)}."
 
 
 def overridden(options: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
-    """One constraint replaces another, and other tools are not bound by the choice among these."""
+    """Merges options.
+
+    A later constraint replaces an earlier one of any kind, and later tools cancel an earlier `tool_choice`.
+    """
     replaced = {*CONSTRAINTS} if later.keys() & CONSTRAINTS else set()
     replaced |= {"tool_choice"} if "tools" in later else set()
     return {name: value for name, value in options.items() if name not in replaced} | dict(later)
 
 
 def advised_sampling(options: Mapping[str, Any], reasoning: bool) -> dict[str, Any]:
-    """What takes the place of the model's own defaults. A label or a record must not be drawn by lot."""
+    """The defaults that replace the model's own. A label or a record must not be sampled at random."""
     if not reasoning and any(options.get(name) is not None for name in CONSTRAINTS):
         return {"temperature": 0.0}
     return {"repetition_penalty": THINKING_PENALTY} if options.get("think") else {}

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def common_prefix(first: list[Any], second: list[Any]) -> int:
-    """By comparing slices, which is done in C, and in growing steps, since most pairs part early."""
+    """It compares slices, which runs in C. The slices grow, because most pairs differ early."""
     most, start, step = min(len(first), len(second)), 0, 16
     while start < most:
         end = min(start + step, most)

@@ -15,7 +15,7 @@ def prepend_system(messages: list[Any], system: Any) -> list[Any]:
 
 
 def replace_system(messages: list[Any], system: Any) -> list[Any]:
-    """An empty one removes theirs."""
+    """An empty prompt removes the messages' own."""
     return prepend_system(messages[len(system_messages(messages)) :], system)
 
 

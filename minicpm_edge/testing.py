@@ -1,12 +1,14 @@
 """An engine that speaks a script, for an app's own tests. It has no weights, and does not import MLX."""
 
 import re
+import reprlib
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from minicpm_edge.api.engine import Engine
 from minicpm_edge.errors import CLOSED, ContextError, Error, InputError
@@ -24,16 +26,24 @@ from minicpm_edge.events import (
 )
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.runtime.owner import Owner
-from minicpm_edge.text.call_order import arrange
-from minicpm_edge.text.declarations import tool_schemas
-from minicpm_edge.text.messages import Message
-from minicpm_edge.text.prompts import Prompt
-from minicpm_edge.text.splitter import new_call
+from minicpm_edge.text.prompt.call_order import arrange
+from minicpm_edge.text.prompt.declarations import tool_schemas
+from minicpm_edge.text.prompt.inputs import Prompt, Size
+from minicpm_edge.text.prompt.messages import Message
+from minicpm_edge.text.reply.splitter import new_call
+from minicpm_edge.text.values import STRICT_JSON
 
 __all__ = ["Request", "ScriptedEngine", "call"]
 
-Part = str | Reasoning | ToolCall | Notice | Exception
-Said = Text | Reasoning | ToolCall | Notice
+
+@runtime_checkable
+class _PydanticModel(Protocol):
+    def model_dump_json(self, *, by_alias: bool, round_trip: bool) -> str: ...
+
+
+Part = str | Mapping[str, Any] | _PydanticModel | Reasoning | ToolCall | Notice | Exception
+_PlainPart = str | Reasoning | ToolCall | Notice | Exception
+_ScriptedEvent = Text | Reasoning | ToolCall | Notice
 _TOKEN = re.compile(r"\s?[!-~]{1,12}|.", re.DOTALL)
 
 
@@ -51,13 +61,50 @@ class Request:
     prefix: str = field(default="", repr=False)
 
 
-class _Script:
-    """The seam's third side. A token is a short word, or any other character."""
+def _plain(part: Any) -> _PlainPart:
+    """A dict or a pydantic instance becomes the JSON that a model would write for it."""
+    if isinstance(part, _PlainPart):
+        return part
+    if isinstance(part, _PydanticModel) and not isinstance(part, type):
+        return part.model_dump_json(by_alias=True, round_trip=True)
+    if isinstance(part, Mapping):
+        import pydantic_core
+
+        with suppress(pydantic_core.PydanticSerializationError):
+            return pydantic_core.to_json(dict(part), by_alias=True).decode()
+    raise InputError(
+        f"A script cannot hold {reprlib.repr(part)}. Give text, a dict of JSON values, a pydantic instance, a call, "
+        "Reasoning, a Notice or an exception."
+    )
+
+
+def _broken_constraint(answer: str, options: Mapping[str, Any]) -> str | None:
+    """Why a real model could not have given this answer, if it could not."""
+    if "choices" in options and answer not in options["choices"]:
+        return f"it is not one of the choices {reprlib.repr(list(options['choices']))}"
+    if "schema" not in options:
+        return None
+    import jsonschema
+    import referencing
+
+    try:
+        value = STRICT_JSON.decode(answer)
+    except ValueError:
+        return "the request has a schema, and it is not JSON"
+    # With an empty registry, a `$ref` is never fetched from the network.
+    kind = jsonschema.validators.validator_for(options["schema"], jsonschema.Draft202012Validator)
+    errors = kind(options["schema"], registry=referencing.Registry()).iter_errors(value)
+    error = jsonschema.exceptions.best_match(errors)
+    return f"it does not fit the schema at {error.json_path}: {error.message}" if error else None
+
+
+class _ScriptedSession:
+    """A session that needs no model. A token is a short word, or any other character."""
 
     def __init__(self, replies: Sequence[Part | Sequence[Part]], max_context: int, seconds_per_token: float) -> None:
-        self._replies = deque(reply if isinstance(reply, list | tuple) else [reply] for reply in replies)
-        if odd := [part for reply in self._replies for part in reply if not isinstance(part, Part)]:
-            raise InputError(f"A script cannot hold {odd[0]!r}. Give text, calls, Reasoning, Notice or an exception.")
+        self._replies = deque(
+            [*map(_plain, reply if isinstance(reply, list | tuple) else [reply])] for reply in replies
+        )
         self._pause, self._closed, self._lock = seconds_per_token, False, threading.Lock()
         self._ids: dict[str, int] = {}
         self.requests: list[Request] = []
@@ -86,8 +133,9 @@ class _Script:
         tools = list(tool_schemas(options.get("tools", ())))
         return Request(arrange(prompt.entries) or [raw], dict(options), tools, options.get("prefix", ""))
 
-    def _too_long(self, size: str) -> ContextError:
-        return ContextError(f"The prompt has {size}, and the context holds {self.info.max_context:,}. Shorten it.")
+    def _too_long(self, size: Size) -> ContextError:
+        message = f"The prompt has {size}, and the context holds {self.info.max_context:,}. Shorten it."
+        return ContextError(message, prompt_tokens=size.tokens, max_context=self.info.max_context)
 
     def _length(self, request: Request) -> int:
         texts = [*(message["content"] for message in request.messages), *map(repr, request.options.get("tools", ()))]
@@ -96,17 +144,26 @@ class _Script:
     def submit(self, request: Request, channel: Channel, writes: bool = True) -> Channel:
         parts: Sequence[Any] = ()
         if (length := self._length(request)) >= self.info.max_context:
-            parts = [self._too_long(f"{length:,} tokens")]
+            parts = [self._too_long(Size(length, "tokens"))]
         elif writes:
             with self._lock:
                 self.requests.append(request)
                 ended = Error(f"The script has no reply for request {len(self.requests)}. Add one.")
                 parts = self._replies.popleft() if self._replies else [ended]
+                number = len(self.requests)
+            if not any(isinstance(part, ToolCall | Exception) for part in parts):
+                answer = request.prefix + "".join(part for part in parts if isinstance(part, str))
+                if why := _broken_constraint(answer, request.options):
+                    parts = [
+                        InputError(
+                            f"The script's reply {number}, {reprlib.repr(answer)}, cannot be given: {why}. Correct it."
+                        )
+                    ]
         channel.handed_over = True
         threading.Thread(target=self._speak, args=(request, parts, length, channel), daemon=True).start()
         return channel
 
-    def _pieces(self, parts: Sequence[Part]) -> Iterator[Said]:
+    def _pieces(self, parts: Sequence[_PlainPart]) -> Iterator[_ScriptedEvent]:
         for part in parts:
             if isinstance(part, Exception):
                 raise part
@@ -117,8 +174,8 @@ class _Script:
             else:
                 yield part
 
-    def _speak(self, request: Request, parts: Sequence[Part], length: int, channel: Channel) -> None:
-        said: list[Said] = []
+    def _speak(self, request: Request, parts: Sequence[_PlainPart], length: int, channel: Channel) -> None:
+        said: list[_ScriptedEvent] = []
         reason: FinishReason = "stop"
         most = min(request.options.get("max_tokens", self.info.max_context), self.info.max_context - length)
         channel.put(Prefill(length, length))
@@ -161,7 +218,7 @@ class _Script:
         tokens = dict(enumerate(list(self._ids)))
         return "".join(tokens.get(token, "") for token in ids)
 
-    def spellings(self, messages: list[Message]) -> dict[str, list[Any]]:
+    def reply_ids(self, messages: list[Message]) -> dict[str, list[Any]]:
         return {}
 
     def memory(self) -> Memory:
@@ -170,17 +227,21 @@ class _Script:
     def _holds_nothing(self, *arguments: Any, **named: Any) -> None:
         pass
 
-    adopt = link = forget = unload = _holds_nothing
+    restore_reply_ids = link = forget = unload = _holds_nothing
 
     def close(self) -> None:
         self._closed = True
 
 
 class ScriptedEngine(Engine):
-    """Each request gets the next reply: text, a `call`, `Reasoning`, a `Notice`, an error to raise, or a list."""
+    """Each request gets the next reply.
+
+    A reply is text, a dict or a pydantic instance, a `call`, `Reasoning`, a `Notice`, an error to raise, or a
+    list of these.
+    """
 
     def __init__(
         self, *replies: Part | Sequence[Part], max_context: int = 32768, seconds_per_token: float = 0.0
     ) -> None:
-        super().__init__(script := _Script(replies, max_context, seconds_per_token))
+        super().__init__(script := _ScriptedSession(replies, max_context, seconds_per_token))
         self.requests = script.requests

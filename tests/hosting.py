@@ -4,7 +4,7 @@ import asyncio
 import threading
 from contextlib import contextmanager
 
-from minicpm_edge.server.service import Service
+from minicpm_edge.server.state import ServerState
 from minicpm_edge.service.host import Host
 from minicpm_edge.service.process import as_the_service
 
@@ -12,7 +12,7 @@ from minicpm_edge.service.process import as_the_service
 @contextmanager
 def hosting(engine, options=None):
     """The engine itself stands for the HTTP clients."""
-    service, loop = Service(loaded=engine), asyncio.new_event_loop()
+    service, loop = ServerState(loaded=engine), asyncio.new_event_loop()
     host = Host(service, options or {}, {})
     host.ready(engine._session)
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import huggingface_hub.constants
 import pytest
@@ -184,7 +185,8 @@ def test_installed_outside_the_checkout_the_demo_answers(demo, tmp_path, monkeyp
     )
     assert done.stdout.startswith("Hello")
     assert "This is the demo" in done.stderr
-    assert ("Compiling the kernels" in done.stderr, "float32" in done.stderr) == (sys.platform == "linux", False)
+    assert ("Compiling the kernels" in done.stderr) == (sys.platform == "linux")
+    assert "float32" not in done.stderr
 
 
 def test_the_csv_recipe_finds_its_column_or_names_those_that_there_are(scripted, tmp_path):
@@ -208,3 +210,20 @@ def test_what_an_app_may_show_names_no_flag():
     for file in (ROOT / "minicpm_edge").rglob("*.py"):
         if file.relative_to(ROOT).parts[1] not in commands_own and file.name not in ("errors.py", "login.py"):
             assert not re.findall(r"[ (`]--[a-z].*", file.read_text()), file
+
+
+@pytest.mark.long
+def test_the_commands_of_the_first_page_work(demo, tmp_path, monkeypatch):
+    page = (ROOT / "docs" / "getting-started.md").read_text()
+    blocks = re.findall(r"```sh\n(.*?)```", page[page.index("## Chat") :], re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    try:
+        _, document, table, service = (run("-ec", block, command=["sh"]).stdout for block in blocks)
+    finally:
+        run("service", "stop")
+    assert "2027" in document
+    assert re.fullmatch(
+        r"id,message,answer\s+1,I was charged twice,(billing|bug)\s+2,The app crashes,(billing|bug)\s+", table
+    )
+    assert service.endswith("The service has stopped.\n")

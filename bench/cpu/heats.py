@@ -1,4 +1,7 @@
-"""One line of a race: our schedules and llama.cpp's settings run the same tasks in turn, and its best one counts."""
+"""One comparison in a race.
+
+Our schedules and llama.cpp's settings run the same tasks in turn, and its best setting counts.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -6,20 +9,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from minicpm_edge.benchmark.arms import Arm, EngineArm, Task, in_turn
+from minicpm_edge.benchmark.arms import Arm, EngineArm, Task, in_rotating_order
 from minicpm_edge.benchmark.llama_cpp import LlamaCppArm
 from minicpm_edge.benchmark.statistics import estimate
 from minicpm_edge.benchmark.together import EngineBatchArm
 from minicpm_edge.cli.console import progress_bar
 from minicpm_edge.kernels.cpu.cores import thread_count
 from minicpm_edge.options import Schedule
-from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.session import LocalSession
 
 _CONTEXT, _BLOCK = 1024, 7
 # How much was done, and in how many seconds.
 Lap = tuple[float, float]
 # llama-server's flags, by name.
-Settings = Mapping[str, list[str]]
+PeerFlags = Mapping[str, list[str]]
 
 
 def tokens(arm: Arm, task: Task) -> Lap:
@@ -28,7 +31,7 @@ def tokens(arm: Arm, task: Task) -> Lap:
 
 
 def rounds(arm: Arm, task: Task) -> Lap:
-    """llama.cpp drafts less as a reply nears its end, so the time of that stretch is taken away."""
+    """llama.cpp drafts fewer tokens near the end of a reply, so the time of that stretch is subtracted."""
     counts, seconds = [], []
     for timing in (arm(replace(task, max_tokens=task.max_tokens + _BLOCK)), arm(replace(task, max_tokens=1 + _BLOCK))):
         counts.append(len(timing.rounds) or len(timing.tokens) - 1 - timing.accepted)
@@ -81,21 +84,27 @@ class Heat:
 class Track:
     """The first task of a heat only warms up."""
 
-    session: Session
+    session: LocalSession
     gguf: Path | None
     repeats: int
 
     def alone(
-        self, what: str, lap: Callable[[Arm, Task], Lap], tasks: list[Task], ours: list[Schedule], theirs: Settings
+        self, what: str, lap: Callable[[Arm, Task], Lap], tasks: list[Task], ours: list[Schedule], theirs: PeerFlags
     ) -> Heat:
         return self._run(what, lap, tasks, {name: EngineArm(self.session, name) for name in ours}, theirs, slots=1)
 
-    def together(self, what: str, groups: list[list[Task]], ours: list[Schedule], theirs: Settings) -> Heat:
+    def together(self, what: str, groups: list[list[Task]], ours: list[Schedule], theirs: PeerFlags) -> Heat:
         arms: dict[str, Any] = {name: EngineBatchArm(self.session, name) for name in ours}
         return self._run(what, _together, groups, arms, theirs, slots=len(groups[0]))
 
     def _run(
-        self, what: str, lap: Callable[..., Lap], tasks: list[Any], ours: dict[str, Any], settings: Settings, slots: int
+        self,
+        what: str,
+        lap: Callable[..., Lap],
+        tasks: list[Any],
+        ours: dict[str, Any],
+        settings: PeerFlags,
+        slots: int,
     ) -> Heat:
         with ExitStack() as stack:
             theirs = {}
@@ -106,6 +115,6 @@ class Track:
             laps: dict[str, list[Lap]] = {name: [] for name in ours | theirs}
             bar = stack.enter_context(progress_bar())
             for trial, task in enumerate(bar.track(tasks[:1] + tasks[1:] * self.repeats, description=what)):
-                for name, arm in in_turn(ours | theirs, trial):
+                for name, arm in in_rotating_order(ours | theirs, trial):
                     laps[name].append(lap(arm, task))
         return Heat(what, *({name: laps[name][1:] for name in side} for side in (ours, theirs)))

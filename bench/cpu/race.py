@@ -15,9 +15,9 @@ from bench.cpu.limits import measure_limits
 from minicpm_edge.benchmark import llama_cpp
 from minicpm_edge.benchmark.arms import DRAFT_ON, Task
 from minicpm_edge.benchmark.footprint import measure_footprint
-from minicpm_edge.benchmark.tables import Table
+from minicpm_edge.benchmark.tables import ResultTable
 from minicpm_edge.benchmark.workloads import WARM_UP, filler
-from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.session import LocalSession
 
 _PLAIN = {"plain": ["-fa", "on"], "no flash attention": ["-fa", "off"]}
 _LOOKUP = {
@@ -33,12 +33,12 @@ def _drafting(draft: Path, *counts: int) -> dict[str, list[str]]:
     return {f"DSpark, {n} drafted": [*llama_cpp.draft_flags(draft), "--spec-draft-n-max", str(n)] for n in counts}
 
 
-def _tasks(session: Session, max_tokens: int) -> list[Task]:
+def _tasks(session: LocalSession, max_tokens: int) -> list[Task]:
     prompts = [prompt_ids(session, WARM_UP), *load_prompts(session, None, 1)]
     return [Task(prompt, max_tokens, seed=seed) for seed, prompt in enumerate(prompts)]
 
 
-def _reading(session: Session, *lengths: int) -> list[Task]:
+def _reading(session: LocalSession, *lengths: int) -> list[Task]:
     text = session.prompter.tokenizer.encode(filler(max(lengths)))
     return [Task(text[:length], 1) for length in lengths]
 
@@ -70,7 +70,7 @@ def _race_shapes(track: Track, draft: Path) -> list[Heat]:
     ]
 
 
-def _resources(track: Track, plain: Heat, reading: Heat) -> Table:
+def _resources(track: Track, plain: Heat, reading: Heat) -> ResultTable:
     target, limits = track.session.pair.target, measure_limits()
     table = target.config.vocab_size * target.config.hidden_size
     # A step looks up one row of the embedding, and a prompt needs the head for one row.
@@ -86,7 +86,7 @@ def _resources(track: Track, plain: Heat, reading: Heat) -> Table:
         "the process's peak bytes with the draft, and llama.cpp's file": (footprint["peak_resident_bytes"], file),
     }
     cells = [[what, f"{a / 1e9:.2f}", f"{b / 1e9:.2f}", f"{a / b:.2f}x"] for what, (a, b) in rows.items()]
-    return Table(
+    return ResultTable(
         "Against the limits, in billions",
         ["what", "ours", "against", "ratio"],
         cells,
@@ -117,13 +117,13 @@ def race(pair: str, bits: int, repeats: int, keep: Path | None, out: Path | None
             heats = (_race_demo if pair == "demo" else _race_shapes)(track, draft)
             lead = ["its rate", "ours over it", "median by task"]
             tables = [
-                Table(
+                ResultTable(
                     f"{pair} at {bits} bits, kernels: {session.kernels.name}",
                     ["what", "ours", "llama.cpp at its best", *lead],
                     [heat.against_the_best() for heat in heats],
                     note,
                 ),
-                Table(
+                ResultTable(
                     "Every other arm", ["what", "arm", *lead], [row for heat in heats for row in heat.against_each()]
                 ),
                 *([_resources(track, *heats[:2])] if pair == "shapes" else []),

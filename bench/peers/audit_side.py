@@ -4,7 +4,7 @@ import json
 import sys
 from dataclasses import asdict
 
-from bench.graph import RoundRunner, Script
+from bench.graph import FakeDevice, RoundRunner
 from bench.peers.dspark import Dspark
 
 
@@ -16,7 +16,7 @@ def main() -> None:
         peer = Dspark(target, draft, "native")
         return lambda after_round: peer.generate(task, lambda **_: after_round())
 
-    script = Script()
+    script = FakeDevice()
     with script.installed():
         print(json.dumps(asdict(script.count_round(load, task["vocab_size"]))), file=answers)
 

@@ -26,12 +26,12 @@ from bench.peers.process import PEER_VERSION, VLM_VERSION, PeerProcess, peer_pyt
 from minicpm_edge.benchmark.arms import DRAFT_OFF, DRAFT_ON, MLX_LM, Arm, EngineArm, Task
 from minicpm_edge.benchmark.baseline import MlxLmArm
 from minicpm_edge.benchmark.machine import peer_precision
-from minicpm_edge.benchmark.tables import Table
+from minicpm_edge.benchmark.tables import ResultTable
 from minicpm_edge.checkpoint.inspection import Checkpoint
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.cli.console import LoadDisplay
 from minicpm_edge.conversion.draft import convert_draft
-from minicpm_edge.conversion.job import Job
+from minicpm_edge.conversion.job import ConversionJob
 from minicpm_edge.conversion.origins import find
 from minicpm_edge.models.config import DraftConfig
 
@@ -43,7 +43,9 @@ def unpacked(draft: Checkpoint[DraftConfig], scratch: Path) -> Path:
     """The peers read only 16-bit drafts, and the demo's is stored packed."""
     if not draft.packing:
         return draft.folder
-    job = Job(source=str(draft.folder), out=scratch / "draft", bits=16, display=LoadDisplay(), hub=HubSettings())
+    job = ConversionJob(
+        source=str(draft.folder), out=scratch / "draft", bits=16, display=LoadDisplay(), hub=HubSettings()
+    )
     convert_draft(job, *find(job), [])
     return job.out
 
@@ -62,14 +64,14 @@ def _best_settings(candidates: dict[str, Arm], tasks: list[Task]) -> tuple[dict[
     return {name: candidates[name] for name in ranked[:_FINALISTS]}, pilot
 
 
-def _table(name: str, timings: Timings) -> Table:
+def _table(name: str, timings: Timings) -> ResultTable:
     rows = [
         [arm, f"{overall_rate(series):.1f}", f"{overall_rate(series) / overall_rate(timings[MLX_LM]):.2f}x"]
         + (["", ""] if arm == DRAFT_ON else compare_rates(timings[DRAFT_ON], series))
         for arm, series in timings.items()
     ]
     header = ["arm", "tokens/s", "over mlx-lm", "our draft on over it", "the same, median by prompt [95%]"]
-    return Table(f"Decoding, {name}: {len(timings[MLX_LM])} prompts", header, rows)
+    return ResultTable(f"Decoding, {name}: {len(timings[MLX_LM])} prompts", header, rows)
 
 
 @click.command()

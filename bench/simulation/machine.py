@@ -1,4 +1,4 @@
-"""What a round would cost on an Apple chip. docs/benchmarks.md gives the source of each figure."""
+"""What a round would cost on an Apple chip. docs/development.md gives the source of each figure."""
 
 import json
 from collections.abc import Sequence
@@ -47,7 +47,10 @@ class Machine:
 
     @cache  # noqa: B019  (there are only a few machines)
     def products(self, rows: int) -> float:
-        """Between a curve's points, a straight line. Past its last, rows cost in proportion: the worst case."""
+        """Interpolates linearly between a curve's points.
+
+        Past the last point, the cost is proportional to the rows, which is the worst case.
+        """
         known = self.curve["rows"]
         return float(np.interp(rows, known, self.curve["ms"])) * max(1, rows / known[-1]) / 1000
 

@@ -22,7 +22,10 @@ def _matched(proposal: Proposal) -> int:
 
 
 class FixedLength(Planner):
-    """So many of the draft's tokens. With `lookup` it is mlx-dspark's policy, which looks up after a match."""
+    """Always verifies this many draft tokens.
+
+    With `lookup` it is mlx-dspark's policy, which uses prompt lookup after a match.
+    """
 
     def __init__(self, length: int, lookup: bool = False) -> None:
         super().__init__()

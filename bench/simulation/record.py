@@ -9,20 +9,20 @@ import click
 from bench.common import SAMPLINGS, load_prompts, load_session, pair_flags
 from bench.sequences import decoding_from
 from minicpm_edge.api.engine import Engine
+from minicpm_edge.benchmark.probes import read_alone
 from minicpm_edge.cli.console import progress_bar
 from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.drafting.draft import start_draft
-from minicpm_edge.decoding.passes import read_alone
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.files.saving import write_atomically
 from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.scheduler import Scheduler
-from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.session import LocalSession
 
 FORMAT, VERSION = "minicpm-edge-recording", 2
 
 
-def _record_reply(session: Session, prompt: list[int], sampling: Sampling, seed: int, most: int) -> dict[str, Any]:
+def _record_reply(session: LocalSession, prompt: list[int], sampling: Sampling, seed: int, most: int) -> dict[str, Any]:
     """Under coupled sampling no draft changes the text, so every position can be drafted from afterwards."""
     tokens = Engine(session).generate(prompt, max_tokens=most, seed=seed, **vars(sampling)).tokens
 

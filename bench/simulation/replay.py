@@ -1,4 +1,4 @@
-"""The scheduler against each cost curve, beside other policies."""
+"""The planner against each cost curve, beside other policies."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,7 +16,7 @@ from bench.simulation.record import FORMAT, VERSION
 from bench.simulation.replies import Recording, made_up, strong_replies
 from bench.simulation.runner import play
 from minicpm_edge import InputError
-from minicpm_edge.benchmark.tables import Table
+from minicpm_edge.benchmark.tables import ResultTable
 from minicpm_edge.decoding.planning.planner import Planner
 from minicpm_edge.files.text import read_json
 
@@ -30,7 +30,7 @@ def _spread(ratios: list[float]) -> str:
     return f"{mean(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def _alone(replies: Replies) -> Table:
+def _alone(replies: Replies) -> ResultTable:
     rows = []
     for ((draft, sampling), found), context in product(replies.items(), _CONTEXTS):
         over_plain, over_fixed, over_peer = list[float](), list[float](), list[float]()
@@ -46,7 +46,7 @@ def _alone(replies: Replies) -> Table:
                 over_peer.append(min(peers) / ours)
         rows.append([draft, sampling, str(context), *map(_spread, (over_plain, over_fixed, over_peer))])
     header = ["draft", "sampling", "context", "plain", "best fixed length", "mlx-dspark, at 4 bits"]
-    return Table("Simulated: one request, over other policies; mean and range over the curves", header, rows)
+    return ResultTable("Simulated: one request, over other policies; mean and range over the curves", header, rows)
 
 
 def together(found: list[Recording], machine: Machine, slots: int) -> tuple[float, float]:
@@ -56,16 +56,16 @@ def together(found: list[Recording], machine: Machine, slots: int) -> tuple[floa
     return plain / ours, play(Planner(), found, machine) / ours
 
 
-def _together(replies: Replies) -> Table:
+def _together(replies: Replies) -> ResultTable:
     rows = []
     for (names, found), slots in product(replies.items(), (2, 4, 8)):
         ratios = zip(*(together(found, machine, slots) for machine in machines()), strict=True)
         rows.append([*names, str(slots), *(_spread(list(column)) for column in ratios)])
     header = ["draft", "sampling", "requests", "plain batching", "one at a time"]
-    return Table("Simulated: several requests, over other policies", header, rows)
+    return ResultTable("Simulated: several requests, over other policies", header, rows)
 
 
-def _levers(replies: Replies) -> Table:
+def _levers(replies: Replies) -> ResultTable:
     def worth(found: list[Recording]) -> Iterator[str]:
         whole = {machine: play(Planner(), found, machine) for machine in machines()}
         for part in _PARTS:
@@ -83,10 +83,10 @@ def _levers(replies: Replies) -> Table:
     note = f"Four requests whose draft is sure and wrong: {with_it} over plain batching, and uncalibrated {without}."
     names = [*_PARTS, "over plain, at half the draft's cost", "at twice"]
     rows = [list(row) for row in zip(names, *map(worth, replies.values()), strict=True)]
-    return Table("Simulated: what a lever is worth", ["lever", *map(", ".join, replies)], rows, note)
+    return ResultTable("Simulated: what a lever is worth", ["lever", *map(", ".join, replies)], rows, note)
 
 
-_TABLES: dict[str, Callable[[Replies], Table]] = {"alone": _alone, "together": _together, "levers": _levers}
+_TABLES: dict[str, Callable[[Replies], ResultTable]] = {"alone": _alone, "together": _together, "levers": _levers}
 
 
 @click.command()

@@ -19,7 +19,7 @@ from minicpm_edge.decoding.sequence import Sequence, Verdict
 from minicpm_edge.decoding.verifier import Verifier
 from minicpm_edge.options import Sampling
 
-# The planner sees timings this noisy, though it is charged the true ones.
+# The planner sees timings with this much noise, but is charged the true ones.
 _TIMING_NOISE = 0.05
 
 

@@ -1,1 +1,4 @@
-"""What a caller holds. It checks, hands over and waits."""
+"""The public classes: `Engine`, `Chat` and `Stream`.
+
+They check a request, hand it to a session, and wait for its reply.
+"""

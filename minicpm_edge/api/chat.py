@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
 from minicpm_edge.api.request_options import RequestOptions
-from minicpm_edge.api.seam import Session
+from minicpm_edge.api.session import Session
 from minicpm_edge.api.stream import Stream
 from minicpm_edge.api.tool_loop import ask_once, tool_loop
 from minicpm_edge.api.turn import ChatState, Turn
@@ -26,15 +26,16 @@ from minicpm_edge.options import (
 )
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.system_prompt import replace_system
-from minicpm_edge.text.call_order import NOT_RUN, arrange, unanswered
-from minicpm_edge.text.messages import Entry, Message, entries_of
-from minicpm_edge.text.prompts import Prompt
-from minicpm_edge.text.saved import ChatFile, SavedChat
+from minicpm_edge.text.prompt.call_order import NOT_RUN, arrange, unanswered
+from minicpm_edge.text.prompt.inputs import Prompt
+from minicpm_edge.text.prompt.messages import HistoryEntry, Message, entries_of
+from minicpm_edge.text.prompt.saved import ChatFile, SavedChat
+from minicpm_edge.text.prompt.window import Window
 
 T = TypeVar("T")
-# What a question is asked with, as against how its answer is sampled.
+# The options that belong to a question, and so apply again when it is retried. Sampling options do not.
 _OF_THE_TASK = {"tools", "tool_choice", *CALLING, *CONSTRAINTS}
-Said = str | Mapping[str, Any] | Sequence[Any]
+ChatInput = str | Mapping[str, Any] | Sequence[Any]
 
 
 def _copied(messages: Sequence[Any]) -> list[Message]:
@@ -48,7 +49,7 @@ def _as_messages(said: Any) -> list[Message]:
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:
-    """None brings back an option's default, but must not switch off the hook that guards a chat's tools."""
+    """None restores an option's default, but it must not switch off a chat's approval hook."""
     return {name: value for name, value in options.items() if value is not None or name not in CALLING}
 
 
@@ -65,7 +66,7 @@ class Chat:
     ) -> None:
         check_options(options, REQUEST | CALLING)
         self._session = session
-        self.options = options  # of every turn, under those that the turn is given
+        self.options = options  # the defaults of every turn
         history = _copied([] if messages is None else messages)
         if system is not None:
             history = _copied(replace_system(history, system))
@@ -74,7 +75,7 @@ class Chat:
         self._warming: Channel | None = None
         self._files: dict[Path, ChatFile] = {}
         self._undone: tuple[int, list[Message]] = 0, []  # where the last `undo` cut, and what it removed
-        self._last_task: tuple[Message | None, dict[str, Any]] = None, {}  # a question, and what it was asked with
+        self._last_task: tuple[Message | None, dict[str, Any]] = None, {}  # the last question, and its options
         self.metadata: dict[str, Any] = {}
 
     @classmethod
@@ -85,9 +86,9 @@ class Chat:
         if isinstance(extras.get("metadata"), dict):
             chat.metadata = extras["metadata"]
         if is_whole(extras.get("left_out")) and extras.get("max_context") == session.info.max_context:
-            chat._state.owner.window.left_out = max(0, extras["left_out"])
+            chat._state.window = Window(left_out=max(0, extras["left_out"]))
         if extras.get("spellings"):
-            session.adopt(chat._arranged(), extras["spellings"])
+            session.restore_reply_ids(chat._arranged(), extras["spellings"])
         chat._note_file(located(path), file)
         return chat
 
@@ -103,17 +104,17 @@ class Chat:
         with self._lock:
             self._idle_messages()[:] = _copied(messages)
 
-    def stream(self, message: Said, **options: Unpack[ChatOptions[Parsed]]) -> Stream[Parsed]:
+    def stream(self, message: ChatInput, **options: Unpack[ChatOptions[Parsed]]) -> Stream[Parsed]:
         """Say something: a user's text, or messages such as tool results.
 
         With `tool_steps` or `approve`, the chat runs the calls and asks again, at most `tool_steps` times.
         """
         return self._uninterrupted(lambda: self._say(message, _given(options)))
 
-    def send(self, message: Said, **options: Unpack[ChatOptions[Parsed]]) -> Reply[Parsed]:
+    def send(self, message: ChatInput, **options: Unpack[ChatOptions[Parsed]]) -> Reply[Parsed]:
         return self._uninterrupted(lambda: self._say(message, _given(options)).wait())
 
-    async def asend(self, message: Said, **options: Unpack[ChatOptions[Parsed]]) -> Reply[Parsed]:
+    async def asend(self, message: ChatInput, **options: Unpack[ChatOptions[Parsed]]) -> Reply[Parsed]:
         if self._state.channel and self._state.channel.cancelled:
             await self._state.channel.await_finish()
         return await self.stream(message, **options)
@@ -127,12 +128,13 @@ class Chat:
 
         return self._uninterrupted(lambda: again().wait())
 
-    def warm(self, message: Said = "", **options: Unpack[ChatOptions]) -> Stream:
+    def warm(self, message: ChatInput = "", **options: Unpack[ChatOptions]) -> Stream:
         """Read the chat so far, and the start of the next message, while nothing else needs the model."""
         with self._lock:
             entries = self._state.checked.entries(self._idle_messages() + _as_messages(message))
             asked = {name: value for name, value in overridden(self.options, options).items() if name not in CALLING}
-            request = self._session.check(Prompt(entries), RequestOptions(asked).options, self._state.owner)
+            prompt = Prompt(entries, window=self._state.window)
+            request = self._session.check(prompt, RequestOptions(asked).options, self._state.owner)
             self._stop_warming()
             self._warming = self._session.submit(request, Channel(), writes=False)
             return Stream(ask_once(self._warming), survives_dropping=True)
@@ -146,11 +148,14 @@ class Chat:
             return removed
 
     def save(self, path: str | os.PathLike[str], *, replace: bool = True) -> None:
-        """Its own file is written unless that has changed since it was read. Another chat's needs `replace`."""
-        messages, info, left_out = list(self.messages), self._session.info, self._state.owner.window.left_out
+        """Write the chat to a file.
+
+        It fails if the file has changed since this chat read it, or is another chat's and not `replace`.
+        """
+        messages, info, left_out = list(self.messages), self._session.info, self._state.window.left_out
         extras = {
             "metadata": self.metadata,
-            "spellings": self._session.spellings(self._arranged()),
+            "spellings": self._session.reply_ids(self._arranged()),
             "left_out": left_out,
             "max_context": left_out and info.max_context,
         }
@@ -179,7 +184,10 @@ class Chat:
         return arrange(self._state.checked.entries(self._state.messages))
 
     def _uninterrupted(self, work: Callable[[], T]) -> T:
-        """An interrupt may land where no stream exists yet to cancel the turn."""
+        """Cancels the new turn if `work` is interrupted.
+
+        An interrupt may arrive before there is a stream that could do so.
+        """
         before = self._state.channel
         try:
             return work()
@@ -199,11 +207,11 @@ class Chat:
     def _last_question(self, action: str) -> int:
         messages = self._idle_messages()
         for at in reversed(range(len(messages))):
-            if Entry(messages[at], at + 1).is_question:
+            if HistoryEntry(messages[at], at + 1).is_question:
                 return at
         raise InputError(f"There is nothing to {action}: the chat has no turns yet.")
 
-    def _say(self, message: Said, options: Mapping[str, Any]) -> Stream:
+    def _say(self, message: ChatInput, options: Mapping[str, Any]) -> Stream:
         said = _as_messages(message)
         if not said:
             raise InputError("There is no message to send. Give a string, or a list of messages.")

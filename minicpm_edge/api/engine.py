@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack
 
 from minicpm_edge.api.chat import Chat
 from minicpm_edge.api.request_options import RequestOptions
-from minicpm_edge.api.seam import Checked, Session
+from minicpm_edge.api.session import Session, Submittable
 from minicpm_edge.api.stream import Stream
 from minicpm_edge.api.tool_loop import ask_once
 from minicpm_edge.errors import InputError, ModelError
@@ -15,13 +15,13 @@ from minicpm_edge.limits import MAX_VALUES, check_option_size
 from minicpm_edge.options import LOADING, ChatOptions, Options, ResolvedOptions, check_options, check_text
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.runtime.threads import check_not_forked
-from minicpm_edge.text.prompts import check_ids, read_prompt
+from minicpm_edge.text.prompt.inputs import check_ids, read_prompt
 
 if TYPE_CHECKING:
-    from minicpm_edge.runtime.session import Session as LocalSession
+    from minicpm_edge.runtime.session import LocalSession
 
 T = TypeVar("T")
-Prompt = str | Sequence[Any]
+PromptInput = str | Sequence[Any]
 
 
 def open_session(options: Mapping[str, Any], progress: Callable[[Progress], object] | None = None) -> "LocalSession":
@@ -75,42 +75,45 @@ class Engine:
     def info(self) -> ModelInfo:
         return self._session.info
 
-    def stream(self, prompt: Prompt, **options: Unpack[Options[Parsed]]) -> Stream[Parsed]:
-        """Start a reply, and return at once. Bad options raise here; a prompt that is too long, on reading."""
+    def stream(self, prompt: PromptInput, **options: Unpack[Options[Parsed]]) -> Stream[Parsed]:
+        """Start a reply, and return at once.
+
+        Bad options raise here. A prompt that is too long raises when the stream is read.
+        """
         return self._ask(prompt, options, lambda stream: stream)
 
-    def generate(self, prompt: Prompt, **options: Unpack[Options[Parsed]]) -> Reply[Parsed]:
+    def generate(self, prompt: PromptInput, **options: Unpack[Options[Parsed]]) -> Reply[Parsed]:
         return self._ask(prompt, options, Stream.wait)
 
-    async def agenerate(self, prompt: Prompt, **options: Unpack[Options[Parsed]]) -> Reply[Parsed]:
+    async def agenerate(self, prompt: PromptInput, **options: Unpack[Options[Parsed]]) -> Reply[Parsed]:
         return await self.stream(prompt, **options)
 
-    def _check(self, prompt: Prompt, asked: RequestOptions) -> Checked:
+    def _check(self, prompt: PromptInput, asked: RequestOptions) -> Submittable:
         raw, most = asked.options.get("raw", False), MAX_VALUES if asked.options.get("truncate") else None
         return self._session.check(read_prompt(prompt, raw, self.info, most), asked.options)
 
-    def _ask(self, prompt: Prompt, options: Options, use: Callable[[Stream], T]) -> T:
+    def _ask(self, prompt: PromptInput, options: Options, use: Callable[[Stream], T]) -> T:
         asked, channel = RequestOptions(options), Channel()
         request = self._check(prompt, asked)
         asked.prefix = request.prefix
         try:
             return use(Stream(ask_once(self._session.submit(request, channel)), asked.with_parsed))
-        except BaseException:  # An interrupt may land where no stream exists yet to cancel it.
+        except BaseException:  # An interrupt may arrive before there is a stream that could cancel the request.
             channel.cancel()
             raise
 
-    def warm(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+    def warm(self, prompt: PromptInput, **options: Unpack[Options]) -> Stream:
         """Read a prompt while nothing else needs the model, and write nothing. It goes on if the stream is dropped."""
         request = self._check(prompt, RequestOptions(options))
         return Stream(ask_once(self._session.submit(request, Channel(), writes=False)), survives_dropping=True)
 
-    def count_tokens(self, prompt: Prompt, **options: Unpack[Options]) -> int:
+    def count_tokens(self, prompt: PromptInput, **options: Unpack[Options]) -> int:
         """The length of the prompt as the model would read it, with its template, `think`, `tools` and `prefix`."""
         checked = RequestOptions(options).options
         return self._session.count(read_prompt(prompt, checked.get("raw", False), self.info, MAX_VALUES), checked)
 
     def tokenize(self, text: str) -> list[int]:
-        """With no template. Text that spells a control token stays text."""
+        """The token ids of the text, with no template. Text that looks like a control token stays text."""
         check_option_size(text, "The text")
         return self._session.tokenize(check_text(text, "The text"))
 

@@ -46,7 +46,7 @@ class RequestOptions:
         return tool.declaration
 
     def with_parsed(self, reply: Reply) -> Reply:
-        """On the caller's side, since a type's validators are the caller's code."""
+        """Adds `parsed`. This runs on the caller's thread, because a type's validators are the caller's code."""
         if "schema" not in self.options or reply.finish_reason != "stop":
             return reply
         try:

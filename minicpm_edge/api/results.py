@@ -15,7 +15,7 @@ from minicpm_edge.errors import ToolError
 from minicpm_edge.text.values import valid_text
 
 MAX_RESULT_VALUES = 1_000_000
-# By which tables and arrays of polars, Arrow, NumPy, PyTorch and MLX give their values.
+# The methods that give the values of tables and arrays in polars, Arrow, NumPy, PyTorch and MLX.
 _CONVERTERS = ("to_dicts", "to_pylist", "tolist")
 
 
@@ -88,7 +88,7 @@ class _Walk:
 
     @staticmethod
     def _of_fields(fields: list[tuple[Any, Any]]) -> Any:
-        """As pairs where two have one name, as in a join."""
+        """A dict, or else a list of pairs if two fields have the same name, as after a join."""
         named = {_as_name(key): own for key, own in fields}
         return named if len(named) == len(fields) else fields
 

@@ -46,7 +46,7 @@ class Stream(Generic[Parsed]):
             raise
         if not (reply := self.reply):
             raise self._driver.channel.error or InputError(
-                "Another thread is reading this stream. Take the reply there."
+                "Another thread is reading this stream. Get the reply in that thread."
             )
         return reply
 

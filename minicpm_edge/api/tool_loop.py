@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from minicpm_edge.api.turn import Turn
 from minicpm_edge.events import Reply, ToolResult, ToolStatus
 from minicpm_edge.runtime.channel import Channel
-from minicpm_edge.text.messages import Message
+from minicpm_edge.text.prompt.messages import Message
 
 _REFUSED = "The user did not allow this call, so it was not run."
 _STOPPED = "The call was stopped before it finished. It may have done a part of its work."
@@ -64,7 +64,7 @@ def tool_loop(turn: Turn, messages: list[Message]) -> Flow:
                     text, status = _STOPPED, "stopped"
                 except Exception as error:
                     text, status = error_text(error), "error"
-            yield ToolResult(call, turn.add_result(reply, call, text), status)
+            yield turn.add_result(reply, call, text, status)
         if not turn.is_latest:
             return
         reply = yield Ask(turn.ask_again())

@@ -17,11 +17,11 @@ from pydantic.fields import FieldInfo
 from minicpm_edge.api.results import MAX_RESULT_VALUES
 from minicpm_edge.api.types import json_schema, problems, understood
 from minicpm_edge.errors import InputError, ToolError
-from minicpm_edge.text.declarations import CLOSED
+from minicpm_edge.text.prompt.declarations import CLOSED
 
 
 def _described_by(function: Any) -> tuple[Any, set[str]]:
-    """What has the name, the docstring and the annotations; and the arguments that are bound already."""
+    """The object that has the function's name, docstring and annotations, and the arguments that are already bound."""
     bound: set[str] = set()
     while isinstance(function, functools.partial):
         function, bound = function.func, bound | set(function.keywords)
@@ -29,7 +29,7 @@ def _described_by(function: Any) -> tuple[Any, set[str]]:
 
 
 def _hint(parameter: inspect.Parameter, source: Any) -> Any:
-    """Each by itself, so that one which only a type checker can resolve spoils no other."""
+    """Resolves one annotation at a time, so that one which only a type checker can resolve spoils no other."""
     if parameter.annotation is parameter.empty:
         return Any
     inner = inspect.unwrap(source)
@@ -66,7 +66,7 @@ class FunctionTool:
         text = (inspect.getdoc(source) or "") if source.__doc__ or not is_an_object else source.__call__.__doc__ or ""
         doc = docstring_parser.parse(text)
         notes = {param.arg_name: " ".join((param.description or "").split()) for param in doc.params}
-        # A parameter may have a name that a model's field may not.
+        # The fields are numbered, because pydantic forbids some names that a parameter may have.
         self._parameters = {f"p{n}": p for n, p in enumerate(given) if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         fields: dict[str, Any] = {
             key: _field(p, _hint(p, source), notes.get(p.name)) for key, p in self._parameters.items()

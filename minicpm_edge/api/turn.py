@@ -6,17 +6,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from minicpm_edge.api.request_options import RequestOptions
-from minicpm_edge.api.seam import Session
+from minicpm_edge.api.session import Session
 from minicpm_edge.errors import Error, ToolError
-from minicpm_edge.events import Reply, ToolCall
+from minicpm_edge.events import Reply, ToolCall, ToolResult, ToolStatus
 from minicpm_edge.limits import MAX_CHARACTERS_PER_TOKEN
 from minicpm_edge.options import CALLING, REQUEST, ApprovalHook, check_options, suggest
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.system_prompt import system_messages
-from minicpm_edge.text.call_order import CheckedHistory
-from minicpm_edge.text.messages import Message, entries_of, from_reply
-from minicpm_edge.text.prompts import Prompt
+from minicpm_edge.text.prompt.call_order import CheckedHistory
+from minicpm_edge.text.prompt.inputs import Prompt
+from minicpm_edge.text.prompt.messages import Message, entries_of, from_reply
+from minicpm_edge.text.prompt.window import Window
 
 # A result may take this many tokens however full the context is. That is enough for an error or a short value.
 _LEAST_RESULT_TOKENS = 64
@@ -27,8 +28,10 @@ class ChatState:
     messages: list[Message]
     checked: CheckedHistory = field(default_factory=CheckedHistory)
     owner: Owner = field(default_factory=Owner)
+    window: Window = field(default_factory=Window)
     channel: Channel | None = None  # of its latest request
-    # The last reply with the calls that it made before it was cancelled, should the caller answer them after all.
+    # The last reply, with the calls that it made before it was cancelled. It is restored if the caller answers those
+    # calls.
     withheld: Message | None = None
 
 
@@ -52,7 +55,9 @@ class Turn:
 
     def ask(self, messages: list[Message]) -> Channel:
         entries = self._state.checked.entries(messages)
-        request = self._session.check(Prompt(entries), self._asked.options, self._state.owner)
+        request = self._session.check(
+            Prompt(entries, window=self._state.window), self._asked.options, self._state.owner
+        )
         self._asked.prefix, self._declared = request.prefix, set(request.tools)
         self._before, self._done = messages[: -1 if entries[-1].continued else None], []
         self._channel = self._state.channel = Channel(self._record)
@@ -60,6 +65,8 @@ class Turn:
 
     def _record(self, reply: Reply) -> None:
         """Calls that this turn is to run join the history one by one, each with its result."""
+        if self._channel and self._channel.window:
+            self._state.window = self._channel.window
         whole = from_reply(reply, reply.tool_calls, self._asked.prefix)
         pending = reply.finish_reason != "cancelled" and not (
             self.runs_tools and (self._are_ours(reply) or reply.finish_reason == "length")
@@ -105,6 +112,7 @@ class Turn:
         return context - context // 16 - self._session.count(Prompt(kept), self._asked.options)
 
     def _cut_to_fit(self, reply: Reply, call: ToolCall, text: str) -> str:
+        """The start of a result, or all of it."""
         if len(text.encode()) <= min(_LEAST_RESULT_TOKENS, self._result_tokens):
             return text
         space = self._space_for_result(reply, call)
@@ -113,18 +121,20 @@ class Turn:
         if len(ids) <= most and head == text:
             return text
         # Half the space, so that the model can call again for a smaller part.
-        kept = self._session.detokenize(ids[: min(most, max(space // 2, _LEAST_RESULT_TOKENS))]).rstrip("\ufffd")
-        return f"{kept}\n[Cut: these are the first {len(kept):,} of {len(text):,} characters.]"
+        return self._session.detokenize(ids[: min(most, max(space // 2, _LEAST_RESULT_TOKENS))]).rstrip("\ufffd")
 
-    def add_result(self, reply: Reply, call: ToolCall, text: str) -> str:
-        """Adds a call and its result to the history. It returns the result as the model will read it."""
+    def add_result(self, reply: Reply, call: ToolCall, text: str, status: ToolStatus) -> ToolResult:
+        """Adds a call and its result to the history."""
+        kept = text
         with suppress(Error):  # The call has run, so it must be recorded even if the engine has been closed.
-            text = self._cut_to_fit(reply, call, text)
+            kept = self._cut_to_fit(reply, call, text)
+        if cut := max(0, len(text) - len(kept)):
+            text = f"{kept}\n[Cut: these are the first {len(kept):,} of {len(text):,} characters.]"
         self._done.append((call, _result(call, text)))
         if self.is_latest:
             self._state.withheld = None
             self._state.messages[:] = self._with_results(reply, self._done)
-        return text
+        return ToolResult(call, text, status, cut)
 
     @property
     def is_latest(self) -> bool:

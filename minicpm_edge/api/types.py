@@ -19,7 +19,7 @@ _LOOKAROUND = re.compile(r"\(\?<?[=!]")
 
 
 class _WithoutTitles(GenerateJsonSchema):
-    """A title only says a name again, and the model pays for it in every prompt."""
+    """A title only repeats a name, and would cost tokens in every prompt."""
 
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
 
@@ -63,7 +63,7 @@ def problems(error: pydantic.ValidationError) -> str:
 
 
 class AnswerType:
-    """A grammar holds what it can of the type, and the type's own validation then checks the rest."""
+    """The grammar enforces as much of the type as it can, and the type's own validation then checks the rest."""
 
     def __init__(self, hint: Any) -> None:
         try:

@@ -16,7 +16,7 @@ from minicpm_edge.options import Sampling, Schedule
 from minicpm_edge.runtime.admission import Admission
 from minicpm_edge.runtime.loaded_models import usable_memory
 from minicpm_edge.runtime.scheduler import Scheduler
-from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.session import LocalSession
 from minicpm_edge.runtime.threads import MLX_THREAD
 
 T = TypeVar("T")
@@ -42,10 +42,10 @@ class ReplyTiming:
     cached_tokens: int = 0
     first_token_seconds: float
     decode_seconds: float  # from the first token to the last
-    waits: list[float] = field(default_factory=list)  # between pieces of text
+    waits: list[float] = field(default_factory=list)  # the gaps between streamed tokens
     rounds: list[dict[str, Any]] = field(default_factory=list)
     parsed: Any = None
-    accepted: int = 0  # draft tokens, of an arm that does not tell its rounds
+    accepted: int = 0  # draft tokens, for an arm that does not report its rounds
     peak_bytes: int = 0  # in MLX, the weights included
 
     @property
@@ -71,24 +71,24 @@ def _record(played: Round) -> dict[str, Any]:
     }
 
 
-def separate_session(session: Session) -> Session:
+def separate_session(session: LocalSession) -> LocalSession:
     """A session on the same weights with a planner of its own, so that an arm learns nothing from the other arms."""
     first = session.inside(lambda scheduler: scheduler)
     admission = Admission(first.admission.slots, first.admission.memory)
     scheduler = Scheduler(session.info.model, lambda: first.models, admission, Loop(Planner()))
     pair, kernels, prompter = session.pair, session.kernels, session.prompter
-    separate = Session(session.info, pair, kernels, prompter, scheduler, session.cache_folder, session.has_loaded)
+    separate = LocalSession(session.info, pair, kernels, prompter, scheduler, session.cache_folder, session.has_loaded)
     separate.inside(lambda own: own.models)
     return separate
 
 
-def empty_caches(session: Session) -> None:
+def empty_caches(session: LocalSession) -> None:
     """The next request finds no warm context, and no earlier reply to look up."""
     session.drop(lambda owner: True)
 
 
 class EngineArm:
-    def __init__(self, session: Session, schedule: Schedule) -> None:
+    def __init__(self, session: LocalSession, schedule: Schedule) -> None:
         self._session, self._schedule = separate_session(session), schedule
 
     def __call__(self, task: Task) -> ReplyTiming:
@@ -115,7 +115,7 @@ class EngineArm:
         )
 
 
-def with_peak_memory(arm: EngineArm, session: Session) -> Arm:
+def with_peak_memory(arm: EngineArm, session: LocalSession) -> Arm:
     """Make it before any other arm loads, so that only the session's own weights are counted."""
     weights = session.inside(lambda _: mx.get_active_memory())
 
@@ -155,7 +155,7 @@ def waits_between(moments: list[float]) -> list[float]:
     return [round(later - earlier, 6) for earlier, later in pairwise(moments)]
 
 
-def in_turn(arms: Mapping[str, T], trial: int) -> Iterator[tuple[str, T]]:
+def in_rotating_order(arms: Mapping[str, T], trial: int) -> Iterator[tuple[str, T]]:
     """A different order for each trial, so that no arm always runs first, or always after the same one."""
     order = list(arms.items())
     shift = trial // 2 % len(order)

@@ -64,7 +64,10 @@ def load_baseline(stored: Checkpoint[TargetConfig], precision: str, adapter: Ada
 
 
 def logits_by_layer(model: Any, tokens: Sequence[int]) -> mx.array:
-    """[tokens, vocab]. Each layer is read, run and let go, so the model is never in memory whole, and is used up."""
+    """[tokens, vocab].
+
+    Each layer is loaded, run and freed in turn, so the model is never in memory whole. It cannot be used again.
+    """
     stack = model.model
     mx.eval(stack.embed_tokens.parameters())
     x = stack.embed_tokens(mx.array(list(tokens))[None])
@@ -120,7 +123,7 @@ class MlxLmArm:
         from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
         settings = task.sampling
-        top_p, penalty = settings.top_p % 1, settings.repetition_penalty  # It spells "no top-p" as 0.
+        top_p, penalty = settings.top_p % 1, settings.repetition_penalty  # mlx-lm writes "no top-p" as 0.
         sampler = make_sampler(settings.temperature, top_p=top_p, min_p=settings.min_p, top_k=settings.top_k)
         processors = make_logits_processors(repetition_penalty=penalty) if penalty != 1 else None
         mx.random.seed(task.seed)

@@ -24,7 +24,7 @@ def downloaded_builds(hub: HubSettings) -> list[Pair]:
 
 
 def fidelity(pair: Pair, at_hand: Sequence[Pair], display: ProgressDisplay) -> dict[str, Any]:
-    """Empty where no other build of its shape is at hand. The widest itself has no figures."""
+    """It is empty if no other build of this model is downloaded. The widest build has no figures of its own."""
     alike = [other for other in at_hand if other.target.shapes == pair.target.shapes]
     if pair.adapter or all(other.target.folder == pair.target.folder for other in alike):
         return {}

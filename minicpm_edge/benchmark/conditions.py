@@ -5,7 +5,7 @@ from typing import Any
 
 from minicpm_edge.benchmark.arms import LLAMA_CPP
 from minicpm_edge.benchmark.results import Result
-from minicpm_edge.benchmark.tables import Table
+from minicpm_edge.benchmark.tables import ResultTable
 
 _UNKNOWN = "unknown"
 
@@ -88,6 +88,6 @@ def heading(results: Sequence[Result]) -> list[str]:
     return [*filter(None, shared), *dict.fromkeys(warning for result in results for warning in _warnings(result))]
 
 
-def differences(results: Sequence[Result], names: Sequence[str]) -> Table:
+def differences(results: Sequence[Result], names: Sequence[str]) -> ResultTable:
     rows = [[name, *(value or "-" for value in found)] for name, found in _differing(results).items()]
-    return Table("Where the conditions differ", ["condition", *names], rows)
+    return ResultTable("Where the conditions differ", ["condition", *names], rows)

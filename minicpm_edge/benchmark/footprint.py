@@ -20,14 +20,14 @@ from minicpm_edge.checkpoint.adapters import read_adapter
 from minicpm_edge.checkpoint.configs import read_config, target_config
 from minicpm_edge.checkpoint.inspection import inspect
 from minicpm_edge.errors import Error
-from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.session import LocalSession
 from minicpm_edge.runtime.threads import MLX_THREAD
 
 # From <sys/resource.h>; the second counts 64-bit words into the struct.
 _RUSAGE_INFO_V4, _LIFETIME_MAX_PHYS_FOOTPRINT = 4, 30
 
 
-def measure_footprint(session: Session, arm: str, draft_bits: int | None, task: Task) -> dict[str, float]:
+def measure_footprint(session: LocalSession, arm: str, draft_bits: int | None, task: Task) -> dict[str, float]:
     pair = session.pair
     draft = str(pair.draft.folder) if pair.draft and arm == DRAFT_ON else "none"
     load = {

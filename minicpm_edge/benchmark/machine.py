@@ -1,4 +1,7 @@
-"""The machine and model that a figure was measured on. No MLX here: `doctor` runs where it is broken."""
+"""Describes the machine and the model of a measurement.
+
+It imports no MLX, because `doctor` must run where MLX is broken.
+"""
 
 import os
 import platform
@@ -18,7 +21,7 @@ from minicpm_edge.version import __version__
 
 if TYPE_CHECKING:
     from minicpm_edge.checkpoint.pair import Pair
-    from minicpm_edge.runtime.session import Session
+    from minicpm_edge.runtime.session import LocalSession
 
 
 def _output(*command: str) -> str:
@@ -40,7 +43,7 @@ def _version(package: str) -> str | None:
 
 
 def _first_line(pattern: str) -> str | None:
-    """Of a file of Linux's under /sys."""
+    """Reads a file under Linux's /sys."""
     for file in sorted(Path("/sys").glob(pattern)):
         with suppress(OSError):
             return file.read_text().strip()
@@ -105,12 +108,14 @@ def public_name(pair: "Pair") -> str:
     return pair.target_source.name if pair.target_source.revision else pair.target.folder.resolve().name
 
 
-def peer_precision(session: "Session") -> str:
+def peer_precision(session: "LocalSession") -> str:
     """The precision at which mlx-lm runs these weights fastest. On a CPU, MLX's own 16-bit operations are scalar."""
-    return session.info.precision if session.kernels.name.startswith("MLX") else "float32"
+    from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
+
+    return session.info.precision if isinstance(session.kernels, MlxKernels) else "float32"
 
 
-def describe_model(session: "Session") -> dict[str, Any]:
+def describe_model(session: "LocalSession") -> dict[str, Any]:
     info, target, adapter = session.info, session.pair.target, session.pair.adapter
     return {
         "model": public_name(session.pair),

@@ -1,4 +1,4 @@
-"""Questions put straight to the target. All of this runs on the MLX thread."""
+"""Measurements made directly on the target, outside the loop. All of this runs on the MLX thread."""
 
 import math
 from time import perf_counter
@@ -7,8 +7,8 @@ from typing import Any
 import mlx.core as mx
 
 from minicpm_edge.benchmark.arms import Task
-from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.passes import read_alone, run_alone
+from minicpm_edge.decoding.context import Context, SegmentOutput
+from minicpm_edge.decoding.passes import Feed, run_target
 from minicpm_edge.decoding.planning.costs import WIDTHS
 from minicpm_edge.decoding.sampling.rejection import filtered_probabilities
 from minicpm_edge.decoding.sampling.sampler import Sampler
@@ -16,6 +16,24 @@ from minicpm_edge.models.target import Target
 from minicpm_edge.prefixes import common_prefix
 
 _NEAR_TIE_STEPS = 4
+
+
+def run_alone(context: Context, tokens: list[int]) -> SegmentOutput:
+    """Runs one pass, with logits for every row."""
+    return run_target([Feed(context, mx.array(tokens), len(tokens))])[0]
+
+
+def read_alone(context: Context, tokens: list[int]) -> mx.array:
+    """Adds tokens to the context, and returns the last one's [1, vocab] logits."""
+    context.reserve(context.length + len(tokens))
+    while True:
+        size = context.target.kernels.largest_chunk(context.length)
+        chunk, tokens = tokens[:size], tokens[size:]
+        (output,) = run_target([Feed(context, mx.array(chunk), wanted=int(not tokens))])
+        context.keep(output, chunk)
+        mx.eval(context.buffers)
+        if output.logits is not None:
+            return output.logits
 
 
 def _context_after(target: Target, tokens: list[int]) -> tuple[Context, mx.array]:
@@ -29,7 +47,7 @@ def near_tie_width(logit: float) -> float:
 
 
 def first_difference(target: Target, task: Task, one: list[int], other: list[int]) -> dict[str, Any] | None:
-    """Where two replies to a task part, and whether rounding explains it."""
+    """Where two replies to a task first differ, and whether rounding explains that."""
     at = common_prefix(one, other)
     if at == min(len(one), len(other)):
         return None

@@ -8,7 +8,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from minicpm_edge.benchmark.prompt_files import QUESTIONS, fields_of, prompt_of
-from minicpm_edge.benchmark.workloads import Prompt
+from minicpm_edge.benchmark.workloads import BenchmarkPrompt
 from minicpm_edge.errors import InputError
 from minicpm_edge.files.records import each_read, read_records
 from minicpm_edge.text.values import valid_text
@@ -50,14 +50,14 @@ def _gives(reply: str, answer: str) -> bool:
 
 @dataclass(frozen=True)
 class Question:
-    prompt: Prompt
+    prompt: BenchmarkPrompt
     answers: tuple[str, ...]  # any of which is right
 
     def is_answered_by(self, reply: str) -> bool:
         return any(_gives(reply, answer) for answer in self.answers)
 
 
-def _multiple_choice(prompt: Prompt, choices: list[Any], answer: Any) -> Question:
+def _multiple_choice(prompt: BenchmarkPrompt, choices: list[Any], answer: Any) -> Question:
     """The answer is a choice's index, as in MMLU, or its letter, or the choice itself."""
     lettered = dict(zip(ascii_uppercase[:8], map(str, choices), strict=False))
     named = {text: letter for letter, text in lettered.items()} | {letter: letter for letter in lettered}

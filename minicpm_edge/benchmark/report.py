@@ -9,25 +9,25 @@ from minicpm_edge.benchmark.conditions import conditions, differences, heading
 from minicpm_edge.benchmark.results import Result
 from minicpm_edge.benchmark.speculation_tables import speculation_tables
 from minicpm_edge.benchmark.speed_tables import detailed_tables, speed_tables
-from minicpm_edge.benchmark.summary_tables import quality, summary
-from minicpm_edge.benchmark.tables import Figure, Table, figure
+from minicpm_edge.benchmark.summary_tables import draft_gain, quality, summary
+from minicpm_edge.benchmark.tables import Figure, ResultTable, figure
 from minicpm_edge.files.tables import as_cell
 
 
 class Report(NamedTuple):
     heading: list[str]
-    tables: list[Table]
+    tables: list[ResultTable]
 
 
-def _tables(result: Result, details: bool) -> list[Table]:
-    tables = [summary(result), quality(result), *speed_tables(result)]
+def _tables(result: Result, details: bool) -> list[ResultTable]:
+    tables = [summary(result), draft_gain(result), quality(result), *speed_tables(result)]
     tables += [*detailed_tables(result), *speculation_tables(result)] if details else []
     return [table for table in tables if table.rows]
 
 
-def _sections(results: Sequence[Result], details: bool) -> Iterator[tuple[str, list[tuple[int, Table]], str]]:
+def _sections(results: Sequence[Result], details: bool) -> Iterator[tuple[str, list[tuple[int, ResultTable]], str]]:
     """Each title, the results that have such a table, and their notes."""
-    by_title: dict[str, list[tuple[int, Table]]] = {}
+    by_title: dict[str, list[tuple[int, ResultTable]]] = {}
     for index, result in enumerate(results):
         for table in _tables(result, details):
             by_title.setdefault(table.title, []).append((index, table))
@@ -35,7 +35,7 @@ def _sections(results: Sequence[Result], details: bool) -> Iterator[tuple[str, l
         yield title, tables, " ".join(dict.fromkeys(table.note for _, table in tables if table.note))
 
 
-def _cells(table: Table) -> list[dict[str, str]]:
+def _cells(table: ResultTable) -> list[dict[str, str]]:
     return [dict(zip(table.header, row, strict=False)) for row in table.rows]
 
 
@@ -49,7 +49,7 @@ def report(results: Sequence[Result], details: bool) -> Report:
     for title, tables, note in _sections(results, details):
         rows = [{"model": names[index]} | cells for index, table in tables for cells in _cells(table)]
         header = list(dict.fromkeys(name for row in rows for name in row))
-        merged.append(Table(title, header, [[row.get(name, "-") for name in header] for row in rows], note))
+        merged.append(ResultTable(title, header, [[row.get(name, "-") for name in header] for row in rows], note))
     return Report(heading(results), [table for table in (differences(results, names), *merged) if table.rows])
 
 
@@ -74,9 +74,9 @@ def comparison(results: Sequence[Result], files: Sequence[str]) -> Report:
                 if isinstance(cell, Figure) and cell.value is not None:
                     found.setdefault((*labels.values(), name), [figure(None)] * len(results))[index] = cell
         rows = [[*key, *_against_first(first, others)] for key, (first, *others) in found.items()]
-        compared.append(Table(title, [*labels, "figure", *columns], rows, note))
+        compared.append(ResultTable(title, [*labels, "figure", *columns], rows, note))
     named = "; ".join(f"{letter}: {file}" for letter, file in zip(letters, files, strict=True))
-    verdict = "Trust a difference only where the intervals are apart." + (
+    verdict = "Trust a difference only where the intervals do not overlap." + (
         "" if compared[0].rows else " The conditions are the same."
     )
     return Report([named, *heading(results), verdict], [table for table in compared if table.rows])

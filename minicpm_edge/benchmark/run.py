@@ -24,7 +24,7 @@ from minicpm_edge.benchmark.arms import (
     ReplyTiming,
     Task,
     empty_caches,
-    in_turn,
+    in_rotating_order,
     with_peak_memory,
     with_wired_limit,
 )
@@ -37,7 +37,7 @@ from minicpm_edge.benchmark.probes import first_difference, pass_seconds
 from minicpm_edge.benchmark.questions import Question
 from minicpm_edge.benchmark.results import Phase, Result, Sample
 from minicpm_edge.benchmark.together import BatchArm, EngineBatchArm
-from minicpm_edge.benchmark.workloads import WARM_UP, Prompt, built_in, of_length
+from minicpm_edge.benchmark.workloads import WARM_UP, BenchmarkPrompt, built_in, of_length
 from minicpm_edge.checkpoint.memory import physical_memory
 from minicpm_edge.errors import ContextError
 from minicpm_edge.files.sizes import human_size
@@ -45,14 +45,14 @@ from minicpm_edge.models.cache import token_bytes
 from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.loaded_models import usable_memory
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
-from minicpm_edge.runtime.session import Session
-from minicpm_edge.runtime.threads import DISK_THREAD, MLX_THREAD
+from minicpm_edge.runtime.session import LocalSession
+from minicpm_edge.runtime.threads import MLX_THREAD
 
 # What a model with no sampling settings of its own is measured at: MiniCPM5's.
 _USUAL_SAMPLING = Sampling(temperature=1.0, top_p=0.95)
 _SHORT_REPLY = 32
 FollowUp = Callable[[Arm, Task, Sample], None]
-Step = tuple[str, Callable[[], object]]
+BenchmarkStep = tuple[str, Callable[[], object]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,10 +65,11 @@ class BenchmarkPlan:
     concurrency: tuple[int, ...]
     parts: tuple[str, ...]
     extractions: int
-    prompts: str  # this and the next say, for a reader, which were used
+    prompts: str  # This and the next describe, for a reader, which prompts and questions were used.
     questions: str | None
     think: bool
     answer_tokens: int
+    quick: bool = False
 
 
 class Benchmark:
@@ -76,8 +77,8 @@ class Benchmark:
 
     def __init__(
         self,
-        session: Session,
-        prompts: list[Prompt],
+        session: LocalSession,
+        prompts: list[BenchmarkPrompt],
         questions: list[Question],
         settings: BenchmarkPlan,
         gguf: Path | None,
@@ -92,7 +93,9 @@ class Benchmark:
         if longest + settings.max_tokens > info.max_context:
             raise ContextError(
                 f"A prompt of {longest:,} tokens and a reply of {settings.max_tokens:,} do not fit the context of "
-                f"{info.max_context:,}. Shorten them, or leave out --max-context."
+                f"{info.max_context:,}. Shorten them, or leave out --max-context.",
+                prompt_tokens=longest,
+                max_context=info.max_context,
             )
         drafting = with_peak_memory(EngineArm(session, "auto"), session)
         self._arms: dict[str, Arm] = {DRAFT_ON: drafting, DRAFT_OFF: EngineArm(session, "off")}
@@ -114,18 +117,18 @@ class Benchmark:
             )
         # mlx-lm holds a second copy of the weights, and a machine that swaps measures nothing.
         theirs = 4 * session.pair.target.parameters if peer_precision(session) == "float32" else weights
-        self._room_for_two = weights + theirs + 2 * cache < min(0.7 * physical_memory(), 0.9 * usable)
+        self._mlx_lm_fits = weights + theirs + 2 * cache < min(0.7 * physical_memory(), 0.9 * usable)
         self._trials, self._began = count(), perf_counter()
         samplings = {name: vars(sampling) for name, sampling in self._samplings.items()}
         self.result = Result(
             machine=describe_machine(),
             model=describe_model(session),
-            settings=asdict(settings) | {"samplings": samplings, "room_for_mlx_lm": self._room_for_two},
+            settings=asdict(settings) | {"samplings": samplings, "room_for_mlx_lm": self._mlx_lm_fits},
         )
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[BenchmarkStep]:
         settings, wanted = self._settings, self._settings.parts
-        if self._room_for_two and "footprint" in wanted:
+        if self._mlx_lm_fits and "footprint" in wanted:
             for arm in (DRAFT_ON, DRAFT_OFF, MLX_LM):
                 yield "Load time and memory", partial(self._footprint, arm)
         if wanted != ("quality",):
@@ -159,7 +162,7 @@ class Benchmark:
         self._batch_arms.clear()
         self._fixed.clear()
 
-    def _ids(self, prompt: Prompt) -> list[int]:
+    def _ids(self, prompt: BenchmarkPrompt) -> list[int]:
         return self._prompter.template.encode(prompt.messages)
 
     def _footprint(self, arm: str) -> None:
@@ -167,7 +170,7 @@ class Benchmark:
         self.result.footprints[arm] = measure_footprint(self._session, arm, self._settings.draft_bits, task)
 
     def _warm_up(self) -> None:
-        if self._room_for_two:
+        if self._mlx_lm_fits:
             loaded = self._session
             baseline = MlxLmArm(loaded.pair.target, peer_precision(loaded), self._prompter.end_ids, loaded.pair.adapter)
             self._arms[MLX_LM], self._batch_arms[MLX_LM] = baseline, baseline.batch
@@ -177,9 +180,11 @@ class Benchmark:
             if self._gguf_draft:
                 self._arms[LLAMA_CPP_DRAFT] = LlamaCppArm(self._gguf, self._context, draft_flags(self._gguf_draft))
         if self._settings.parts == ("concurrency",):
-            return  # It has its own.
-        for arm, sampling in product([*self._arms.values(), *self._fixed.values()], self._samplings.values()):
-            arm(Task(self._ids(WARM_UP), min(_SHORT_REPLY, self._settings.max_tokens), sampling))
+            return  # That part does its own warming up.
+        for (name, arm), sampling in product((self._arms | self._fixed).items(), self._samplings.values()):
+            # mlx-lm has no planner that must learn the machine's costs.
+            tokens = _SHORT_REPLY // 4 if name == MLX_LM else _SHORT_REPLY
+            arm(Task(self._ids(WARM_UP), min(tokens, self._settings.max_tokens), sampling))
 
     def _trial(
         self,
@@ -187,11 +192,14 @@ class Benchmark:
         arms: Mapping[str, Arm],
         task: Task,
         sampling: str,
-        prompt: Prompt,
+        prompt: BenchmarkPrompt,
         follow_up: FollowUp | None = None,
     ) -> dict[str, ReplyTiming]:
         trial, timings = next(self._trials), {}
-        for name, arm in in_turn(arms, trial // len(self._samplings) if phase == "decode" else trial):
+        if self._settings.quick and (phase, sampling) != ("decode", "greedy"):
+            # On a CPU, mlx-lm is so slow that it would take most of a quick run's time.
+            arms = {name: arm for name, arm in arms.items() if name != MLX_LM}
+        for name, arm in in_rotating_order(arms, trial // len(self._samplings) if phase == "decode" else trial):
             sample = Sample(
                 phase=phase,
                 arm=name,
@@ -207,7 +215,7 @@ class Benchmark:
                 follow_up(arm, task, sample)
         return timings
 
-    def _later_turns(self, prompt: Prompt, arm: Arm, task: Task, first: Sample) -> None:
+    def _later_turns(self, prompt: BenchmarkPrompt, arm: Arm, task: Task, first: Sample) -> None:
         messages, timing = list(prompt.messages), first.timing
         for turn in prompt.follow_ups:
             answer = self._prompter.tokenizer.decode([t for t in timing.tokens if t not in self._prompter.end_ids])
@@ -218,7 +226,7 @@ class Benchmark:
             timing = arm(replace(task, prompt=ids, max_tokens=task.max_tokens if prompt.later_turns else 1, warm=True))
             self.result.samples.append(replace(first, phase="warm", timing=timing))
 
-    def _decode(self, prompt: Prompt, sampling: str, first_time: bool) -> None:
+    def _decode(self, prompt: BenchmarkPrompt, sampling: str, first_time: bool) -> None:
         task = Task(self._ids(prompt), self._settings.max_tokens, self._samplings[sampling], len(self.result.samples))
         arms = {**self._arms, **(self._fixed if first_time else {})}
         follow_up = partial(self._later_turns, prompt) if sampling == "greedy" else None
@@ -238,9 +246,12 @@ class Benchmark:
         return self._session.inside(lambda scheduler: first_difference(scheduler.models.target, task, plain, other))
 
     def _depth(self, depth: int) -> None:
-        """The draft's gain depends on the kind of question, so three follow one filler. Only the first is cold."""
+        """Asks three kinds of question after one filler text, because the draft's gain depends on the kind.
+
+        Only the first is uncached.
+        """
         cold, *warm = (of_length(depth, question, self._ids) for question in built_in()[:3])
-        prompt, task = Prompt(str(depth), []), Task(cold, self._settings.max_tokens)
+        prompt, task = BenchmarkPrompt(str(depth), []), Task(cold, self._settings.max_tokens)
         trials = [next(self._trials) for _ in warm]
 
         def other_kinds(arm: Arm, task: Task, first: Sample) -> None:
@@ -251,15 +262,15 @@ class Benchmark:
 
         self._trial("depth", self._arms, task, "greedy", prompt, other_kinds)
         with tempfile.TemporaryDirectory() as scratch:
-            arm = EngineArm(self._session.keeping(CacheFolder(Path(scratch))), "auto")
+            arm = EngineArm(self._session.for_connection(CacheFolder(Path(scratch))), "auto")
             try:
                 arm(replace(task, max_tokens=1))
                 self._trial("disk", {DRAFT_ON: arm}, replace(task, max_tokens=1), "greedy", prompt)
             finally:
-                DISK_THREAD.call(lambda: None)
+                empty_caches(self._session)  # It waits until nothing more is being written into the folder.
 
     def _extract(self, extraction: Extraction) -> None:
-        prompt, off = Prompt("extraction", extraction.messages), self._arms[DRAFT_OFF]
+        prompt, off = BenchmarkPrompt("extraction", extraction.messages), self._arms[DRAFT_OFF]
         task = Task(self._ids(prompt), self._settings.max_tokens, schema=extraction.schema)
         arms = {
             DRAFT_ON: self._arms[DRAFT_ON],
@@ -275,7 +286,7 @@ class Benchmark:
         for first in range(0, max(1, len(self._prompts) - requests + 1) if repeat else 1, requests):
             prompts = [self._ids(varied[(first + n) % len(varied)]) for n in range(requests)]
             trial, most = next(self._trials), self._settings.max_tokens
-            for name, arm in in_turn(self._batch_arms, trial):
+            for name, arm in in_rotating_order(self._batch_arms, trial):
                 timing = arm(prompts, most if repeat else min(most, _SHORT_REPLY // 4))
                 if repeat:
                     self.result.batches.append({"arm": name, "trial": trial, **asdict(timing)})

@@ -8,7 +8,7 @@ from minicpm_edge.benchmark.arms import DRAFT_ON, FIXED
 from minicpm_edge.benchmark.results import Result
 from minicpm_edge.benchmark.speed_tables import values_of
 from minicpm_edge.benchmark.statistics import estimate
-from minicpm_edge.benchmark.tables import Figure, Table, figure, shown
+from minicpm_edge.benchmark.tables import Figure, ResultTable, figure, shown
 
 # Tokens a round on the model card of openbmb/MiniCPM5-2B-DSpark: bf16, their prompts, up to 4,096 tokens.
 MODEL_CARD = {
@@ -27,7 +27,7 @@ def _mean(values: Sequence[float], form: str = ".2f") -> Figure:
     return figure(mean(values) if values else None, form)
 
 
-def _yield(result: Result) -> Table:
+def _yield(result: Result) -> ResultTable:
     rows, theirs = [], result.model["minicpm5"]
     for sampling in values_of(result.select(phase="decode"), "sampling"):
         for kind in ["all", *values_of(result.select(phase="decode", sampling=sampling), "kind")]:
@@ -46,7 +46,7 @@ def _yield(result: Result) -> Table:
         "tokens a round, checking all",
     ]
     note = "The model card's figures are OpenBMB's, at bf16 on their own prompts. Compare them only with checking all."
-    return Table(
+    return ResultTable(
         "What a round of drafting and checking yields",
         header + (["model card (theirs)"] if theirs else []),
         rows,
@@ -54,7 +54,7 @@ def _yield(result: Result) -> Table:
     )
 
 
-def _by_position(result: Result) -> Table:
+def _by_position(result: Result) -> ResultTable:
     rows, block = [], 0
     for sampling in values_of(result.select(arm=FIXED), "sampling"):
         if rounds := _rounds(result, FIXED, sampling):
@@ -62,7 +62,7 @@ def _by_position(result: Result) -> Table:
             reached = [[r["accepted"] > at for r in rounds if r["accepted"] >= at] for at in range(block)]
             rows.append([sampling, *(_mean(outcomes, ".0%") for outcomes in reached)])
     header = ["sampling", *(f"token {at + 1}" for at in range(block))]
-    return Table(
+    return ResultTable(
         "How often each draft token is accepted",
         header,
         rows,
@@ -70,7 +70,7 @@ def _by_position(result: Result) -> Table:
     )
 
 
-def _calibration(result: Result) -> Table:
+def _calibration(result: Result) -> ResultTable:
     rows = []
     for sampling in values_of(result.select(phase="decode"), "sampling"):
         rated = [pair for played in _rounds(result, DRAFT_ON, sampling) for pair in played["confidences"]]
@@ -81,10 +81,10 @@ def _calibration(result: Result) -> Table:
                 said, right = zip(*within, strict=True)
                 span = f"{index / _CONFIDENCE_BINS:.0%} to {(index + 1) / _CONFIDENCE_BINS:.0%}"
                 rows.append([sampling, span, _mean(said, ".0%"), _mean(right, ".0%"), figure(len(within), "d")])
-    return Table("The draft's confidence", ["sampling", "confidence", "expected", "accepted", "tokens"], rows)
+    return ResultTable("The draft's confidence", ["sampling", "confidence", "expected", "accepted", "tokens"], rows)
 
 
-def _pass_costs(result: Result) -> Table:
+def _pass_costs(result: Result) -> ResultTable:
     timed = result.pass_seconds[1:]  # The first of each shape also compiles it.
     rows = [
         [
@@ -94,16 +94,16 @@ def _pass_costs(result: Result) -> Table:
         ]
         for rows in (timed[0] if timed else ())
     ]
-    return Table("The time to check several tokens in one pass", ["tokens checked", "ms", "over one token"], rows)
+    return ResultTable("The time to check several tokens in one pass", ["tokens checked", "ms", "over one token"], rows)
 
 
-def _differences(result: Result) -> Table:
+def _differences(result: Result) -> ResultTable:
     near_ties = sum(found["near_tie"] for found in result.differences)
     counts = (result.compared - len(result.differences), near_ties, len(result.differences) - near_ties)
     header = ["the same", "part where two tokens nearly tie", "part elsewhere"]
     rows: list[list[str]] = [[figure(count, "d") for count in counts]] if result.compared else []
-    return Table("Replies against those with the draft off", header, rows)
+    return ResultTable("Replies against those with the draft off", header, rows)
 
 
-def speculation_tables(result: Result) -> list[Table]:
+def speculation_tables(result: Result) -> list[ResultTable]:
     return [build(result) for build in (_yield, _by_position, _calibration, _pass_costs, _differences)]

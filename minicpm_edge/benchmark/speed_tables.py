@@ -15,7 +15,7 @@ from minicpm_edge.benchmark.arms import (
 )
 from minicpm_edge.benchmark.results import Result, Sample
 from minicpm_edge.benchmark.statistics import Estimate, estimate, percentile
-from minicpm_edge.benchmark.tables import Table, figure, gigabytes, shown
+from minicpm_edge.benchmark.tables import Figure, ResultTable, figure, gigabytes, shown
 
 ARMS = (DRAFT_ON, DRAFT_OFF, MLX_LM)
 _OTHER_ARMS = (WIRED, LLAMA_CPP, LLAMA_CPP_DRAFT)
@@ -45,11 +45,17 @@ def speedup(ours: Iterable[Sample], theirs: Iterable[Sample]) -> Estimate | None
     return estimate([a / b for a, b in pairs if a and b])
 
 
+def inter_token_latency(samples: Iterable[Sample], rank: int, beyond: int = 10) -> Figure:
+    """A percentile in milliseconds, if at least `beyond` gaps lie beyond it."""
+    seconds = percentile([gap for sample in samples for gap in sample.timing.waits], rank, beyond)
+    return figure(seconds and seconds * 1000, ".1f")
+
+
 def values_of(samples: Iterable[Sample], name: str) -> list[str]:
     return list(dict.fromkeys(getattr(sample, name) for sample in samples))
 
 
-def _decoding(result: Result) -> Table:
+def _decoding(result: Result) -> ResultTable:
     rows = []
     for sampling in values_of(result.select(phase="decode"), "sampling"):
         kinds = values_of(result.select(phase="decode", sampling=sampling), "kind")
@@ -59,39 +65,37 @@ def _decoding(result: Result) -> Table:
             rates = [shown(decode_rate(samples)) for samples in (ours, *others)]
             rows.append([sampling, kind, *rates, *(shown(speedup(ours, theirs), 2, unit="x") for theirs in others)])
     header = ["sampling", "kind of prompt", *ARMS, "draft's gain", "gain over mlx-lm"]
-    return Table("Decoding, tokens a second", header, rows, "Medians, with 95% intervals from six samples up.")
+    return ResultTable(
+        "Decoding by kind of prompt, tokens a second", header, rows, "Medians, with 95% intervals from six samples up."
+    )
 
 
-def _latency(result: Result) -> Table:
+def _latency(result: Result) -> ResultTable:
     rows = []
     for arm in ARMS:
         if samples := result.select(phase="decode", arm=arm):
             warm = median_of(
                 result.select(phase="warm", arm=arm), lambda t: t.first_token_seconds if t.cached_tokens else None
             )
-            waits = [wait for sample in samples for wait in sample.timing.waits]
-            ranks = [percentile(waits, rank) for rank in (50, 95, 99)]
             first = [shown(found, 0, 1000) for found in (median_of(samples, cold_first_token), warm)]
-            rows.append([arm, *first, *(figure(wait and wait * 1000, ".1f") for wait in ranks)])
-    header = ["engine", "first token", "first token of a later turn", "pause, median", "pause, p95", "pause, p99"]
-    return Table(
-        "Latency, ms", header, rows, "Pauses are between pieces of text. A percentile needs ten samples beyond it."
-    )
+            rows.append([arm, *first, *(inter_token_latency(samples, rank) for rank in (50, 95, 99))])
+    header = ["engine", "first token", "first token of a later turn", "ITL p50", "ITL p95", "ITL p99"]
+    return ResultTable("Latency, ms", header, rows, "A percentile is shown only if ten samples lie beyond it.")
 
 
-def _others(result: Result) -> Table:
+def _others(result: Result) -> ResultTable:
     rows = []
     for arm, sampling in product(_OTHER_ARMS, values_of(result.select(phase="decode"), "sampling")):
         ours, theirs = (result.select(phase="decode", sampling=sampling, arm=name) for name in (DRAFT_ON, arm))
         rows += (
             [[arm, sampling, shown(decode_rate(theirs)), shown(speedup(theirs, ours), 2, unit="x")]] if theirs else []
         )
-    return Table(
+    return ResultTable(
         "Other engines and settings", ["engine", "sampling", "decode tokens/s", "over ours with the draft"], rows
     )
 
 
-def _depths(result: Result) -> Table:
+def _depths(result: Result) -> ResultTable:
     rows = []
     for depth, arm in product(values_of(result.select(phase="depth"), "kind"), (*ARMS, *_OTHER_ARMS)):
         if samples := result.select(phase="depth", kind=depth, arm=arm):
@@ -108,10 +112,10 @@ def _depths(result: Result) -> Table:
         "first token, ms",
         "from the disk cache, ms",
     ]
-    return Table("Each engine by prompt length", header, rows)
+    return ResultTable("Each engine by prompt length", header, rows)
 
 
-def _extraction(result: Result) -> Table:
+def _extraction(result: Result) -> ResultTable:
     on, off, free = (result.select(phase="extraction", arm=arm) for arm in (DRAFT_ON, DRAFT_OFF, FREE))
     parsed = sum(sample.timing.parsed is not None for sample in on)
     row: list[str] = [
@@ -120,10 +124,10 @@ def _extraction(result: Result) -> Table:
     ]
     row += [shown(speedup(*pair), 2, unit="x") for pair in ((on, off), (off, free))]
     header = ["replies that finished", DRAFT_ON, DRAFT_OFF, FREE, "draft's gain", "with a schema over without"]
-    return Table("JSON that fits a schema, tokens a second", header, ([row] if on else []))
+    return ResultTable("JSON that fits a schema, tokens a second", header, ([row] if on else []))
 
 
-def _together(result: Result) -> Table:
+def _together(result: Result) -> ResultTable:
     rows = []
     rates = {(b["trial"], b["arm"]): sum(b["tokens"]) / b["seconds"] for b in result.batches}
     for requests, arm in product(sorted({len(batch["tokens"]) for batch in result.batches}), ARMS):
@@ -139,10 +143,10 @@ def _together(result: Result) -> Table:
             ratios = [rates[b["trial"], arm] / theirs for b in batches if (theirs := rates.get((b["trial"], MLX_LM)))]
             rows.append([str(requests), arm, *figures, shown(estimate(ratios), 2, unit="x")])
     header = ["requests", "engine", "tokens/s in all", "tokens/s for each", "first token, ms", "gain over mlx-lm"]
-    return Table("Several requests at once", header, rows, "Greedy, from the first request to the last token.")
+    return ResultTable("Several requests at once", header, rows, "Greedy, from the first request to the last token.")
 
 
-def _footprints(result: Result) -> Table:
+def _footprints(result: Result) -> ResultTable:
     rows = [
         [
             arm,
@@ -153,12 +157,12 @@ def _footprints(result: Result) -> Table:
         for arm, used in result.footprints.items()
     ]
     note = "One process each, without imports, or mlx-lm's tokenizer. On a Mac, its peak is phys_footprint."
-    return Table(
+    return ResultTable(
         "Load time and memory", ["engine", "load, s", "peak in MLX, GB", "peak of the process, GB"], rows, note
     )
 
 
-def _sustained(result: Result) -> Table:
+def _sustained(result: Result) -> ResultTable:
     samples, rows = result.select(phase="sustained"), []
     period = 60 * result.settings["sustained_minutes"] / _SUSTAINED_PERIODS
     for index in range(_SUSTAINED_PERIODS):
@@ -168,12 +172,12 @@ def _sustained(result: Result) -> Table:
         if within:
             rates = [shown(decode_rate(s for s in within if s.arm == arm)) for arm in ARMS[:2]]
             rows.append([f"{index * period / 60:.2f}", *rates])
-    return Table("Sustained, tokens a second", ["from minute", *ARMS[:2]], rows)
+    return ResultTable("Sustained, tokens a second", ["from minute", *ARMS[:2]], rows)
 
 
-def speed_tables(result: Result) -> list[Table]:
-    return [build(result) for build in (_decoding, _others, _together, _sustained)]
+def speed_tables(result: Result) -> list[ResultTable]:
+    return [build(result) for build in (_others, _together, _sustained)]
 
 
-def detailed_tables(result: Result) -> list[Table]:
-    return [build(result) for build in (_depths, _latency, _extraction, _footprints)]
+def detailed_tables(result: Result) -> list[ResultTable]:
+    return [build(result) for build in (_decoding, _depths, _latency, _extraction, _footprints)]

@@ -6,9 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-# A percentile needs about this many samples beyond it to mean anything.
-_TAIL_SAMPLES = 10
-
 
 class Estimate(NamedTuple):
     median: float
@@ -36,5 +33,6 @@ def estimate(values: Sequence[float]) -> Estimate | None:
     return Estimate(float(np.median(ordered)), low, high, count)
 
 
-def percentile(values: Sequence[float], rank: int) -> float | None:
-    return float(np.percentile(values, rank)) if len(values) * (100 - rank) >= 100 * _TAIL_SAMPLES else None
+def percentile(values: Sequence[float], rank: int, beyond: int = 10) -> float | None:
+    """None unless at least `beyond` samples lie beyond it."""
+    return float(np.percentile(values, rank)) if len(values) * (100 - rank) >= 100 * beyond else None

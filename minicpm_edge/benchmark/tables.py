@@ -26,7 +26,7 @@ def gigabytes(count: float | None) -> Figure:
 
 
 @dataclass(frozen=True)
-class Table:
+class ResultTable:
     title: str
     header: list[str]
     rows: list[list[str]]

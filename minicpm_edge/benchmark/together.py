@@ -6,7 +6,7 @@ from time import perf_counter
 
 from minicpm_edge.api.engine import Engine
 from minicpm_edge.benchmark.arms import empty_caches, separate_session
-from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.session import LocalSession
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ BatchArm = Callable[[Sequence[list[int]], int], BatchTiming]
 
 
 class EngineBatchArm:
-    def __init__(self, session: Session, schedule: str = "auto", at_once: bool = True) -> None:
+    def __init__(self, session: LocalSession, schedule: str = "auto", at_once: bool = True) -> None:
         self._session, self._schedule, self._at_once = separate_session(session), schedule, at_once
 
     def __call__(self, prompts: Sequence[list[int]], max_tokens: int) -> BatchTiming:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from minicpm_edge.prefixes import common_prefix
-from minicpm_edge.text.messages import Message
+from minicpm_edge.text.prompt.messages import Message
 
 _EDITED_CODE = """def summarize(orders):
     totals = {}
@@ -43,13 +43,13 @@ _FOLLOW_UP = "Thank you. Now say that in one sentence."
 
 
 @dataclass(frozen=True)
-class Prompt:
+class BenchmarkPrompt:
     kind: str
     messages: list[Message]
     later_turns: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, kind: str, text: str, *later_turns: str) -> "Prompt":
+    def of(cls, kind: str, text: str, *later_turns: str) -> "BenchmarkPrompt":
         return cls(kind, [{"role": "user", "content": text}], later_turns)
 
     @property
@@ -57,12 +57,12 @@ class Prompt:
         return self.later_turns or (_FOLLOW_UP,)
 
 
-WARM_UP = Prompt.of("chat", "Describe the water cycle in a few sentences.")
+WARM_UP = BenchmarkPrompt.of("chat", "Describe the water cycle in a few sentences.")
 
 
-def built_in() -> list[Prompt]:
+def built_in() -> list[BenchmarkPrompt]:
     """Every kind appears once before any appears again, so a short run can take the first few."""
-    return [Prompt.of(kind, text) for kind, text in _BUILT_IN]
+    return [BenchmarkPrompt.of(kind, text) for kind, text in _BUILT_IN]
 
 
 def filler(sentences: int) -> str:
@@ -77,9 +77,9 @@ def filler(sentences: int) -> str:
     )
 
 
-def of_length(tokens: int, question: Prompt, encode: Callable[[Prompt], list[int]]) -> list[int]:
+def of_length(tokens: int, question: BenchmarkPrompt, encode: Callable[[BenchmarkPrompt], list[int]]) -> list[int]:
     """Filler and then the question, cut so as to spare the template on both sides."""
     log = filler(tokens // 8 + 8)
-    ids = encode(Prompt.of("", f"{log}\n\nSet that log aside. {question.messages[-1]['content']}"))
-    end = ids[common_prefix(ids, encode(Prompt.of("", log))) :][-(tokens * 3 // 4) :]
+    ids = encode(BenchmarkPrompt.of("", f"{log}\n\nSet that log aside. {question.messages[-1]['content']}"))
+    end = ids[common_prefix(ids, encode(BenchmarkPrompt.of("", log))) :][-(tokens * 3 // 4) :]
     return ids[: tokens - len(end)] + end

@@ -1,1 +1,1 @@
-"""A name or path, to a complete local folder, to checked configs and weights. The only network code."""
+"""From a model's name or path to a complete local folder, and from there to checked configs and weights."""

@@ -92,7 +92,10 @@ def _peft_scale(config: ConfigFile, module: str, rank: int) -> float:
 
 
 def _tables(config: ConfigFile, headers: dict[str, Header], shapes: Shapes, model: str) -> dict[str, str]:
-    """They are used as saved. Against rounded weights, nothing could show that they are unchanged."""
+    """The adapter's own embedding and head.
+
+    They are always used, because comparing them with quantized weights cannot show that they are unchanged.
+    """
     found = {table[1]: name for name in headers if (table := _TABLE.fullmatch(_WRAPPERS.sub("", name)))}
     is_tied, trained = "lm_head.weight" not in shapes, config.get("modules_to_save")
     if trained and (is_tied or not found):

@@ -14,7 +14,7 @@ from minicpm_edge.options import SAMPLING, Sampling, check_options
 CONVERSION_RECORD = "conversion.json"
 CONVERSION_VERSION = 1
 
-# Options, and the values at which they leave the maths as we compute it. Absent or null is always fine.
+# Options that we do not implement, with the values at which they change nothing. They may also be absent or null.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "attention_bias": (False,),
@@ -121,7 +121,7 @@ def refuse_gguf(where: object, listing: Iterable[str]) -> None:
 
 
 def config_for_mlx_lm(values: dict[str, Any], config: TargetConfig) -> dict[str, Any]:
-    """mlx-lm reads RoPE's theta under one spelling only, and without it silently uses 10000."""
+    """mlx-lm reads RoPE's theta under one key only, and silently uses 10000 if that is missing."""
     explicit = {
         "rope_theta": config.rope_theta,
         "tie_word_embeddings": config.tie_word_embeddings,

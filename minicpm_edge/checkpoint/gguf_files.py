@@ -12,8 +12,8 @@ from minicpm_edge.files.model_files import read_model_json
 OLLAMA = "ollama:"
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$", re.IGNORECASE)
 _KIND = re.compile(r"(?:(?<![^-./])UD-)?[^-./]+$", re.IGNORECASE)
-# A vision projector; a quantizer's statistics, unless the name has a kind such as Q4 and so is a model's; and the `._`
-# file that Finder leaves beside each on a disk that is not a Mac's own.
+# Files that are not a model: a vision projector, and the `._` files that Finder leaves on foreign disks.
+# An imatrix is a quantizer's statistics, unless the name also has a type such as Q4.
 _NO_MODEL = re.compile(r"mmproj|(^|/)\.|^(?!.*q\d).*imatrix[^/]*$", re.IGNORECASE)
 _LAYER = "application/vnd.ollama.image."
 _MANIFESTS = ("manifests-v2/ollama.com", "manifests/registry.ollama.ai", "manifests-v2", "manifests")

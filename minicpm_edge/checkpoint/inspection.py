@@ -13,7 +13,7 @@ from minicpm_edge.errors import ForeignFormatError, ModelError
 from minicpm_edge.files.model_files import FETCH_AGAIN
 from minicpm_edge.models.config import DraftConfig, TargetConfig
 
-Config = TypeVar("Config", TargetConfig, DraftConfig)
+ConfigType = TypeVar("ConfigType", TargetConfig, DraftConfig)
 
 _FLOATS = ("BF16", "F16", "F32")
 # Harmless extras: a table that RoPE recomputes, and DeepSpec's copies of the target's tables.
@@ -21,7 +21,7 @@ _UNUSED = re.compile(r".*rotary_emb\.inv_freq|(lm_head|embed_tokens)\.(weight|sc
 
 
 def file_identity(path: Path) -> tuple[int, ...]:
-    """It changes with any write. Reading gigabytes to hash them would cost more than a warm prompt saves."""
+    """It changes with any write to the file. Hashing gigabytes would take longer than a cached prompt saves."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -32,13 +32,14 @@ class Packing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Checkpoint(Generic[Config]):
+class Checkpoint(Generic[ConfigType]):
     file: ConfigFile
-    config: Config
+    config: ConfigType
     shards: list[Path]
     shapes: Shapes
     packing: dict[str, Packing]  # by module, for those that are quantized
-    value_bytes: int  # of its activations when it runs as stored: they take the first matrix's type
+    # The size of one activation when the model runs as stored. Activations take the first matrix's type.
+    value_bytes: int
 
     @property
     def folder(self) -> Path:
@@ -97,7 +98,7 @@ def _untied(config: Any) -> Any:
     return replace(config, tie_word_embeddings=False)
 
 
-def inspect(file: ConfigFile, config: Config) -> Checkpoint[Config]:
+def inspect(file: ConfigFile, config: ConfigType) -> Checkpoint[ConfigType]:
     folder = file.path.parent
     try:
         shards = local_shards(folder)

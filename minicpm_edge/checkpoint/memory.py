@@ -29,7 +29,7 @@ def check_weights_fit(name: str, weight_bytes: int, memory: int) -> None:
 def context_limit(asked: int | None, trained: int, weight_bytes: int, token_bytes: int, memory: int) -> int:
     if asked is None:
         affordable = int(memory * _OUR_SHARE - weight_bytes - _SCRATCH_BYTES) // token_bytes // 1024 * 1024
-        # Rather than a tiny context, it takes more than our share, but never more than there is.
+        # To avoid a tiny context, it may take more than our usual share of the memory, but never more than there is.
         possible = (memory - weight_bytes - _SCRATCH_BYTES) // token_bytes // 256 * 256
         return min(trained, DEFAULT_CONTEXT, max(affordable, min(_LEAST_CONTEXT, possible), 256))
     if asked > trained:

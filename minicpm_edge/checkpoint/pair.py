@@ -18,7 +18,7 @@ from minicpm_edge.checkpoint.sources import (
     TEXT_FILES,
     HubSettings,
     ModelSource,
-    Report,
+    ProgressCallback,
     is_cached,
     locate,
 )
@@ -76,13 +76,16 @@ class Pair:
         return [file.parent.resolve() for file in files + ([self.adapter.file] if self.adapter else [])]
 
     def text_files(self) -> dict[str, object]:
-        """What an engine keeps of the files, even while it is unloaded."""
+        """Identifies the files that an engine keeps in memory even while it is unloaded, such as the tokenizer."""
         files = (self.target.folder / name for name in TEXT_FILES)
         checksums: dict[str, object] = {file.name: zlib.crc32(file.read_bytes()) for file in files if file.is_file()}
         return checksums | {"config.json": self.target.file.get("eos_token_id")}
 
     def as_it_is_now(self, text_files: dict[str, object]) -> "Pair":
-        """Checked again, for loading again. Its weights may have changed, and nothing that the engine has kept."""
+        """Checks the files again before a reload.
+
+        The weights may have changed, but nothing that the engine has kept may.
+        """
         name, file = self.target_source.name, read_config(self.target.folder)
         target = inspect(file, target_config(file))
         draft = self.draft and inspect(file := ConfigFile(self.draft.file.path), draft_config(file))
@@ -91,7 +94,7 @@ class Pair:
         if now.configs != self.configs or now.text_files() != text_files:
             raise ModelError(
                 f"The config, tokenizer or template of {name} has changed since it was loaded. "
-                "Load it anew, or restart the server."
+                "Load it again, or restart the server."
             )
         return now
 
@@ -117,12 +120,13 @@ def _advising(advice: str) -> Iterator[None]:
     try:
         yield
     except DownloadError as error:
-        raise DownloadError(f"{error}{advice}") from error.__cause__
+        error.args = (f"{error}{advice}",)
+        raise
 
 
 @contextmanager
 def _as_named(model: Name) -> Iterator[None]:
-    """The command that converts it should have the user's own name for it, not a folder in the hub's cache."""
+    """Makes the advice to convert a model use the user's own name for it, and not a folder in the hub's cache."""
     try:
         yield
     except ForeignFormatError as error:
@@ -141,7 +145,12 @@ def size_of_pair(model: Name, draft: Name, revision: str | None, hub: HubSetting
 
 
 def fetch_pair(
-    model: Name, draft: Name, revision: str | None, hub: HubSettings, report: Report, adapter: Name | None = None
+    model: Name,
+    draft: Name,
+    revision: str | None,
+    hub: HubSettings,
+    report: ProgressCallback,
+    adapter: Name | None = None,
 ) -> Pair:
     """All configs are checked before any large file is fetched, and all headers before any weight is read."""
     hub = hub.telling(report)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from minicpm_edge.checkpoint import adapters, gguf_files
 from minicpm_edge.checkpoint.catalog import TARGETS
 from minicpm_edge.checkpoint.safetensors import INDEX, shard_names
-from minicpm_edge.errors import DownloadError, ForeignFormatError, InputError, ModelError
+from minicpm_edge.errors import DownloadError, ForeignFormatError, InputError, ModelError, NotCachedError
 from minicpm_edge.events import Progress
 from minicpm_edge.files.sizes import human_size
 from minicpm_edge.options import suggest
@@ -19,7 +19,7 @@ from minicpm_edge.options import suggest
 if TYPE_CHECKING:
     from minicpm_edge.checkpoint.hub.cache import CachedRepo
 
-Report = Callable[[Progress], object]
+ProgressCallback = Callable[[Progress], object]
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -29,8 +29,9 @@ class FileList:
 
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
-    rare: tuple[str, ...] = ()  # a cached copy without these is not asked about again
-    weights: Callable[[Path, list[str], str], list[str]] = shard_names  # from its folder, its listing and its name
+    rare: tuple[str, ...] = ()  # a cached copy that lacks these does not cause another request
+    # finds the weight files from a folder, its listing and its name
+    weights: Callable[[Path, list[str], str], list[str]] = shard_names
 
 
 TARGET_FILES = FileList(
@@ -48,9 +49,9 @@ class HubSettings:
     cache_dir: str | os.PathLike[str] | None = None
     offline: bool = False
     refresh: bool = False  # ask the hub even when a whole copy is cached
-    tell: Callable[[str], object] = lambda notice: None  # of a wait that the hub asks for
+    tell: Callable[[str], object] = lambda notice: None  # tells the user that the hub has asked us to wait
 
-    def telling(self, report: Report) -> "HubSettings":
+    def telling(self, report: ProgressCallback) -> "HubSettings":
         return replace(self, tell=lambda notice: report(Progress("notice", notice)))
 
 
@@ -58,16 +59,16 @@ class ModelSource:
     """A folder. Its config.json can be read at once, and the rest after `fetch`."""
 
     def __init__(self, name: str, folder: Path, revision: str | None = None, notice: str | None = None) -> None:
-        # Whole, since it may be read again after the current folder has changed.
+        # It is absolute, because it may be read again after the current folder has changed.
         self.name, self.folder, self.revision = name, folder.absolute(), revision
         self.is_whole = True
         self.notice = notice  # what to tell the user before `fetch`
 
-    def fetch(self, report: Report) -> None:
+    def fetch(self, report: ProgressCallback) -> None:
         pass
 
     def size(self) -> int:
-        """Once it is fetched."""
+        """Its bytes once it is fetched."""
         return sum(file.stat().st_size for file in self.folder.rglob("*") if file.is_file())
 
 
@@ -98,7 +99,7 @@ class Download(ModelSource):
     def size(self) -> int:
         return super().size() + sum(size for file, size in self._sizes.items() if not (self.folder / file).exists())
 
-    def fetch(self, report: Report) -> None:
+    def fetch(self, report: ProgressCallback) -> None:
         from minicpm_edge.checkpoint.hub.client import explained
 
         if self._lacking:
@@ -186,9 +187,10 @@ def _on_hub(repo: str, revision: str, wanted: FileList, hub: HubSettings) -> Mod
         return local
     if hub.offline or constants.HF_HUB_OFFLINE:
         if missing:
-            raise DownloadError(
+            raise NotCachedError(
                 f"{repo} cannot be loaded offline. {missing} Run `minicpm-edge pull` with a network, "
-                "and without `offline` or HF_HUB_OFFLINE."
+                "and without `offline` or HF_HUB_OFFLINE.",
+                repo,
             )
     else:
         try:
@@ -197,7 +199,7 @@ def _on_hub(repo: str, revision: str, wanted: FileList, hub: HubSettings) -> Mod
             if missing or hub.refresh:
                 raise
     if unknown:
-        # Another tool's copy, which may be whole: only the hub knows whether the repo has these.
+        # This is another tool's copy, which may be complete. Only the hub knows whether the repo has these files.
         local.is_whole = "chat_template.jinja" not in unknown
         local.notice = f"The cached {repo} has no {' or '.join(unknown)}. Run `minicpm-edge pull` to complete it."
     return local

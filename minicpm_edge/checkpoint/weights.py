@@ -28,9 +28,10 @@ def table_arrays(adapter: Adapter) -> dict[str, mx.array]:
 
 
 class Weights:
-    """Each tensor is read as it is asked for: read inside the GPU's work, a slow disk can make that work time out.
+    """Reads each tensor when it is asked for. If the GPU's work had to wait for a slow disk, that work could time out.
 
-    If it is `lazy`, the caller evaluates `raw` first. Drop this before that, so that sources are freed as they go.
+    If it is `lazy`, the caller must evaluate `raw` first. The caller should drop this object before that, so that each
+    raw array is freed after use.
     """
 
     def __init__(

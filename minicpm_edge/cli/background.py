@@ -44,7 +44,7 @@ class BackgroundLoad:
             self._engine.result()
 
     def when_done(self, work: Callable[[], None]) -> None:
-        """Now, or on the loading thread as it ends, for better or worse."""
+        """Calls back when the load has ended or failed: now if it already has, and otherwise on the loading thread."""
         self._engine.add_done_callback(lambda loaded: None if self._abandoned else work())
 
     @property

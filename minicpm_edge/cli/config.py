@@ -17,7 +17,7 @@ from minicpm_edge.options import LOADING, check_text, suggest
 
 _KNOWN = with_flags(DECLARED)
 _MAY_BE_FILES = ("schema", "grammar", "system")
-_SPELLED = {*_MAY_BE_FILES, *(name for name in LOADING if _KNOWN[name].rule.flag_type is not bool)}
+_READ_AS_FLAGS = {*_MAY_BE_FILES, *(name for name in LOADING if _KNOWN[name].rule.flag_type is not bool)}
 _MAX_SETTINGS_BYTES = 1_000_000
 
 
@@ -25,8 +25,8 @@ def config_path() -> Path:
     return Path(os.environ.get("MINICPM_EDGE_CONFIG") or platformdirs.user_config_path(APP) / "config.toml")
 
 
-def checked_settings(values: Mapping[str, Any], where: object, spelled: Set[str] = frozenset()) -> dict[str, Any]:
-    """The settings in `spelled` are read as their flags are: a file's name stands for what it holds."""
+def checked_settings(values: Mapping[str, Any], where: object, as_flags: Set[str] = frozenset()) -> dict[str, Any]:
+    """The settings in `as_flags` are read as their flags are, so a file's name stands for the file's contents."""
     measure(values, str(where))
     checked = {}
     try:
@@ -36,7 +36,7 @@ def checked_settings(values: Mapping[str, Any], where: object, spelled: Set[str]
                 name, value = "history", not _KNOWN["history"].rule.check(key, value)
             if name not in _KNOWN:
                 raise InputError(f"there is no setting {name!r}. {suggest(name, _KNOWN)}")
-            as_a_flag = name in spelled and isinstance(value, str)
+            as_a_flag = name in as_flags and isinstance(value, str)
             checked[name] = from_text(name, value) if as_a_flag else _KNOWN[name].rule.check(name, value)
     except InputError as error:
         raise InputError(f"In {where}, {error}") from None
@@ -47,7 +47,7 @@ def _beside(path: Path, name: str) -> str:
     return os.path.join(path.absolute().parent, os.path.expanduser(name))
 
 
-class Config:
+class UserConfig:
     def __init__(self) -> None:
         self._path = path = config_path()
         values = self._read() if path.exists() or os.environ.get("MINICPM_EDGE_CONFIG") else {}
@@ -65,8 +65,8 @@ class Config:
             raise InputError(f"{self._path} is not valid TOML: {cause}. Correct it, or remove it.") from None
 
     def _checked(self, values: Mapping[str, Any], where: object) -> dict[str, Any]:
-        """Tools are found from the file's folder, so that the current one never decides what runs."""
-        checked = checked_settings(values, where, _SPELLED)
+        """Paths of tools are relative to config.toml, so that the current folder never decides which code runs."""
+        checked = checked_settings(values, where, _READ_AS_FLAGS)
         programs = checked.keys() & {"functions", "mcp"}
         return checked | {key: tuple(_beside(self._path, name) for name in checked[key]) for key in programs}
 
@@ -74,7 +74,7 @@ class Config:
         """Its text and its settings. Only the one that is used is checked, so a broken one spoils no other."""
         if name not in self.prompts:
             way_out = suggest(name, self.prompts) if self.prompts else f"Add it to {self._path}, as [prompts.NAME]."
-            raise InputError(f"There is no saved prompt {name[:60]!r}. {way_out} A question needs no flag.")
+            raise InputError(f"There is no saved prompt {name[:60]!r}. {way_out} To ask a question, leave out -p.")
         saved, where = self.prompts[name], f"[prompts.{name}] of {self._path}"
         values = dict(saved) if isinstance(saved, dict) else {"prompt": saved}
         for key in _MAY_BE_FILES:
@@ -88,6 +88,6 @@ prompt_flag = click.option(
     "-p",
     "saved_prompt",
     metavar="NAME",
-    shell_complete=lambda context, flag, typed: [name for name in Config().prompts if name.startswith(typed)],
+    shell_complete=lambda context, flag, typed: [name for name in UserConfig().prompts if name.startswith(typed)],
     help="Use a prompt that is saved in config.toml, with its settings.",
 )

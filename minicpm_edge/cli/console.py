@@ -1,4 +1,4 @@
-"""Everything but the answer goes to stderr, and no text reaches a terminal as an escape."""
+"""Output to the terminal. Everything but the answer goes to stderr, and no text can act as an escape sequence."""
 
 import gc
 import os
@@ -42,7 +42,7 @@ def for_stdout(text: str) -> str:
 
 
 def in_flags(text: str) -> str:
-    """The library's `draft="none"` as --draft none."""
+    """Rewrites the options in a message from the library as flags: `draft="none"` becomes --draft none."""
     return _OPTION.sub(lambda found: shlex.join(filter(None, (f"--{found[1].replace('_', '-')}", found[2]))), text)
 
 
@@ -58,10 +58,10 @@ def console(stream: TextIO | None = None) -> "Console":
 
 
 def say(text: str, color: str | None = None, *, dim: bool = False) -> None:
-    """With a colour, it is a notice or an error."""
+    """Prints to stderr. Text with a colour is a notice or an error, so its options are written as flags."""
     text = in_flags(text) if color else text
     styled = is_terminal(sys.stderr) and not os.environ.get("NO_COLOR")
-    with suppress(OSError):  # With nowhere to say it, the answer is still worth giving.
+    with suppress(OSError):  # If stderr is closed, the answer is still worth giving.
         click.secho(printable(text), err=True, fg=color, dim=dim or None, color=styled)
 
 

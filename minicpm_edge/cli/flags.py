@@ -13,11 +13,18 @@ from minicpm_edge.checkpoint.catalog import TARGETS
 from minicpm_edge.files.text import parse_json, read_text
 from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SERVING, SYSTEM, TOOLING, Option
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 DECLARED = LOADING | REQUEST | SYSTEM | ENCODING | HISTORY | SERVING | TOOLING
 _NAMES = {"model": tuple(TARGETS), "draft": ("auto", "none")}
 _OTHER_NAMES = {"max_queue": ("--max-queued-requests",), "model": ("-m",), "system": ("-s",)}
 _PATHS = ("model", "draft", "adapter", "cache_dir", "schema", "grammar", "system", "functions", "mcp")
+_METAVARS = {
+    **dict.fromkeys(("model", "draft", "adapter", "revision", "encoding", "tool", "allow"), "NAME"),
+    **dict.fromkeys(("functions", "mcp"), "FILE"),
+    **dict.fromkeys(("schema", "logit_bias"), "JSON"),
+    "choices": "A,B",
+    "cache_dir": "FOLDER",
+}
 _FILE_NAME = re.compile(r"\S+\.(md|txt)", re.IGNORECASE)
 
 
@@ -70,11 +77,11 @@ file_flag = click.option(
     multiple=True,
     metavar="PATH",
     shell_complete=complete_path,
-    help="Attach a text file, a document, a folder, a quoted glob or FILE.pdf:PAGES. May be repeated.",
+    help="Attach a file, a folder, a quoted glob or FILE.pdf:PAGES. May be repeated.",
 )
 
 
-def _flag(name: str, option: Option) -> Callable[[Command], Command]:
+def _flag(name: str, option: Option) -> Callable[[Decorated], Decorated]:
     flag = "--" + name.replace("_", "-")
 
     def check(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
@@ -90,6 +97,7 @@ def _flag(name: str, option: Option) -> Callable[[Command], Command]:
         *_OTHER_NAMES.get(name, ()),
         envvar="MINICPM_EDGE_API_KEY" if name == "api_key" else None,
         type=_click_type(option),
+        metavar=_METAVARS.get(name, "N" if option.rule.flag_type in (int, float) else None),
         multiple=option.rule.flag_type is list,
         callback=check,
         help=option.help,
@@ -97,10 +105,10 @@ def _flag(name: str, option: Option) -> Callable[[Command], Command]:
     )
 
 
-def flags(*groups: Mapping[str, Option], without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+def flags(*groups: Mapping[str, Option], without: tuple[str, ...] = ()) -> Callable[[Decorated], Decorated]:
     """A flag for each of these options: its name, with hyphens."""
 
-    def decorate(command: Command) -> Command:
+    def decorate(command: Decorated) -> Decorated:
         for name, option in reversed([item for group in groups for item in with_flags(group).items()]):
             command = command if name in without else _flag(name, option)(command)
         return command

@@ -19,9 +19,9 @@ from minicpm_edge.files.home import home
 from minicpm_edge.files.saving import locked, remove_unfinished, replacing, write_atomically
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder, default_folder
 from minicpm_edge.service.process import clear_log, delete_from_memory
-from minicpm_edge.text.attachments import decompose
-from minicpm_edge.text.call_order import for_template
-from minicpm_edge.text.saved import read_chat
+from minicpm_edge.text.prompt.attachments import split_message
+from minicpm_edge.text.prompt.call_order import for_template
+from minicpm_edge.text.prompt.saved import read_chat
 
 Kind = Literal["chats", "runs"]
 KINDS: tuple[Kind, ...] = ("chats", "runs")
@@ -37,7 +37,7 @@ def modified(path: Path) -> int:
 
 
 def _read_typed(path: Path) -> list[str]:
-    """Oldest first. A file that cannot be read costs only its recall."""
+    """Oldest first. If a file cannot be read, its lines just cannot be recalled."""
     from prompt_toolkit.history import FileHistory
 
     with suppress(OSError):
@@ -93,7 +93,7 @@ class History:
         return self.newest_first(kind)[0] if last else None
 
     def save(self, chat: Chat, kind: Kind, path: Path | None) -> Path | None:
-        """Where it went. A full disk must not cost the answer, so a failure is only a warning."""
+        """Returns the path. A full disk must not lose the answer, so a failure is only a warning."""
         try:
             self.create(kind)
             self._remove_unfinished()
@@ -107,7 +107,7 @@ class History:
             say(f"The chat was not saved to the history{way_out}. {error}", "yellow")
             return None
         for old in self.newest_first("runs")[_RUNS_KEPT:]:
-            with suppress(ServiceError):  # One that hangs must not cost the answer.
+            with suppress(ServiceError):  # A service that hangs must not lose the answer.
                 delete_from_memory(old, "file")
             self._remove(old)
         return path
@@ -129,7 +129,10 @@ class History:
         return [line for file in (self._typed_in_any, *latest) for line in _read_typed(file)]
 
     def cache_for(self, settings: Settings, serving: bool = False) -> Path | None:
-        """The prompt cache to load with. Clients get one apart, where no guess of theirs can find the owner's text."""
+        """The folder for the prompt cache.
+
+        HTTP clients get a separate one, so that they cannot probe it for the owner's text.
+        """
         if not (settings.history and settings.loading.get("prompt_cache", not serving)):
             return None
         folder = _folder_in(settings)
@@ -155,7 +158,7 @@ class History:
         return list(map(CacheFolder, folders + servers))
 
     def delete(self, path: Path) -> None:
-        """With all in the prompt cache that no saved chat uses, since that may be a part of it that was never saved."""
+        """It also deletes all cached prompts that no saved chat uses, which may be unsaved parts of this chat."""
         delete_from_memory(path, "unsaved")
         self._remove(path)
         for cache in self.caches():
@@ -184,12 +187,14 @@ class History:
             file.unlink(missing_ok=True)
 
     def _keep_typed_of_others(self, deleted: Path) -> None:
-        """The one file does not say which chat a line was typed in, so only lines that another chat holds stay."""
+        """The old shared file does not say which chat a line was typed in, so only the lines that another chat contains
+        are kept.
+        """
         held: set[str] = set()
         for path in self.newest_first("chats"):
             with suppress(InputError):
                 messages = [] if path == deleted else for_template(read_chat(path).messages)
-                held |= {decompose(message["content"])[1] for message in messages if message["role"] == "user"}
+                held |= {split_message(message)[1] for message in messages if message["role"] == "user"}
         write_atomically(
             self._typed_in_any, _as_typed(line for line in _read_typed(self._typed_in_any) if line in held)
         )

@@ -13,9 +13,17 @@ from click.shell_completion import CompletionItem
 from minicpm_edge import __version__
 from minicpm_edge.cli.console import run_command
 
-_NAMES = ("chat", "run", "serve", "service", "bench", "pull", "models", "convert", "cache", "doctor", "completion")
-
-
+_SECTIONS = {
+    "Use the model": ("chat", "run", "serve", "service"),
+    "Manage models": ("pull", "models", "convert"),
+    "Check and set up": ("doctor", "bench", "cache", "completion"),
+}
+_NAMES = [name for names in _SECTIONS.values() for name in names]
+_EXAMPLES = [
+    ("minicpm-edge", "Chat."),
+    ("minicpm-edge --model demo", "Chat with a small demo model."),
+    ('minicpm-edge run -f lease.pdf "When?"', "Ask about a file."),
+]
 # Ollama's commands, and ours that do their work.
 _OLLAMAS = {
     **dict.fromkeys(("list", "ls"), "models"),
@@ -39,6 +47,15 @@ def _is_meant_as_a_command(word: str) -> bool:
 
 
 class _ChatByDefault(click.Group):
+    def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Examples"):
+            formatter.write_dl(_EXAMPLES, col_max=40)
+        for title, names in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name, self.commands[name].get_short_help_str(100)) for name in names])
+        formatter.write_paragraph()
+        formatter.write_text("Each command has its own --help. --version prints the version.")
+
     def shell_complete(self, context: click.Context, typed: str) -> list[CompletionItem]:
         chat = self.commands["chat"]
         of_chat = chat.shell_complete(click.Context(chat), typed) if typed.startswith("-") else []
@@ -58,18 +75,20 @@ class _ChatByDefault(click.Group):
         elif args[0] in _OLLAMAS and len(args) <= 2 and not context.resilient_parsing:
             raise click.UsageError(f"There is no command {args[0]}. Use: minicpm-edge {_OLLAMAS[args[0]]}", context)
         elif not (context.resilient_parsing or args[0].startswith("-") or _is_meant_as_a_command(args[0])):
-            raise click.UsageError(f"That is no command. To ask it, use: minicpm-edge run {shlex.join(args)}", context)
+            raise click.UsageError(
+                f"That is not a command. To ask it as a question, use: minicpm-edge run {shlex.join(args)}", context
+            )
         return super().parse_args(context, args)
 
 
 @click.group(
     cls=_ChatByDefault,
     commands=_Imported({name: f"minicpm_edge.cli.commands.{name}" for name in _NAMES}),
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 @click.version_option(__version__, message="minicpm-edge %(version)s")
 def commands() -> None:
-    """MiniCPM5-2B with its DSpark draft, on this machine. With no command, it opens a chat."""
+    """Run MiniCPM5-2B on this machine. With no command, it opens a chat."""
 
 
 def main() -> None:

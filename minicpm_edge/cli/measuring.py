@@ -18,11 +18,11 @@ from minicpm_edge.benchmark.results import Result
 from minicpm_edge.benchmark.run import Benchmark, BenchmarkPlan
 from minicpm_edge.cli.console import LoadDisplay, progress_bar, say
 from minicpm_edge.cli.settings import Settings
-from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.session import LocalSession
 
 
 def _named(path: Path, items: Sequence[object]) -> str:
-    """So that two results show whether they used the same ones."""
+    """A label with a checksum, which shows whether two results used the same prompts or questions."""
     return f"{len(items):,} of {path.name} ({zlib.crc32(repr(items).encode()):08x})"
 
 
@@ -37,10 +37,11 @@ def _run(benchmark: Benchmark) -> None:
 
 
 def _run_each(
-    models: Sequence[Settings], start: Callable[[Session], Benchmark], quality: bool, cool_down: float
+    models: Sequence[Settings], start: Callable[[LocalSession], Benchmark], quality: bool, cool_down: float
 ) -> tuple[list[Result], int]:
-    """With the exit code. Whatever stops a run, what it measured is kept."""
-    pairs, results = [model.fetch() for model in models], list[Result]()  # A wrong name must not wait its turn.
+    """Returns the results and the exit code. Whatever stops a run, what it has measured is kept."""
+    # A wrong name fails now, and not after the first model.
+    pairs, results = [model.fetch() for model in models], list[Result]()
     try:
         for model, pair in zip(models, pairs, strict=True):
             if results and cool_down:
@@ -90,7 +91,8 @@ def measure(
     settings = [Settings(given | {"model": model}) for model in models or [None]]
     for model in settings:
         model.loading.setdefault("max_concurrent", max([8, *concurrency]))
-        model.loading["prompt_cache_bytes"] = sys.maxsize  # for the longest prompt, in a passing folder
+        # The cache is in a temporary folder, and must hold the longest prompt.
+        model.loading["prompt_cache_bytes"] = sys.maxsize
     manner = f", {'with' if think else 'without'} thinking, in up to {answer_tokens:,} tokens"
     plan = BenchmarkPlan(
         max_tokens=max_tokens or (48 if quick else 96),
@@ -105,6 +107,7 @@ def measure(
         questions=_named(questions, asked) + manner if questions else None,
         think=think,
         answer_tokens=answer_tokens,
+        quick=quick,
     )
     return _run_each(
         settings,

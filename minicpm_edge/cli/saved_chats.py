@@ -9,21 +9,21 @@ import click
 
 from minicpm_edge import InputError
 from minicpm_edge.cli.console import printable, say
-from minicpm_edge.cli.flags import Command
+from minicpm_edge.cli.flags import Decorated
 from minicpm_edge.cli.history import KINDS, History, Kind, modified
-from minicpm_edge.text.attachments import decompose
-from minicpm_edge.text.call_order import for_template
-from minicpm_edge.text.saved import read_chat
+from minicpm_edge.text.prompt.attachments import split_message
+from minicpm_edge.text.prompt.call_order import for_template
+from minicpm_edge.text.prompt.saved import read_chat
 
 
 def complete_id(context: click.Context, flag: click.Parameter, typed: str) -> list[str]:
     return [path.stem for path in History().newest_first(*KINDS) if path.stem.startswith(typed)]
 
 
-def list_and_delete_flags(command: Command) -> Command:
-    listing = click.option("--list", "listing", is_flag=True, help="List what is saved, or what holds all the words.")
+def list_and_delete_flags(command: Decorated) -> Decorated:
+    listing = click.option("--list", "listing", is_flag=True, help="List saved chats. Add words to search them.")
     deleting = click.option(
-        "--delete", metavar="ID", shell_complete=complete_id, help="Delete a chat or a run, or all, with every trace."
+        "--delete", metavar="ID", shell_complete=complete_id, help="Delete a saved chat or run. ID may be all."
     )
     return listing(deleting(command))
 
@@ -64,6 +64,8 @@ def describe(path: Path, words: tuple[str, ...] = ()) -> str | None:
     text = "\n".join(message["content"] for message in messages).casefold() if words else ""
     if not all(word.casefold() in text for word in words):
         return None
-    questions = [message["content"] for message in messages if message["role"] == "user"]
-    title = " ".join((decompose(questions[0])[1] or questions[0])[:200].split())[:40] if questions else ""
+    questions = [message for message in messages if message["role"] == "user"]
+    title = (
+        " ".join((split_message(questions[0])[1] or questions[0]["content"])[:200].split())[:40] if questions else ""
+    )
     return f"{path.stem}  {when}  {len(questions):3} turn{' ' if len(questions) == 1 else 's'}  {title}"

@@ -1,4 +1,4 @@
-"""What `serve` and the service both are: a server that loads its model meanwhile."""
+"""The server that both `serve` and the service run. It starts listening while its model loads."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from minicpm_edge.cli.history import History
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.options import CONSTRAINTS, LOADING, SERVING, ResolvedOptions
 from minicpm_edge.server.listening import Server, listen
-from minicpm_edge.server.service import Service
+from minicpm_edge.server.state import ServerState
 from minicpm_edge.service import process
 from minicpm_edge.service.host import Host
 
@@ -38,8 +38,8 @@ def _example(url: str, keyed: bool) -> str:
     return f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d '{body}'"
 
 
-def _service(settings: Settings, own: ResolvedOptions, resident: bool) -> Service:
-    return Service(
+def _service(settings: Settings, own: ResolvedOptions, resident: bool) -> ServerState:
+    return ServerState(
         defaults={
             name: value
             for name, value in settings.request.items()
@@ -56,7 +56,7 @@ def _service(settings: Settings, own: ResolvedOptions, resident: bool) -> Servic
     )
 
 
-def _stay_reachable(place: process.Place, host: Host, server: Server) -> None:
+def _stay_reachable(place: process.ServiceSocket, host: Host, server: Server) -> None:
     """A cleaner of temporary files, or a person, may delete the socket or the lock."""
     try:
         if place.bind_if_lost():
@@ -66,8 +66,10 @@ def _stay_reachable(place: process.Place, host: Host, server: Server) -> None:
         server.stop()
 
 
-def run_server(settings: Settings, place: process.Place | None = None, parent: int | None = None, **about: Any) -> None:
-    """With a `place` it is the service, whose status has `about`. It ends if it loses this `parent`."""
+def run_server(
+    settings: Settings, place: process.ServiceSocket | None = None, parent: int | None = None, **about: Any
+) -> None:
+    """With a `place` it is the service, and `about` goes into its status. It exits if the process `parent` does."""
     settings.loading["prompt_cache"] = History().cache_for(settings, serving=True)
     own, failures = ResolvedOptions(SERVING, settings.serving), list[BaseException]()
     service = _service(settings, own, resident=bool(place))

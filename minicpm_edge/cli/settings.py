@@ -10,15 +10,15 @@ from minicpm_edge import DownloadError, Engine, Progress, ServiceError
 from minicpm_edge.api.engine import open_session
 from minicpm_edge.api.remote.address import socket_path
 from minicpm_edge.checkpoint.catalog import TARGETS
-from minicpm_edge.cli.config import Config, checked_settings
+from minicpm_edge.cli.config import UserConfig, checked_settings
 from minicpm_edge.cli.console import LoadDisplay
-from minicpm_edge.errors import NoServiceError
+from minicpm_edge.errors import NoServiceError, NotCachedError
 from minicpm_edge.options import LOADING, REQUEST, SERVING, TOOLING, ResolvedOptions, overridden
 
 if TYPE_CHECKING:
     from minicpm_edge.checkpoint.pair import Pair
     from minicpm_edge.checkpoint.sources import HubSettings
-    from minicpm_edge.runtime.session import Session
+    from minicpm_edge.runtime.session import LocalSession
 
 _OF_THE_MODEL = ("revision", "draft", "adapter")
 # A saved chat remembers what it ran on, and not where this machine keeps things.
@@ -32,7 +32,7 @@ def _overridden(values: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]
 
 
 def _located(name: Any) -> Any:
-    """A folder by its whole path, so that it is found from anywhere."""
+    """Makes a folder's path absolute, so that it is found from any working directory."""
     is_folder = (
         isinstance(name, str) and name not in (*TARGETS, "auto", "none") and os.path.isdir(os.path.expanduser(name))
     )
@@ -50,7 +50,10 @@ def _names(values: Mapping[str, Any]) -> list[Any]:
 
 
 def _files_allowed(*layers: Mapping[str, Any]) -> set[str]:
-    """The files of tools that `allow` speaks of: those in force where it was set, and not any that came later."""
+    """The files of tools that `allow` applies to.
+
+    They are those that were in force where it was set, and none that came later.
+    """
     files, allowed = dict[str, Any](), set[str]()
     for layer in layers:
         files |= {key: layer[key] for key in ("functions", "mcp") if layer.get(key)}
@@ -65,7 +68,7 @@ class Settings:
     ) -> None:
         """A chat that is not `trusted` may be someone else's, and can name only a model that is already here."""
         self.flags = {name: value for name, value in given.items() if value is not None}
-        config, saved, self.instruction = Config(), dict[str, Any](), ""  # a saved prompt's settings and text
+        config, saved, self.instruction = UserConfig(), dict[str, Any](), ""  # a saved prompt's settings and text
         if (name := self.flags.pop("saved_prompt", None)) is not None:
             self.instruction, saved = config.prompt(name)
             self.flags = _overridden(saved, self.flags)
@@ -84,11 +87,11 @@ class Settings:
 
     @property
     def names_a_port(self) -> bool:
-        """An address alone stands for the default port on it."""
+        """A host without a port means the default port."""
         return bool(self.serving.keys() & {"port", "host"})
 
     def with_model(self, model: str) -> "Settings":
-        """Its options are these very ones, and not a copy."""
+        """A copy with another model. The two share one dict of request options."""
         other = copy(self)
         other.loading = _overridden(self.loading, {"model": model})
         return other
@@ -114,7 +117,7 @@ class Settings:
         }
 
     def located_loading(self) -> dict[str, Any]:
-        """As the service and its clients compare them."""
+        """The load options with absolute paths, which is how the service and its clients compare them."""
         return with_whole_paths({name: value for name, value in self.loading.items() if name != "prompt_cache"})
 
     def load_engine(self) -> Engine:
@@ -122,7 +125,7 @@ class Settings:
             return self.engine(display)
 
     def engine(self, report: Callable[[Progress], object]) -> Engine:
-        """On the service, if one is running that fits."""
+        """An engine on the service, if one is running with matching options, and otherwise one in this process."""
         if os.path.exists(socket_path()):
             from minicpm_edge.api.remote.session import RemoteSession
 
@@ -137,11 +140,11 @@ class Settings:
         options = self.loading | {"offline": True} if self._may_not_fetch else self.loading
         try:
             return Engine.load(**options, progress=report)
-        except DownloadError as error:
+        except NotCachedError as error:
             if not self._may_not_fetch:
                 raise
             raise DownloadError(
-                f"{str(error).partition('. ')[0]}, and a chat's file starts no download. "
+                f"{error.repo} is not on this machine, and a chat's file starts no download. "
                 "Fetch it with `minicpm-edge pull`, or pass --model."
             ) from None
 
@@ -152,7 +155,10 @@ class Settings:
         with closing(LoadDisplay()) as display:
             return fetch_pair(wanted.model, wanted.draft, wanted.revision, self.hub(refresh), display, wanted.adapter)
 
-    def open_session(self) -> "Session":
-        """For the commands that measure, and so need more than the public API, and nothing warm from earlier runs."""
+    def open_session(self) -> "LocalSession":
+        """For `bench` and `doctor`.
+
+        They need more than the public API, and must not find prompts cached by earlier runs.
+        """
         with closing(LoadDisplay()) as display:
             return open_session(self.loading | {"prompt_cache": False}, display)

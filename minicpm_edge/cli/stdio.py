@@ -15,7 +15,7 @@ _PATIENCE_SECONDS = 1.5
 
 
 def open_streams() -> None:
-    """A stream that is closed reads as empty or swallows what it is given, and its number is not reused."""
+    """Replaces a closed standard stream with /dev/null, so that no file that is opened later takes its descriptor."""
     closed = sys.stdout is None
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
@@ -44,7 +44,7 @@ def _say_if_silent() -> None:
 
 
 def _piped() -> io.BufferedReader:
-    """Another program may have made the pipe non-blocking, where a pause would pass for its end."""
+    """Another program may have made the pipe non-blocking. A pause in the input would then look like its end."""
     os.set_blocking(sys.stdin.fileno(), True)
     return open(sys.stdin.fileno(), "rb", closefd=False)
 

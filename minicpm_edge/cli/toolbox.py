@@ -27,7 +27,8 @@ class Toolbox:
         self._wanted = wanted = ResolvedOptions(TOOLING, settings.tooling)
         self._is_asked_for = bool(settings.flags.keys() & {"functions", "mcp"})
         self.tools, self.off = Toolset(), set[str]()
-        self.allowed, self.always = set[str](), set[str]()  # by a setting; and by an answer, for this chat
+        # Tools that run without asking: by a setting, and because the user answered "always" in this chat.
+        self.allowed, self.always = set[str](), set[str]()
         if (
             wanted.tool == ("none",)
             or not wanted.tool_steps
@@ -49,7 +50,10 @@ class Toolbox:
             raise
 
     def _allowed_by(self, name: str, files: set[str]) -> list[str]:
-        """One tool at most. Any name but the one that the model calls counts only if no other tool can have it."""
+        """The one tool that a name allows, if any.
+
+        A name other than the model's name for it counts only if no other tool could have it.
+        """
         meant = [tool for tool in self.tools if os.path.realpath(tool.file) in files and name in _names(tool)]
         if any(tool.name == name for tool in meant):
             return [name]
@@ -57,7 +61,7 @@ class Toolbox:
             return [meant[0].name]
         if alike := [tool.name for tool in self.tools if name in _names(tool)]:
             why = "may be another server's" if meant else "is allowed only for the files that are named with it"
-            say(f"The tool {name} {why}. To run one unasked, pass --allow {alike[0]}.", "yellow")
+            say(f"The tool {name} {why}. To run it without asking, pass --allow {alike[0]}.", "yellow")
         return []
 
     def _check_names(self, names: Iterable[str], known: list[str]) -> None:
@@ -75,7 +79,7 @@ class Toolbox:
         return {tool for tool, own in known.items() if {*own, "all"}.intersection(names)}
 
     def options(self, engine: Engine) -> dict[str, Any]:
-        """For a turn. Tools in config.toml are no reason to refuse a model that has none."""
+        """The options of a turn. Tools in config.toml are ignored for a model that cannot call tools."""
         offered = [tool for tool in self.tools if tool.name not in self.off]
         if not (offered and (engine.info.can_call_tools or self._is_asked_for)):
             return {}
@@ -93,7 +97,7 @@ def _key(call: ToolCall) -> str:
 
 
 class Gate:
-    """One turn's calls: shows each, gets permission for it, and stops a model that goes round in a circle."""
+    """Shows each call of one turn, gets permission for it, and stops a model that keeps repeating its calls."""
 
     def __init__(self, toolbox: Toolbox) -> None:
         self._toolbox = toolbox

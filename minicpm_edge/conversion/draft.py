@@ -9,7 +9,7 @@ from minicpm_edge.checkpoint.inspection import Packing, inspect
 from minicpm_edge.checkpoint.pair import Pair, fetch_pair
 from minicpm_edge.checkpoint.shapes import is_matrix
 from minicpm_edge.checkpoint.sources import ModelSource
-from minicpm_edge.conversion.job import Job
+from minicpm_edge.conversion.job import ConversionJob
 from minicpm_edge.conversion.origins import Origin
 from minicpm_edge.conversion.staging import LICENCES, check_destination, staged, without_quantization
 from minicpm_edge.conversion.writing import PackingPlan, plain_matrices, planned_bytes, quantization_of, write_weights
@@ -34,7 +34,7 @@ def _plan(origin: Origin, bits: int) -> PackingPlan:
     return plan
 
 
-def _tokens_per_round(pair: Pair, prompts: Sequence[Any], job: Job, label: str) -> float:
+def _tokens_per_round(pair: Pair, prompts: Sequence[Any], job: ConversionJob, label: str) -> float:
     """With the draft as stored, greedy, and all its tokens verified."""
     with Engine(load_pair(pair, ResolvedOptions(LOADING, {"draft_bits": 16}), lambda step: None)) as engine:
         options: dict[str, Any] = {"temperature": 0, "schedule": "fixed", "max_tokens": _REPORT_TOKENS}
@@ -42,7 +42,7 @@ def _tokens_per_round(pair: Pair, prompts: Sequence[Any], job: Job, label: str) 
     return round(sum(s.tokens_per_round * s.rounds for s in stats) / max(1, sum(s.rounds for s in stats)), 3)
 
 
-def convert_draft(job: Job, source: ModelSource, origin: Origin, prompts: Sequence[Any]) -> dict[str, Any]:
+def convert_draft(job: ConversionJob, source: ModelSource, origin: Origin, prompts: Sequence[Any]) -> dict[str, Any]:
     """Gives the report's figures, which are measured on these prompts."""
     bits = job.bits or 4
     if bits not in (4, 8, 16) or job.group_size or job.head_bits or job.adapter or job.calibrate or job.calibration:

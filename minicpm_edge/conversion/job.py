@@ -1,4 +1,4 @@
-"""What a conversion is asked for, and whom it tells how it is going."""
+"""The settings of a conversion, and the display that shows its progress."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -19,18 +19,18 @@ class ProgressDisplay(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class ConversionJob:
     source: str
     out: Path
     display: ProgressDisplay
     hub: HubSettings
-    bits: int | None = None  # None keeps the source's own with another format or an adapter, and is otherwise 4
+    bits: int | None = None  # None means 4, or the source's own width for another format or with an adapter
     group_size: int | None = None
     head_bits: int | None = None
-    calibrate: bool | None = None  # None: at 4 bits or fewer
+    calibrate: bool | None = None  # None means only at 4 bits or fewer
     calibration: Path | None = None
     adapter: str | None = None
-    target: str | None = None  # of a draft, to measure it with
+    target: str | None = None  # for a draft: the target to measure it with
     revision: str | None = None
     force: bool = False
     report: bool = True

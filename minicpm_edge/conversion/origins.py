@@ -1,4 +1,4 @@
-"""Finds what is to be converted, tells its kind by what it holds, and shows every kind in one way."""
+"""Finds the model to convert, detects its format from its contents, and gives all formats one interface."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from minicpm_edge.checkpoint.safetensors import local_shards, read_headers, shar
 from minicpm_edge.checkpoint.shapes import Shapes
 from minicpm_edge.checkpoint.sources import DRAFT_FILES, TARGET_FILES, TEXT_FILES, FileList, ModelSource, locate
 from minicpm_edge.checkpoint.weights import Weights, lora_arrays, table_arrays
-from minicpm_edge.conversion.job import Job
+from minicpm_edge.conversion.job import ConversionJob
 from minicpm_edge.conversion.readers.awq_gptq import PackedModel
 from minicpm_edge.conversion.staging import LICENCES
 from minicpm_edge.errors import ForeignFormatError, ModelError
@@ -100,14 +100,14 @@ class Merged:
         return self._base.array(name)
 
 
-def fetched(source: ModelSource, job: Job) -> ModelSource:
+def fetched(source: ModelSource, job: ConversionJob) -> ModelSource:
     if source.notice:
         job.tell(source.notice)
     source.fetch(job.display)
     return source
 
 
-def _gguf(job: Job, name: str, quantization: str | None) -> tuple[ModelSource, Origin]:
+def _gguf(job: ConversionJob, name: str, quantization: str | None) -> tuple[ModelSource, Origin]:
     from minicpm_edge.conversion.readers.gguf_model import GgufModel
 
     if name.startswith(gguf_files.OLLAMA):
@@ -127,7 +127,7 @@ def _gguf(job: Job, name: str, quantization: str | None) -> tuple[ModelSource, O
     return source, GgufModel(source.folder / pick(listing, name)[0])
 
 
-def find(job: Job) -> tuple[ModelSource, Origin]:
+def find(job: ConversionJob) -> tuple[ModelSource, Origin]:
     path = Path(job.source).expanduser()
     if job.source.startswith(gguf_files.OLLAMA) or gguf_files.is_gguf(path):
         return _gguf(job, job.source, None)

@@ -31,12 +31,12 @@ def without_quantization(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _mark(file: Path) -> int:
-    """Enough to tell that it was edited or replaced. Weights are too large to read for that."""
+    """Enough to tell whether a file was edited or replaced. Weights are too large to hash."""
     return file.stat().st_size if file.suffix == ".safetensors" else zlib.crc32(file.read_bytes())
 
 
 def _files_in(folder: Path) -> list[str]:
-    """Another folder inside counts as one, unless we make it too. What Finder leaves in folders does not count."""
+    """A subfolder counts as one file, unless we create it too. The files that Finder leaves do not count."""
     found = [*folder.iterdir(), *folder.glob(f"{_MORE_TEMPLATES}/*")]
     kept = (file for file in found if file.name != _MORE_TEMPLATES and not file.name.startswith((".DS_Store", "._")))
     return sorted(str(file.relative_to(folder)) for file in kept)
@@ -97,7 +97,7 @@ def check_destination(out: Path, force: bool, inputs: Iterable[Path] = ()) -> No
     if not out.exists():
         return
     for kept in (*inputs, Path.cwd(), Path.home()):
-        # By identity, since a Mac's disk takes names in any case.
+        # It compares files and not names, because a Mac's disk ignores case.
         if any(folder.exists() and folder.samefile(out) for folder in (kept.resolve(), *kept.resolve().parents)):
             raise InputError(f"{out} is or holds {kept}, which is never replaced. Choose another output folder.")
     if not out.is_dir():

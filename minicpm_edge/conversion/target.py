@@ -13,9 +13,9 @@ from minicpm_edge.checkpoint.safetensors import INDEX
 from minicpm_edge.checkpoint.shapes import is_matrix
 from minicpm_edge.checkpoint.sources import ADAPTER_FILES, TEXT_FILES, ModelSource, locate
 from minicpm_edge.conversion.calibration import samples
-from minicpm_edge.conversion.calibration.layers import Calibration
+from minicpm_edge.conversion.calibration.layers import LayerCalibrator
 from minicpm_edge.conversion.fidelity import compare
-from minicpm_edge.conversion.job import Job
+from minicpm_edge.conversion.job import ConversionJob
 from minicpm_edge.conversion.origins import Merged, Origin, OwnFormat, fetched
 from minicpm_edge.conversion.staging import LICENCES, check_destination, staged, without_quantization
 from minicpm_edge.conversion.writing import (
@@ -30,14 +30,17 @@ from minicpm_edge.conversion.writing import (
 from minicpm_edge.errors import InputError, ModelError
 from minicpm_edge.files.model_files import read_model_text
 from minicpm_edge.text.folder import TextFiles
-from minicpm_edge.text.template import Template
+from minicpm_edge.text.prompt.template import Template
 from minicpm_edge.text.tokenizer import Tokenizer
 
 _MOST_CALIBRATED_BITS = 4
 
 
-def _plan(origin: Origin, job: Job, own: PackingPlan) -> PackingPlan:
-    """What is asked for; and where nothing is, or it is what the source already has, the source's own packing."""
+def _plan(origin: Origin, job: ConversionJob, own: PackingPlan) -> PackingPlan:
+    """The packing that was asked for.
+
+    If none was, or it is what the source already has, the source's own packing is kept.
+    """
     widths = Counter(packing.bits for packing in own.values() if packing)
     usual = widths.most_common(1)[0][0] if widths else 16
     bits = job.bits or (4 if isinstance(origin, OwnFormat) and not job.adapter else usual)
@@ -86,14 +89,14 @@ def _config(origin: Origin, plan: PackingPlan) -> dict[str, Any]:
     }
 
 
-def _calibrates(job: Job, bits: int, is_rounded_anew: bool) -> bool:
+def _calibrates(job: ConversionJob, bits: int, is_rounded_anew: bool) -> bool:
     if job.calibration and job.calibrate is False:
         raise InputError("--calibration gives text to calibrate on, and --no-calibrate forbids that. Leave out one.")
     if not (job.calibrate or job.calibration):
         return job.calibrate is None and bits <= _MOST_CALIBRATED_BITS and is_rounded_anew
     if bits == 16 or not is_rounded_anew:
         raise InputError(
-            f"{job.source} is not rounded anew at {bits} bits, so there is nothing to calibrate. "
+            f"{job.source} is not quantized again at {bits} bits, so there is nothing to calibrate. "
             "Pass fewer --bits, or convert the unquantized model."
         )
     return True
@@ -103,8 +106,8 @@ def _at_8_bits(plan: PackingPlan) -> PackingPlan:
     return {module: packing and packing._replace(bits=8) for module, packing in plan.items()}
 
 
-def _own_writing(origin: Origin, plan: PackingPlan, text_folder: Path, job: Job) -> list[list[int]]:
-    """By a passing copy at 8 bits, which writes as the source would and fits in half the memory."""
+def _own_writing(origin: Origin, plan: PackingPlan, text_folder: Path, job: ConversionJob) -> list[list[int]]:
+    """The model's own replies to our prompts. A temporary 8-bit copy writes them, which needs half the memory."""
     copy, plan = Path(shutil.copytree(text_folder, text_folder / "8-bit")), _at_8_bits(plan)
     write_weights(origin, plain_matrices(origin, plan, job.display, "Making an 8-bit copy"), copy)
     (copy / "config.json").write_text(json.dumps(_config(origin, plan)))
@@ -119,7 +122,7 @@ def _quantized_again(origin: Origin, plan: PackingPlan, calibrated: bool) -> lis
     return [module for module in quantized if calibrated or packing_in(next(origin.pieces(module))) != plan[module]]
 
 
-def convert_target(job: Job, source: ModelSource, stored: Origin) -> dict[str, Any]:
+def convert_target(job: ConversionJob, source: ModelSource, stored: Origin) -> dict[str, Any]:
     """Gives the report's figures."""
     origin, merged, adapter = stored, {}, None
     if job.adapter:
@@ -154,7 +157,7 @@ def convert_target(job: Job, source: ModelSource, stored: Origin) -> dict[str, A
                     job.tell(f"{job.calibration} has only {tokens:,} tokens, so the model adds text of its own.")
                 text += _own_writing(origin, plan, staging.folder, job)
             figures["calibration"] = {"file": job.calibration and job.calibration.name, "tokens": sum(map(len, text))}
-            write_weights(origin, Calibration(origin, plan, text).matrices(job.display), staging.folder)
+            write_weights(origin, LayerCalibrator(origin, plan, text).matrices(job.display), staging.folder)
         else:
             write_weights(origin, plain_matrices(origin, plan, job.display), staging.folder)
         if again := [] if copied else _quantized_again(origin, plan, calibrates):

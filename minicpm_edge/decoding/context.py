@@ -1,4 +1,4 @@
-"""The one owner of a conversation's tokens, the target's cache and the draft's context."""
+"""The tokens that the models have processed, with the target's KV cache and the draft's."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from minicpm_edge.models.cache import KVCache, refill
 from minicpm_edge.models.draft import Draft
 from minicpm_edge.models.target import Target
 
-# Auxiliary hidden states wait to be projected together, so that a paused draft costs next to nothing.
+# The draft's cache is extended in batches of up to this many tokens, so that a paused draft costs almost nothing.
 _MAX_UNPROJECTED = 64
 
 
@@ -25,12 +25,12 @@ class SegmentOutput(NamedTuple):
 class Context:
     def __init__(self, target: Target, draft: Draft | None) -> None:
         self.target, self.draft = target, draft
-        self.tokens: list[int] = []  # those that the target has processed
+        self.tokens: list[int] = []  # the tokens that the target has processed
         self.drafting = draft is not None  # whether new tokens also extend the draft's context
-        self.partition = ""  # only requests of this one may reuse it
+        self.partition = ""  # only requests in the same partition may reuse this context
         self.caches = [KVCache(model.config, target.cache_dtype) for model in (target, draft) if model]
         self._projected = 0
-        self._aux_states: list[mx.array] = []  # of the tokens past those
+        self._aux_states: list[mx.array] = []  # for the tokens that are not projected yet
 
     @property
     def length(self) -> int:
@@ -66,17 +66,18 @@ class Context:
         self._projected = min(self._projected, length)
 
     def fork(self, length: int, rows: int) -> "Context":
-        """A copy of the first `length` tokens, with room for `rows`."""
+        """A copy of the first `length` tokens, with capacity for `rows`."""
         project_aux_states([self])
         copy = Context(self.target, self.draft)
         copy.tokens, copy._projected = self.tokens[:length], min(self._projected, length)
         count = 2 if copy._projected else 1
         refill(copy.caches[:count], self.caches[:count], length, rows)
-        mx.eval(copy.buffers)  # Until then the copy holds the source's buffers, and a write would duplicate them.
+        # Until it is evaluated, the copy refers to the source's buffers, and a write to those would duplicate them.
+        mx.eval(copy.buffers)
         return copy
 
     def keep(self, output: SegmentOutput, tokens: Sequence[int]) -> None:
-        """Add the tokens that the first rows of a pass held."""
+        """Adds tokens that a pass has processed. They must be the first rows of that pass."""
         self.tokens.extend(tokens)
         if output.aux_states is not None and tokens:
             self._aux_states.append(output.aux_states[: len(tokens)])
@@ -88,14 +89,14 @@ class Context:
         return [cache.export(start, end) for cache in self._in_use(with_draft)]
 
     def append(self, tokens: Sequence[int], exported: Sequence[np.ndarray]) -> None:
-        """Add tokens without a pass, from what `export` gave for them. Room for them has been reserved."""
+        """Adds tokens without a pass, from the rows that `export` gave for them. The caller reserves the capacity."""
         for cache, rows in zip(self._in_use(self.drafting), exported, strict=False):
             cache.write_exported(self.length, rows)
         self.tokens.extend(tokens)
         self._projected = self.length if self.drafting else self._projected
 
     def settle(self) -> None:
-        """Start all pending work, so that the context holds on to nothing of its last pass."""
+        """Starts all pending work, so that the context keeps no arrays of its last pass alive."""
         project_aux_states([self])
         mx.async_eval(self.buffers)
 
@@ -106,7 +107,7 @@ class Context:
 
 
 def project_aux_states(contexts: Sequence[Context]) -> None:
-    """Bring the drafts' contexts up to date, all in one product."""
+    """Extends the draft's caches to cover all processed tokens, with one matrix product for all the contexts."""
     handed = [
         context.hand_over_aux_states()
         for context in contexts

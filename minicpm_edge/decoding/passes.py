@@ -16,7 +16,7 @@ class Feed(NamedTuple):
     context: Context
     tokens: mx.array  # [rows], perhaps not computed yet
     wanted: int  # how many of the last rows need logits
-    skip: int = 0  # rows of a pass that is still in flight
+    skip: int = 0  # the rows of an earlier pass that is still running, which these follow
 
 
 def _shares(whole: mx.array | None, sizes: list[int]) -> list[mx.array | None]:
@@ -26,7 +26,7 @@ def _shares(whole: mx.array | None, sizes: list[int]) -> list[mx.array | None]:
 
 
 def run_target(feeds: Sequence[Feed]) -> list[SegmentOutput]:
-    """Run rows that each context's `keep` may then add."""
+    """Runs the target over the feeds' tokens. They join a context only when its `keep` is called."""
     target, draft = feeds[0].context.target, feeds[0].context.draft
     segments = []
     for context, tokens, wanted, skip in feeds:
@@ -54,21 +54,3 @@ def draft_segments(contexts: Sequence[Context], windows: Sequence[int | None]) -
         Segment(context.caches[1], context.length, size, first=max(0, context.length - window) if window else 0)
         for context, window in zip(contexts, windows, strict=True)
     ]
-
-
-def run_alone(context: Context, tokens: Sequence[int]) -> SegmentOutput:
-    """Outside the loop, for measuring: one pass, with logits for every row."""
-    return run_target([Feed(context, mx.array(list(tokens)), len(tokens))])[0]
-
-
-def read_alone(context: Context, tokens: Sequence[int]) -> mx.array:
-    """Outside the loop, for measuring: add tokens, and give the [1, vocab] logits of the last."""
-    context.reserve(context.length + len(tokens))
-    while True:
-        size = context.target.kernels.largest_chunk(context.length)
-        chunk, tokens = tokens[:size], tokens[size:]
-        (output,) = run_target([Feed(context, mx.array(list(chunk)), wanted=int(not tokens))])
-        context.keep(output, chunk)
-        mx.eval(context.buffers)
-        if output.logits is not None:
-            return output.logits

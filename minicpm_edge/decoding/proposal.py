@@ -8,13 +8,13 @@ from typing import Any
 from minicpm_edge.events import Source
 
 MAX_PROPOSAL = 31
-# The log odds of a token that cannot be wrong. No confidence goes beyond it.
+# The log odds given to a token that cannot be wrong. No confidence is higher.
 CERTAIN = 8.0
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """With a source and no tokens, it says that the source has some to come."""
+    """An empty proposal that names a source missed this round. It stops the next pass from starting early."""
 
     source: Source = "none"
     tokens: Sequence[int] = ()

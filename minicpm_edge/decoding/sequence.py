@@ -26,7 +26,7 @@ class Verdict(NamedTuple):
 
 
 class Writer(Protocol):
-    """Turns tokens into a reply, and so is the one that knows where the reply ends."""
+    """Turns tokens into a reply. Only the writer knows where the reply ends."""
 
     @property
     def tokens_left(self) -> int: ...

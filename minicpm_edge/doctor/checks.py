@@ -15,7 +15,6 @@ from minicpm_edge.benchmark.probes import all_logits, first_difference
 from minicpm_edge.benchmark.workloads import built_in
 from minicpm_edge.decoding import reference
 from minicpm_edge.doctor.findings import Finding
-from minicpm_edge.kernels.choice import FALLBACK
 from minicpm_edge.kernels.interface import Segment
 from minicpm_edge.kernels.mlx_ops.attention import CausalAttention
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
@@ -23,7 +22,7 @@ from minicpm_edge.models.cache import KVCache
 from minicpm_edge.models.layer import attention
 from minicpm_edge.options import Sampling
 from minicpm_edge.runtime.scheduler import Scheduler
-from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.session import LocalSession
 
 _REPLY_TOKENS = 96
 _LEAST_TOKENS_A_ROUND = 1.5
@@ -35,7 +34,7 @@ _LONG_CONTEXTS, _MOST_ATTENTION_ERROR = (1100, 4200), 0.05
 _REPORT = "Please report it, with the output of `minicpm-edge doctor --json`."
 
 
-def _against_mlx_lm(session: Session, tokens: list[int], scheduler: Scheduler) -> Finding:
+def _against_mlx_lm(session: LocalSession, tokens: list[int], scheduler: Scheduler) -> Finding:
     ours = all_logits(scheduler.models.target, tokens)
     mx.eval(ours)
     pair, precision = session.pair, peer_precision(session)
@@ -82,7 +81,7 @@ def _describe(difference: dict[str, Any]) -> str:
     return f"differs from token {difference['at']} on, {verdict} (gap {difference['gap']:.3f})"
 
 
-def _same_text(session: Session, name: str, task: Task) -> Finding:
+def _same_text(session: LocalSession, name: str, task: Task) -> Finding:
     plain, drafted = EngineArm(session, "off")(task), EngineArm(session, "auto")(task)
     found = session.inside(
         lambda scheduler: first_difference(scheduler.models.target, task, plain.tokens, drafted.tokens)
@@ -93,7 +92,7 @@ def _same_text(session: Session, name: str, task: Task) -> Finding:
     return Finding.of(f"Text, {name}", not found or found["near_tie"], detail, advice)
 
 
-def _against_reference(session: Session, name: str, task: Task, fixed: ReplyTiming) -> Finding:
+def _against_reference(session: LocalSession, name: str, task: Task, fixed: ReplyTiming) -> Finding:
     """The real loop must write the tokens of decoding/reference.py, in the same rounds."""
 
     def compare(scheduler: Scheduler) -> tuple[list[list[int]], dict[str, Any] | None]:
@@ -128,12 +127,12 @@ def _draft_helps(name: str, fixed: ReplyTiming) -> Finding:
     return Finding.of(f"Draft, {name}", rate >= _LEAST_TOKENS_A_ROUND, f"{rate:.2f} tokens a round", advice)
 
 
-def check_kernels(session: Session) -> Finding:
-    fallback = next((notice for notice in session.info.notices if notice.startswith(FALLBACK)), "")
+def check_kernels(session: LocalSession) -> Finding:
+    fallback = session.kernels.fallback
     return Finding("Kernels", "note" if fallback else "pass", session.kernels.name, fallback)
 
 
-def check_pair(session: Session) -> Iterator[Finding]:
+def check_pair(session: LocalSession) -> Iterator[Finding]:
     template = session.prompter.template
     math, code = (Task(template.encode(prompt.messages), _REPLY_TOKENS) for prompt in built_in()[:2])
     yield session.inside(partial(_against_mlx_lm, session, math.prompt))

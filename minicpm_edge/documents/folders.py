@@ -19,7 +19,7 @@ _MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 def _is_pattern(line: str) -> bool:
-    """git passes over one that it cannot read."""
+    """git ignores a pattern that it cannot parse."""
     with suppress(ValueError):
         return GitIgnoreSpec.from_lines([line]) is not None
     return False
@@ -34,7 +34,10 @@ def _rules_in(folder: Path) -> Rules:
 
 
 def _inherited(folder: Path) -> Rules:
-    """Those of the repository that it lies in. They do not apply to a folder that they name, which was asked for."""
+    """The ignore rules of the enclosing repository.
+
+    They do not apply if they name the very folder that was asked for.
+    """
     root = next((above for above in (folder, *folder.parents) if (above / ".git").exists()), folder)
     rules = [rule for above in reversed(folder.parents) if above.is_relative_to(root) for rule in _rules_in(above)]
     return [] if _is_ignored(folder, rules) else rules
@@ -50,7 +53,7 @@ def _is_ignored(path: Path, rules: Rules) -> bool:
 def _why_not(path: Path, rules: Rules) -> str | None:
     if path.name.startswith((".", "~$")):  # Office's mark that a file is open
         return HIDDEN
-    if path.is_symlink():  # What one leads to is either outside, or has its own turn.
+    if path.is_symlink():  # A link leads either outside the folder, or to a file that is read anyway.
         return LINK
     if _is_ignored(path, rules):
         return IGNORED

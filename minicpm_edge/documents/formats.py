@@ -38,7 +38,7 @@ def most_bytes(path: str) -> int:
 
 
 def format_of(data: bytes, name: str) -> str:
-    """By its first bytes where they tell, since a name may lie."""
+    """It goes by the file's first bytes if those tell, because a name may be wrong."""
     suffix = suffix_of(name)
     if (data.startswith(b"%PDF-") and b"endobj" in data) or (suffix == ".pdf" and b"%PDF-" in data[:1024]):
         return "pdf"
@@ -80,7 +80,7 @@ def _converted(data: bytes, name: str, kind: str, encoding: str | None, tell: Ca
 
 
 def text_of(data: bytes, name: str, encoding: str | None, pages: str | None, tell: Callable[[str], object]) -> str:
-    """`tell` hears of a part that could not be read."""
+    """`tell` is called with a notice for each part that could not be read."""
     kind = format_of(data, name)
     check_size(len(data), name, _LIMITS.get(kind, MAX_FILE_BYTES))
     if pages and kind != "pdf":

@@ -12,7 +12,7 @@ Span = tuple[float, float]
 
 
 @dataclass
-class Run:
+class TextRun:
     """Characters side by side."""
 
     text: str
@@ -21,10 +21,10 @@ class Run:
     middle: float  # upwards
     height: float
 
-    def is_level_with(self, other: "Run") -> bool:
+    def is_level_with(self, other: "TextRun") -> bool:
         return abs(self.middle - other.middle) <= max(self.height, other.height) / 2
 
-    def extend(self, other: "Run") -> bool:
+    def extend(self, other: "TextRun") -> bool:
         """Whether it is near enough, on either side, since some scripts run leftwards."""
         gap = max(other.left - self.right, self.left - other.right)
         if near := gap <= _CELL_GAP * max(self.height, other.height) and self.is_level_with(other):
@@ -38,9 +38,9 @@ class Run:
         return near
 
 
-def _rows(runs: list[Run]) -> list[list[Run]]:
+def _rows(runs: list[TextRun]) -> list[list[TextRun]]:
     """Those that follow each other on one level."""
-    rows: list[list[Run]] = []
+    rows: list[list[TextRun]] = []
     for run in runs:
         if rows and rows[-1][0].is_level_with(run):
             rows[-1].append(run)
@@ -49,11 +49,11 @@ def _rows(runs: list[Run]) -> list[list[Run]]:
     return [sorted(row, key=lambda run: run.left) for row in rows]
 
 
-def _is_cells(row: list[Run]) -> bool:
+def _is_cells(row: list[TextRun]) -> bool:
     return len(row) > 2 or (len(row) == 2 and not _LIST_MARK.fullmatch(row[0].text.strip()))
 
 
-def _columns(runs: list[Run], known: list[Span]) -> list[Span]:
+def _columns(runs: list[TextRun], known: list[Span]) -> list[Span]:
     columns: list[Span] = []
     for left, right in sorted([*known, *((run.left, run.right) for run in runs)]):
         if columns and left <= columns[-1][1]:
@@ -63,7 +63,7 @@ def _columns(runs: list[Run], known: list[Span]) -> list[Span]:
     return columns
 
 
-def _table(rows: list[list[Run]], columns: list[Span]) -> Iterator[str]:
+def _table(rows: list[list[TextRun]], columns: list[Span]) -> Iterator[str]:
     """An empty cell keeps its place. Neighbours that share no row are one column, as a header and its numbers are."""
     merged: list[list[str]] = []
     for left, right in columns:
@@ -74,8 +74,8 @@ def _table(rows: list[list[Run]], columns: list[Span]) -> Iterator[str]:
     yield from (f"| {' | '.join(cells)} |" for cells in zip(*merged, strict=True))
 
 
-def _lines(rows: list[list[Run]]) -> Iterator[str]:
-    table: list[list[Run]] = []
+def _lines(rows: list[list[TextRun]]) -> Iterator[str]:
+    table: list[list[TextRun]] = []
     columns: list[Span] = []
     for row in rows:
         merged = _columns(row, columns)
@@ -92,7 +92,7 @@ def _lines(rows: list[list[Run]]) -> Iterator[str]:
     yield from _table(table, columns)
 
 
-def laid_out(runs: list[Run]) -> str:
+def laid_out(runs: list[TextRun]) -> str:
     """From the top down; but prose in columns is read in the order that it was drawn in, which is a column's."""
     by_place = sorted(runs, key=lambda run: -run.middle)
     prose = (run for run in by_place if run.right - run.left > _PROSE * run.height)

@@ -25,7 +25,7 @@ def unpacks_too_far(name: str, limit: int) -> InputError:
 
 
 def check_tags(count: int, name: str, limit: int) -> None:
-    """A parser's time goes by these, and not by bytes."""
+    """A parser's time depends on the number of tags, and not on the bytes."""
     if count > limit:
         raise InputError(f"{name} has more than the limit of {limit:,} tags. Save a part of it, or its plain text.")
 
@@ -39,7 +39,7 @@ def damaged(name: str, reason: object) -> InputError:
 
 
 def joined(lines: Iterable[str], name: str) -> str:
-    """It stops at the limit, and makes no more of them."""
+    """Joins pieces of text. It stops at the limit, without computing the rest."""
     kept, size = [], 0
     for line in lines:
         if (size := size + len(line) + 1) > MAX_CHARACTERS:
@@ -50,7 +50,7 @@ def joined(lines: Iterable[str], name: str) -> str:
 
 @contextmanager
 def parsing(name: str) -> Iterator[None]:
-    """On a damaged file, a parser raises whatever it trips over."""
+    """On a damaged file, a parser may raise any exception."""
     try:
         yield
     except (InputError, ImportError):
@@ -62,7 +62,7 @@ def parsing(name: str) -> Iterator[None]:
 
 
 def without_pictures(data: bytes, name: str, limit: int, most_tags: int) -> BytesIO:
-    """An Office file's archive, unpacked in small steps: its own word on its size may be false."""
+    """Unpacks an Office file's archive in small steps, because the sizes that it states may be false."""
     unpacked, tags = BytesIO(), 0
     with zipfile.ZipFile(BytesIO(data)) as source, zipfile.ZipFile(unpacked, "w") as copy:
         parts = {part.filename: part for part in source.infolist()}

@@ -12,7 +12,7 @@ from itertools import groupby
 import pypdfium2
 from pypdfium2 import raw
 
-from minicpm_edge.documents.layout import Run, laid_out
+from minicpm_edge.documents.layout import TextRun, laid_out
 from minicpm_edge.documents.limits import (
     MAX_CHARACTERS,
     MAX_MARKUP_BYTES,
@@ -88,17 +88,17 @@ def _spans(numbers: Iterable[int]) -> str:
     return ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
 
 
-def _as_shown(character: str, box: raw.FS_RECTF, quarter_turns: int) -> Run:
+def _as_shown(character: str, box: raw.FS_RECTF, quarter_turns: int) -> TextRun:
     """A wide table's page is often stored on its side."""
     left, bottom, right, top = box.left, box.bottom, box.right, box.top
     for _ in range(quarter_turns):
         left, bottom, right, top = bottom, -right, top, -left
-    return Run(character, left, right, (top + bottom) / 2, top - bottom)
+    return TextRun(character, left, right, (top + bottom) / 2, top - bottom)
 
 
 def _page_text(page: pypdfium2.PdfPage) -> str:
     """pdfium's own lines follow the order of drawing, and may glue one cell's digits to the next's."""
-    runs, characters, quarter_turns = list[Run](), page.get_textpage(), page.get_rotation() // 90
+    runs, characters, quarter_turns = list[TextRun](), page.get_textpage(), page.get_rotation() // 90
     turned, is_turned, box, handle = "", False, raw.FS_RECTF(), characters.raw
     for at in range(characters.count_chars()):
         code = raw.FPDFText_GetUnicode(handle, at)
@@ -147,5 +147,5 @@ def read(data: bytes, name: str, pages: str | None, tell: Callable[[str], object
     if scans == numbers or not any(texts):
         raise InputError(f"{name} is a scan, or blank: it has no text. Run OCR on it first, as with ocrmypdf.")
     if scans:
-        tell(f"{name} has scanned pages, whose text cannot be read: {_spans(scans)}. Run OCR on it to have them.")
+        tell(f"{name} has scanned pages, whose text cannot be read: {_spans(scans)}. Run OCR on it to include them.")
     return "\n\n".join(filter(None, texts))

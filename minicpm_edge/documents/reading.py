@@ -41,7 +41,7 @@ class Documents(list[Document]):
         return "\n\n".join(map(str, self))
 
 
-class _Source(NamedTuple):
+class _FileSource(NamedTuple):
     path: str
     pages: str | None = None
     in_a_folder: bool = False
@@ -58,22 +58,22 @@ def _summary(left_out: Mapping[str, str]) -> str:
     )
 
 
-def _sources(word: str) -> Iterator[_Source]:
-    """One that names nothing stays, to be reported when it is read."""
+def _sources(word: str) -> Iterator[_FileSource]:
+    """Expands a path, a glob or a folder. One that matches nothing is kept, so that reading it reports the error."""
     if os.path.isdir(word):
         from minicpm_edge.documents.folders import walk
 
-        yield from (_Source(path, None, True, reason) for path, reason in walk(word))
+        yield from (_FileSource(path, None, True, reason) for path, reason in walk(word))
     elif os.path.exists(word):
-        yield _Source(word)
+        yield _FileSource(word)
     else:
         word, pages = found.groups() if (found := _WITH_PAGES.fullmatch(word)) else (word, None)
         matched = [] if os.path.exists(word) else sorted(filter(os.path.isfile, glob.glob(word, recursive=True)))
-        yield from (_Source(path, pages) for path in matched or [word])
+        yield from (_FileSource(path, pages) for path in matched or [word])
 
 
 def _names(paths: Sequence[str], folders: Sequence[str]) -> list[str]:
-    """From the current folder if it holds them all, or else from the nearest that does."""
+    """Names relative to the current folder if that holds all the files, or else to the nearest folder that does."""
     whole, here = list(map(os.path.abspath, paths)), os.getcwd()
     base = os.path.commonpath([*map(os.path.dirname, whole), *map(os.path.abspath, folders)] or [here])
     base = here if os.path.commonpath([base, here]) == here else base
@@ -97,7 +97,7 @@ def read_documents(*paths: Name, encoding: str | None = None) -> Documents:
         raise InputError(f"{odd[0]!r} is not a path. Give each as an argument of its own.")
     words = [os.path.expanduser(path) for path in paths]
     # A file that is named wins over its being left out of a folder.
-    chosen: dict[tuple[str, str | None], _Source] = {}
+    chosen: dict[tuple[str, str | None], _FileSource] = {}
     for source in (source for word in words for source in _sources(word)):
         if (key := (os.path.abspath(source.path), source.pages)) not in chosen or not source.in_a_folder:
             chosen[key] = source

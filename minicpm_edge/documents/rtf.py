@@ -13,6 +13,6 @@ def read(source: str, name: str, tell: Callable[[str], object]) -> str:
     if unescaped.count("{") > unescaped.count("}"):
         raise damaged(name, "it is cut short")
     if re.search(r"\\footnote\b", unescaped):
-        tell(f"The footnotes of {name} cannot be read. Save it as DOCX to have them.")
+        tell(f"The footnotes of {name} cannot be read. Save it as DOCX to include them.")
     # A paragraph's end inside a cell would break its row.
     return str(rtf_to_text(re.sub(r"\\par\b(?=[\s}]{0,20}\\cell\b)", "", source)))

@@ -13,7 +13,7 @@ from minicpm_edge.files.text import NAME_THE_ENCODING, decode, read_bytes
 from minicpm_edge.options import ENCODING, Name, check_options, check_text
 from minicpm_edge.text.values import map_strings, valid_text
 
-Rows = Sequence[tuple[int, list[Any]]]
+NumberedRows = Sequence[tuple[int, list[Any]]]
 _MAX_CELLS = 20_000_000
 
 
@@ -24,12 +24,15 @@ def _no_column(name: str, column: str, header: Sequence[str]) -> InputError:
     return InputError(f"{name} has no column named {column!r}. Choose from {listed}, or add a header row.")
 
 
-def _of_workbook(data: bytes, name: str, column: str) -> tuple[list[str], Rows]:
-    """Its visible sheet that has the column. Of several, none may be passed over in silence."""
+def _of_workbook(data: bytes, name: str, column: str) -> tuple[list[str], NumberedRows]:
+    """Reads the visible sheet that has the column.
+
+    If several have it, that is an error, so that none is skipped silently.
+    """
     from minicpm_edge.documents.limits import parsing
     from minicpm_edge.documents.xlsx import sheets
 
-    found, others = dict[str, tuple[list[str], Rows]](), list[str]()
+    found, others = dict[str, tuple[list[str], NumberedRows]](), list[str]()
     with parsing(name):
         for title, hidden, lines in sheets(data, name):
             if not hidden:
@@ -48,7 +51,7 @@ def _check_size(rows: int, columns: int, name: str) -> None:
         raise InputError(f"{name} has more than the limit of {_MAX_CELLS:,} cells. Pass a part of it.")
 
 
-def _of_json(text: str, name: str) -> tuple[list[str], Rows]:
+def _of_json(text: str, name: str) -> tuple[list[str], NumberedRows]:
     records = map_strings(json_records(Path(name), text), valid_text)
     if odd := next((where for where, record in records if not isinstance(record, dict)), None):
         raise InputError(f"{odd} of {name} is not a JSON object, so it has no columns. Put one object on each line.")

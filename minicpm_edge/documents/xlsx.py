@@ -24,7 +24,7 @@ def _shown(cell: Any) -> str:
     if isinstance(value, datetime) and value.time() == time():
         return value.date().isoformat()
     if not isinstance(value, int | float):
-        # Excel spells control characters so.
+        # This is how Excel writes control characters.
         return re.sub("_x([0-9A-F]{4})_", lambda code: chr(int(code[1], 16)), str(value)).replace("\r\n", "\n")
     if re.fullmatch("0{2,20}", cell.number_format) and isinstance(value, int):  # a postal code
         return str(value).zfill(len(cell.number_format))

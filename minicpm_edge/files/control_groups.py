@@ -12,7 +12,7 @@ def words_of(file: Path) -> list[str]:
 
 
 def _groups(root: Path, controller: str) -> Iterator[tuple[Path, Path]]:
-    """This process's groups and all above them, each as its folder in version 2 and in version 1."""
+    """This process's control groups and all their ancestors, each as its folder in version 2 and in version 1."""
     groups = root / "sys/fs/cgroup"
     for line in words_of(root / "proc/self/cgroup"):
         own = Path(line.split(":", 2)[-1].lstrip("/"))

@@ -1,4 +1,4 @@
-"""A data set's records, each with where it stands in its file."""
+"""A data set's records, each with its place in the file."""
 
 import json
 from collections.abc import Callable
@@ -40,7 +40,7 @@ def json_records(path: Path, text: str) -> Records:
 def _csv_records(path: Path, text: str, columns: tuple[str, ...]) -> Records:
     header, rows = csv_rows(text, str(path), columns)
     if not rows:
-        raise InputError(f"{path} has no column named {' or '.join(columns)}. Name one so, in a header row.")
+        raise InputError(f"{path} has no column named {' or '.join(columns)}. Add a header row with that name.")
     return [(f"Row {number}", dict(zip(header, cells, strict=False))) for number, cells in rows]
 
 

@@ -17,7 +17,7 @@ _LOCK_SECONDS = 10
 
 
 def located(path: str | os.PathLike[str]) -> Path:
-    """Behind any links, so that a link stays one, and a file has one name."""
+    """Resolves links, so that saving through a link keeps the link, and each file has one name."""
     try:
         return Path(os.path.realpath(os.path.expanduser(path)))
     except (ValueError, TypeError) as cause:
@@ -26,9 +26,10 @@ def located(path: str | os.PathLike[str]) -> Path:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Our writers in a folder take turns. A disk with no locks, or another program's lock, does not stop them.
+    """Makes our writers in a folder take turns. They go ahead if the disk has no locks, or if another program holds the
+    lock.
 
-    The folder itself is locked, since filelock would leave a file of ours among the user's.
+    The folder itself is locked, because filelock would leave a file of ours among the user's.
     """
     with ExitStack() as stack:
         with suppress(OSError):
@@ -44,7 +45,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def remove_unfinished(folder: Path, prefix: str = ".") -> None:
-    """What writers that were killed have left. The caller holds the folder's lock."""
+    """Removes the temporary files of writers that were killed. The caller holds the folder's lock."""
     for leftover in folder.glob(f"{glob.escape(prefix)}*{_UNFINISHED}"):
         with suppress(OSError):
             leftover.unlink()
@@ -102,7 +103,7 @@ class Output:
         self._kind, self._is_ours, self._mode = kind, is_ours, mode
 
     def check(self, path: Path) -> None:
-        """Before the work that would fill it."""
+        """Call this before the work that would fill the file, so that a refusal comes early."""
         if not located(path).parent.is_dir():
             raise InputError(f"Cannot write {path}: its folder does not exist. Create it first.")
         self._check(path, present_bytes(path))

@@ -1,4 +1,7 @@
-"""A table as people save it: any separator, a title above the header, empty rows. And one that is safe to open."""
+"""Reads a table as people save it, with any separator, a title or empty rows.
+
+Writes one that is safe in a spreadsheet.
+"""
 
 import csv
 import io
@@ -16,7 +19,7 @@ Lines = Iterator[tuple[int, list[str]]]
 _ROWS_ABOVE_A_HEADER = 30
 _MAX_CELL_CHARACTERS = 100_000_000
 _FORMULA = re.compile(r"(?!-\d[\d.,]*([eE][+-]?\d+)?%?\Z)(\s*[=+\-@＝＋－＠]|[\t\r])")
-# Of those, what can do something: a call, a command, a reference, or a sum. A phone number or a dash cannot.
+# The formulas that can do something: a call, a command, a reference or a sum. A phone number or a dash cannot.
 _COULD_RUN = re.compile(
     r"""\s* (?: [=＝] \s* \S
         | [+\-@＋－＠] (?: [\s+\-(]* \$?[A-Z]{1,3}\$?\d+\b
@@ -29,7 +32,7 @@ _COULD_RUN = re.compile(
 class Row:
     number: int  # as the spreadsheet, or the editor, shows it
     cells: list[Any]  # one for each column
-    text: str  # of the column that was asked for
+    text: str  # the text of the columns that were asked for
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,10 @@ class Table:
     rows: list[Row]
 
     def writer(self, stream: IO[str], *added: str) -> "TableWriter":
-        """Begins a CSV with these columns added. Call what it gives with a row, and their values."""
+        """Starts a CSV with these columns added.
+
+        Call the function that it returns with a row and the new columns' values.
+        """
         return TableWriter(stream, self.columns, added)
 
 
@@ -85,10 +91,10 @@ def _filled(cells: Sequence[str]) -> int:
 
 
 def _header_among(head: Sequence[tuple[int, list[str]]], wanted: Iterable[str]) -> int | None:
-    """The first row that names a wanted column. A title may have the same word, and then stands alone in its row."""
+    """The first row that names a wanted column. A title may be the same word, but a title is alone in its row."""
     keys = set(map(column_key, wanted))
     widths = [_filled(cells) for _, cells in head]
-    # Right below a row as full as itself, it is data that happens to hold the word.
+    # If the row above is just as full, this one is data that happens to hold the word.
     data = {
         at for at in range(1, len(head)) if head[at - 1][0] + 1 == head[at][0] and widths[at - 1] >= max(3, widths[at])
     }
@@ -101,7 +107,10 @@ def _head_of(lines: Lines) -> list[tuple[int, list[str]]]:
 
 
 def below_header(lines: Lines, wanted: Sequence[str]) -> tuple[list[str], Lines | None]:
-    """The header, and the rows that are not empty; or the likeliest header and None, if it has no wanted column."""
+    """The header, and the rows that are not empty.
+
+    If no header has a wanted column, it is the likeliest header and None.
+    """
     head = _head_of(lines)
     if (at := _header_among(head, wanted)) is None:
         return max((cells for _, cells in head[:6]), key=_filled, default=[]), None
@@ -122,7 +131,10 @@ def _csv_lines(text: str, name: str, delimiter: str, strict: bool) -> Lines:
 
 
 def csv_rows(text: str, name: str, wanted: Sequence[str]) -> tuple[list[str], Lines | None]:
-    """As `below_header`, with the separator that gives a wanted column, the widest header, and rows that fit it."""
+    """Like `below_header`.
+
+    It picks the separator that gives a wanted column, the widest header, and rows that fit that header.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
 
     def merit(delimiter: str) -> tuple[bool, int, bool]:

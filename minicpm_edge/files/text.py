@@ -14,7 +14,7 @@ from minicpm_edge.files.sizes import human_size
 MAX_TEXT_BYTES = 4_000_000
 MAX_JSON_BYTES = 200_000_000
 NAME_THE_ENCODING = "If it is text, name its encoding with `encoding`, or save it as UTF-8."
-# chardet's wrong guesses mostly fall below this, and a sentence in an old encoding comes above it.
+# chardet's wrong guesses mostly have a lower confidence than this, and a sentence in an old encoding has a higher one.
 _LEAST_CONFIDENCE = 0.05
 # In a stream, bytes that do not decode become a character that no line of text holds.
 codecs.register_error("minicpm-edge-nul", lambda error: ("\0", error.end))
@@ -22,9 +22,9 @@ codecs.register_error("minicpm-edge-nul", lambda error: ("\0", error.end))
 
 def _encoding_of(data: bytes) -> str | None:
     with suppress(UnicodeError):
-        if "\0" not in data.decode():  # UTF-16 without its mark, or a binary file, may be valid UTF-8 too.
+        if "\0" not in data.decode():  # UTF-16 without a byte-order mark, or a binary file, may be valid UTF-8 too.
             return "utf-8"
-    import chardet  # It takes a while to load. It goes by a byte-order mark where there is one.
+    import chardet  # It is slow to import. It follows a byte-order mark if there is one.
 
     found = chardet.detect(data, max_bytes=len(data) + 1, prefer_superset=True, compat_names=False)
     return found["encoding"] if found["confidence"] >= _LEAST_CONFIDENCE else None
@@ -62,7 +62,10 @@ def read_all(stream: IO[bytes], name: str, limit: int = MAX_TEXT_BYTES) -> bytes
 
 
 def read_lines(stream: io.BufferedReader, name: str, encoding: str | None = None) -> Iterator[str | InputError]:
-    """Each as soon as it is whole, or an error in the place of one that is too long or does not decode."""
+    """Yields each line as soon as it is complete.
+
+    A line that is too long, or does not decode, is yielded as an error.
+    """
     if encoding is None:
         encoding = "utf-16" if stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
     with io.TextIOWrapper(stream, encoding, "minicpm-edge-nul") as text:

@@ -1,4 +1,4 @@
-"""Which kernels a model runs on. Nothing outside this room knows the device."""
+"""Chooses the kernels that a model runs on."""
 
 import os
 import sys
@@ -16,7 +16,6 @@ from minicpm_edge.kernels.interface import Kernels
 from minicpm_edge.kernels.matrix import Matrix
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels, on_gpu
 
-FALLBACK = "This runs in float32, several times slower and larger than on its CPU kernels"
 Notify = Callable[[str], object]
 # Runs a job on the thread that may use MLX.
 Call = Callable[[Callable[[], Any]], Any]
@@ -26,7 +25,7 @@ _loaded: dict[str, ModuleType] = {}
 
 
 def _check(kernels: CpuKernels) -> None:
-    """A nanobind that differs from MLX's shows only when an array is passed."""
+    """Runs one small product. If nanobind differs from MLX's, that shows only when an array is passed."""
     x = mx.arange(64, dtype=mx.float32)[None] - 20
     matrix = Matrix(mx.concatenate([x, -x])).packed(8)
     try:
@@ -46,19 +45,17 @@ def cpu_kernels(instructions: str, notify: Notify, call: Call) -> CpuKernels:
     return kernels
 
 
-def choose_kernels(
-    precision: str | None, deterministic: bool, notify: Notify, call: Call
-) -> tuple[Kernels, str | None]:
-    """The kernels, and a notice if they are not the ones that should have run."""
+def choose_kernels(precision: str | None, deterministic: bool, notify: Notify, call: Call) -> Kernels:
     forced = os.environ.get("MINICPM_EDGE_KERNELS") or "native"
     if forced != "mlx" and forced not in INSTRUCTIONS:
         raise InputError(f"MINICPM_EDGE_KERNELS is {forced!r}. Set it to mlx, {', '.join(INSTRUCTIONS)}, or unset it.")
     if precision == "float32" or forced == "mlx" or call(on_gpu):
-        return MlxKernels(precision == "float32", deterministic), None
+        return MlxKernels(precision == "float32", deterministic)
     if sys.platform != "linux":
         # A Mac with no GPU, as in a virtual machine. MLX's packed operations are scalar there.
-        return MlxKernels(precision is None, deterministic), None
+        return MlxKernels(precision is None, deterministic)
     try:
-        return cpu_kernels(forced, notify, call), None
+        return cpu_kernels(forced, notify, call)
     except BuildError as error:
-        return MlxKernels(as_float32=True, deterministic=deterministic), f"{FALLBACK}, because {error}"
+        why = f"This runs in float32, several times slower and larger than on its CPU kernels, because {error}"
+        return MlxKernels(as_float32=True, deterministic=deterministic, fallback=why)

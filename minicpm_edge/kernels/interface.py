@@ -27,7 +27,7 @@ class Segment(NamedTuple):
     rows: int
     wanted: int = 0  # how many of the last rows need logits
     first: int = 0  # the first row of the cache that a draft's block sees
-    runs_ahead: bool = False  # of a pass that is still in flight
+    runs_ahead: bool = False  # whether it follows a pass that is still running
 
 
 def wanted_rows(segments: Sequence[Segment]) -> list[int]:
@@ -61,12 +61,12 @@ class Linear(Protocol):
     def __call__(self, x: mx.array) -> mx.array: ...
 
     def rows(self, ids: mx.array) -> mx.array:
-        """The dense rows with these ids, of a lone matrix: an embedding."""
+        """Looks up rows of the matrix by id, as an embedding does."""
 
 
 class DraftHeads(NamedTuple):
     lm_head: Linear
-    rough_head: Linear | None  # a narrower copy, for finding candidates with fewer bytes read
+    rough_head: Linear | None  # a 4-bit copy of lm_head, which finds candidates with fewer bytes read
     markov_w1: Linear
     markov_w2: Linear
 
@@ -82,7 +82,7 @@ class Pass(Protocol):
 class Choice:
     tokens: mx.array  # [rows]
     unresolved: mx.array | None = None  # [rows]: where top-p needs more tries,
-    resolve: Callable[[int], int] | None = None  # and how to make them for one row
+    resolve: Callable[[int], int] | None = None  # finishes sampling one such row
 
     @property
     def arrays(self) -> list[mx.array]:
@@ -101,42 +101,52 @@ def integers(array: mx.array) -> list[int]:
 
 
 class Kernels(Protocol):
-    name: str  # two sets with one name give the same values
+    name: str  # kernels with the same name compute the same values
     threads: int | None  # None where MLX decides
     as_float32: bool  # whether weights are unpacked as they are loaded
     uses_rough_head: bool
+    fallback: str  # if these run in place of faster kernels, a notice that says why
 
     def cache_dtype(self, packed: bool) -> mx.Dtype | None:
-        """For a target with packed weights, or without. None is the type of its weights."""
+        """The type of the KV cache, which may depend on whether the weights are packed.
+
+        None means the type of the weights.
+        """
 
     def largest_chunk(self, length: int) -> int:
         """The most prompt rows that one pass should read after this much context."""
 
     def linear(self, *matrices: Matrix) -> Linear:
-        """Of matrices that read one input, with their outputs side by side."""
+        """One product for matrices that read the same input. Their outputs are concatenated."""
 
     def layer(self, heads: AttentionShape, weights: LayerWeights) -> Layer: ...
 
     def rms_norm(self, x: mx.array, weight: mx.array, eps: float) -> mx.array: ...
 
     def causal_pass(self, heads: AttentionShape, segments: Sequence[Segment]) -> Pass:
-        """The target's: a row sees its cache, and the rows before it."""
+        """A pass of the target. A row attends to its cache, and to the rows before it."""
 
     def block_pass(self, heads: AttentionShape, segments: Sequence[Segment]) -> Pass:
-        """The draft's: a row sees its cache from `first` on, and its whole segment."""
+        """A pass of the draft. A row attends to its cache from `first` on, and to its whole segment."""
 
     def write_context(
         self, heads: AttentionShape, segments: Sequence[Segment], projected: mx.array, k_norm: mx.array
     ) -> None:
-        """A row of `projected` has every layer's keys, then their values. `k_norm` is [layers * heads, 1, size]."""
+        """Writes the draft's caches.
+
+        A row of `projected` has every layer's keys, and then every layer's values. `k_norm` is [layers * heads, 1,
+        size].
+        """
 
     def lattice(
         self, heads: DraftHeads, hidden: mx.array, noise: mx.array | None, anchors: Sequence[int], width: int
     ) -> tuple[mx.array, mx.array, mx.array]:
-        """For each row of the blocks: [width] candidates, their [n, width] scores up to 0 after each of n tokens, and
-        those tokens' [n, rank] Markov embeddings.
+        """Finds `width` candidate tokens for each row of the draft's blocks, and scores them with the Markov head.
 
-        The n are the candidates of the row before and one for any other token; on a CPU, the best one alone.
+        For each row it returns the [width] candidates, their [n, width] scores after each of n possible previous
+        tokens, and the [n, rank] Markov embeddings of those tokens. The best score is 0. The n tokens are the
+        candidates of the previous row, and one that stands for any other token. On a CPU, n is 1: the best token of the
+        previous row.
         """
 
     def gumbel(self, key: mx.array, rows: int, vocab_size: int) -> mx.array: ...
@@ -147,4 +157,4 @@ class Kernels(Protocol):
     def argmax(self, logits: mx.array) -> mx.array: ...
 
     def sample(self, logits: mx.array, noise: mx.array, settings: Sampling) -> Choice:
-        """Of the tokens that each row's filters keep, the best by logit over temperature plus noise."""
+        """For each row, the token with the largest logit / temperature + noise, among those that the filters keep."""

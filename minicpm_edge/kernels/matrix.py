@@ -17,7 +17,8 @@ class Matrix(NamedTuple):
     biases: mx.array | None = None
     group_size: int = 0
     bits: int = 16
-    # An adapter's [rank, inputs] and [outputs, rank]. Merged into 16 bits or fewer, most of it would round away.
+    # A LoRA adapter's [rank, inputs] and [outputs, rank]. It stays separate, because merging it into weights of 16 bits
+    # or fewer would round most of it away.
     lora: tuple[mx.array, mx.array] | None = None
 
     def __call__(self, x: mx.array) -> mx.array:
@@ -31,7 +32,7 @@ class Matrix(NamedTuple):
 
     @property
     def arrays(self) -> list[mx.array]:
-        """Without an adapter's."""
+        """The weight, the scales and the biases, without the adapter."""
         return arrays_in(self[:3])
 
     @property
@@ -68,7 +69,10 @@ class Matrix(NamedTuple):
 
 
 def _fused_lora(matrices: Sequence[Matrix]) -> tuple[mx.array, mx.array] | None:
-    """The second halves go on a diagonal, so that each still reaches only its own outputs."""
+    """Stacks the adapters.
+
+    Their second matrices go on a block diagonal, so that each still reaches only its own outputs.
+    """
     downs, ups, row = [], [], 0
     outputs = sum(matrix.weight.shape[0] for matrix in matrices)
     for matrix in matrices:
@@ -80,7 +84,7 @@ def _fused_lora(matrices: Sequence[Matrix]) -> tuple[mx.array, mx.array] | None:
 
 
 def fuse(matrices: Sequence[Matrix]) -> tuple[Matrix, ...]:
-    """Stack matrices that read one input. Neighbours packed in different ways stay apart."""
+    """Stacks matrices that read the same input. Neighbours that are packed in different ways stay separate."""
     runs = [list(run) for _, run in groupby(matrices, key=lambda matrix: (matrix.bits, matrix.group_size))]
     return tuple(
         run[0]

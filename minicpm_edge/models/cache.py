@@ -1,4 +1,4 @@
-"""Keys and values, grown in steps and written in place. Only the kernels also know how they are laid out."""
+"""The KV cache. It grows in steps, and is written in place."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,12 +8,12 @@ import numpy as np
 from minicpm_edge.models.config import StackConfig
 
 STEP = 256
-# A long cache is copied in this many parts with a wait between them, so that it is never in memory twice.
+# A long cache is copied in this many parts, with a wait between them, so that it is never in memory twice.
 _PARTS, _LONG = 3, 8 * STEP
 
 
 def capacity_for(rows: int) -> int:
-    """Steps widen with the length, so that all the copying stays proportional to it."""
+    """Rounds up to a step. Steps grow with the length, so that the total time spent copying stays linear in it."""
     step = max(STEP, 1 << max(rows.bit_length() - 5, 0))
     return -(-rows // step) * step
 
@@ -24,10 +24,10 @@ def token_bytes(configs: Iterable[StackConfig], value_bytes: int) -> int:
 
 
 class KVCache:
-    """One buffer a layer for keys, and one for values.
+    """Each layer has one buffer for keys, and one for values.
 
-    It has no length of its own: writers say where, so rewinding is only writing further back.
-    Hold no reference to a buffer or to a view of one, or the next write copies all of it.
+    The cache does not know its length. Each write says where it goes, so rewinding just means writing further back.
+    Keep no reference to a buffer or to a view of one, or the next write will copy all of it.
     """
 
     def __init__(self, config: StackConfig, dtype: mx.Dtype, capacity: int = 0) -> None:
@@ -62,7 +62,7 @@ class KVCache:
 
 
 def refill(caches: Sequence[KVCache], sources: Sequence[KVCache], kept: int, rows: int) -> None:
-    """Give caches new buffers with room for `rows`, which begin with their sources' first `kept`."""
+    """Gives each cache new buffers with capacity for `rows`, and copies its source's first `kept` rows into them."""
     capacity, copied = capacity_for(rows), list[mx.array]()
     part = -(-sum(len(cache.buffers) for cache in caches) // _PARTS)
     for cache, source in zip(caches, sources, strict=True):

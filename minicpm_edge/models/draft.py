@@ -55,9 +55,9 @@ class Draft:
         self.kernels.write_context(self._attention, segments, self.context_proj(context), self.context_k_norm)
 
     def __call__(self, anchors: Sequence[int], segments: Sequence[Segment]) -> mx.array:
-        """[segments * block, hidden]: a block's row i predicts position start + 1 + i.
+        """Returns [segments * block, hidden]. A block's row i predicts position start + 1 + i.
 
-        The block borrows the cache's rows past the context, which spares a copy of the cache.
+        The block's own keys and values go into the cache past the context, which avoids copying the cache.
         """
         masks = [self.config.mask_token_id] * (self.config.block_size - 1)
         x = self.embed_tokens.rows(mx.array([token for anchor in anchors for token in (anchor, *masks)]))

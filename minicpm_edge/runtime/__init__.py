@@ -1,1 +1,1 @@
-"""The threads and what lives on them: a session, its generations and their warm contexts."""
+"""The threads and what runs on them: sessions, the scheduler that admits and batches requests, and caches."""

@@ -12,7 +12,7 @@ from minicpm_edge.runtime.pool import Pool
 
 # A round may write this many rows past the last token that it keeps.
 SPARE_ROWS = 64
-# A request waits for another to prefill what they share, if that spares it this many rows.
+# A request waits for another to prefill their shared prefix, if that saves it this many rows.
 _WORTH_WAITING = 16
 
 
@@ -23,7 +23,7 @@ def _context(generation: Generation) -> Context:
 
 class Admission:
     def __init__(self, slots: int, memory: int) -> None:
-        """`memory` is for the caches of running requests. One alone always runs."""
+        """`memory` is the budget for the caches of running requests. A single request runs even if it needs more."""
         self.slots, self.memory = slots, memory
         self.generations: list[Generation] = []  # running or waiting, oldest first
 
@@ -32,7 +32,7 @@ class Admission:
         return [generation for generation in self.generations if generation.sequence]
 
     def admit(self, models: LoadedModels, start: Callable[[Generation, Callable[[], Context]], None]) -> None:
-        """Preempt the newest that no longer fit, and `start` the oldest that now do."""
+        """Preempts the newest requests that no longer fit, and calls `start` for the oldest that now do."""
         pool = models.pool
         placed = self._placed(pool)
         for generation in self.running:
@@ -42,7 +42,7 @@ class Admission:
         for generation in placed:
             if not generation.sequence and not self._should_wait_for_prefix(generation, pool):
                 start(generation, partial(self._take, generation, pool, placed[generation] + spare))
-        pool.make_room(sum(needed for generation, needed in placed.items() if generation.sequence))
+        pool.evict(sum(needed for generation, needed in placed.items() if generation.sequence))
 
     def _fair_order(self) -> list[Generation]:
         """Every client's oldest request, then every client's second, and so on."""
@@ -54,7 +54,7 @@ class Admission:
         return sorted(places, key=places.__getitem__)
 
     def remove(self, generation: Generation) -> None:
-        """Its client has had a turn, so other clients that wait come before that one's next request."""
+        """Removes a request that has ended. Its client's next request then queues behind those of other clients."""
         self.generations.remove(generation)
         now = perf_counter()
         for other in self.generations:
@@ -62,9 +62,9 @@ class Admission:
                 other.waits_since = now
 
     def _placed(self, pool: Pool) -> dict[Generation, int]:
-        """Those that have a slot, and the bytes that each needs for its next round."""
+        """The requests that get a slot, and the bytes that each needs for its next round."""
         placed: dict[Generation, int] = {}
-        # A warming runs only while nothing else would.
+        # A request that only warms the cache runs when nothing else would.
         queue = self._fair_order() or self.generations[:1]
         for generation in queue[: self.slots]:
             held = _context(generation).nbytes if generation.sequence else 0
@@ -98,7 +98,7 @@ class Admission:
         return generation.waits_for_prefix
 
     def release(self, generation: Generation, models: LoadedModels) -> None:
-        """Its context stays warm for as long as there is room."""
+        """Stops a request. Its context stays cached for as long as the budget allows."""
         if context := generation.stop():
             request = generation.prepared.request
             models.pool.give_back(context, request.owner)

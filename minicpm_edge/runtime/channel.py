@@ -1,6 +1,6 @@
-"""The events of one request on their way from the MLX thread, which never waits, to a consumer, who may.
+"""Carries one request's events from the MLX thread, which never waits, to a consumer, which may.
 
-Only the engine's threads end a channel, and no lock is taken, so no interrupt can leave one half ended.
+Only the engine's threads finish a channel, and no lock is taken. So an interrupt cannot leave a channel half finished.
 """
 
 import queue
@@ -11,6 +11,7 @@ from contextlib import suppress
 from minicpm_edge.errors import Error
 from minicpm_edge.events import Done, Event, Reply, Stats
 from minicpm_edge.runtime.threads import TEXT_THREAD, Process, check_may_wait, check_not_forked
+from minicpm_edge.text.prompt.window import Window
 
 
 def cancelled_reply() -> Reply:
@@ -24,8 +25,9 @@ class Channel:
         self._wakers: deque[Callable[[], object]] = deque()
         self._last: list[Event] = []
         self._cancelled = False
-        self.handed_over = False  # to the MLX thread, which then is the one to end it
-        self.on_cancel: Callable[[], object] = lambda: None  # for a service, which cannot look at `cancelled`
+        self.handed_over = False  # whether the MLX thread has the request, and must finish the channel
+        self.on_cancel: Callable[[], object] = lambda: None  # tells the service, which cannot see `cancelled`
+        self.window: Window | None = None  # where the request cut its chat. It is set before the reply arrives
         self.finished = False
         self.reply: Reply | None = None
         self.error: BaseException | None = None
@@ -47,7 +49,7 @@ class Channel:
         else:
             self.error = outcome
         self._on_reply = lambda reply: None
-        # Whoever sees `Done` may start the next turn at once, so it follows `finished`.
+        # Whoever sees `Done` may start the next turn at once, so `Done` is handed out only once `finished` is set.
         self._last = [Done(outcome)] if isinstance(outcome, Reply) else []
         self.finished = True
         self._wake()

@@ -1,4 +1,4 @@
-"""A request from its arrival to its reply. While it runs it has a sequence, whose writer it is."""
+"""A request, from its arrival to its reply. While it runs it has a `Sequence`, and is that sequence's `Writer`."""
 
 from collections.abc import Iterator
 from time import perf_counter
@@ -17,9 +17,9 @@ from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.runtime.pool import Wanted
 from minicpm_edge.runtime.prompt_cache.store import Store
 from minicpm_edge.runtime.request import PreparedRequest
+from minicpm_edge.text.reply.writer import ReplyWriter
 from minicpm_edge.text.tokenizer import Tokenizer
-from minicpm_edge.text.vocabulary import spelled_bytes
-from minicpm_edge.text.writer import ReplyWriter
+from minicpm_edge.text.vocabulary import entry_bytes
 
 
 class Generation:
@@ -100,7 +100,7 @@ class Generation:
         self._restoring = store.restore(self.sequence, self.prepared.steps, row_seconds)
 
     def restore_more(self) -> bool:
-        """Take the next part of its prompt from the disk, and say whether more is to come from there."""
+        """Restores the next part of the prompt from the disk cache, and returns whether more is to come."""
         if self._restoring and self.sequence:
             context, before = self.sequence.context, self.sequence.context.length
             if next(self._restoring, "done") == "done":
@@ -169,16 +169,16 @@ class Generation:
 
     def _odds(self, token: int, logprob: float, top: list[TokenLogprob]) -> TokenLogprob:
         text = self._tokenizer.decode([token])
-        data = spelled_bytes(self._tokenizer.entry(token)) if "\ufffd" in text else text.encode()
+        data = entry_bytes(self._tokenizer.entry(token)) if "\ufffd" in text else text.encode()
         return TokenLogprob(token, text, logprob, top, list(data))
 
     def reply(self) -> Reply:
         if not self._prefilled and not self.prepared.request.writes:
             self.writer.finish_reason = None
-        as_written = self.writer.spells_its_text
+        as_written = self.writer.tokens_match_text
         reply = self.writer.finish(self._stats(), self._logprobs)
         if as_written:
-            self.prepared.note_spelling(reply)
+            self.prepared.note_reply_ids(reply)
         return reply
 
     def _stats(self) -> Stats:

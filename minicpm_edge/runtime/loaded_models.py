@@ -22,7 +22,9 @@ def usable_memory() -> int:
 
 
 def trim_spare_buffers() -> None:
-    """On a GPU, MLX keeps freed buffers until memory is nearly full, and prompts of new lengths free new sizes."""
+    """On a GPU, MLX keeps freed buffers until memory is nearly full, and each new prompt length adds buffers of new
+    sizes.
+    """
     if mx.get_cache_memory() > SPARE_BUFFER_BYTES:
         mx.clear_cache()
 
@@ -50,9 +52,9 @@ class LoadedModels:
         return self.stores[folder.path]
 
     def load_more(self) -> None:
-        """One part of the weights, so that other engines get their turns in between."""
+        """Loads one part of the weights, so that other engines can run in between."""
         name = next(iter(self.unloaded))
-        # From the disk first. Read inside the GPU's work, a slow disk can make that work time out.
+        # Read from the disk first. If that happened inside the GPU's work, a slow disk could make the work time out.
         mx.eval(self._raw.pop(name))
         mx.eval(self.unloaded[name])
         self.weight_bytes += sum(array.nbytes for array in self.unloaded.pop(name))

@@ -5,7 +5,7 @@ from pathlib import Path
 from minicpm_edge.checkpoint.catalog import DEMO_DRAFT
 from minicpm_edge.checkpoint.memory import check_weights_fit, context_limit, physical_memory
 from minicpm_edge.checkpoint.pair import Pair, fetch_pair
-from minicpm_edge.checkpoint.sources import HubSettings, Report
+from minicpm_edge.checkpoint.sources import HubSettings, ProgressCallback
 from minicpm_edge.decoding.loop import Loop
 from minicpm_edge.decoding.planning.chunked_prefill import Chunker
 from minicpm_edge.decoding.planning.planner import Planner
@@ -18,7 +18,7 @@ from minicpm_edge.runtime.loaded_models import LoadedModels, usable_memory
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder, default_folder
 from minicpm_edge.runtime.prompter import Prompter
 from minicpm_edge.runtime.scheduler import Scheduler
-from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.session import LocalSession
 from minicpm_edge.runtime.threads import MLX_THREAD, Process
 
 
@@ -35,16 +35,16 @@ def _notices(options: ResolvedOptions, pair: Pair, prompter: Prompter) -> list[s
     return notices
 
 
-def load(options: ResolvedOptions, report: Report) -> Session:
+def load(options: ResolvedOptions, report: ProgressCallback) -> LocalSession:
     hub = HubSettings(cache_dir=options.cache_dir, offline=options.offline)
     return load_pair(
         fetch_pair(options.model, options.draft, options.revision, hub, report, options.adapter), options, report
     )
 
 
-def load_pair(pair: Pair, options: ResolvedOptions, report: Report) -> Session:
+def load_pair(pair: Pair, options: ResolvedOptions, report: ProgressCallback) -> LocalSession:
     name, memory, deterministic = pair.target_source.name, physical_memory(), options.max_concurrent == 1
-    kernels, fallback = choose_kernels(
+    kernels = choose_kernels(
         options.precision, deterministic, lambda text: report(Progress("notice", text)), MLX_THREAD.call
     )
     Process.uses_blas |= kernels.as_float32
@@ -52,13 +52,13 @@ def load_pair(pair: Pair, options: ResolvedOptions, report: Report) -> Session:
     cache_dtype = kernels.cache_dtype(bool(pair.target.packing))
     weight_bytes = pair.weight_bytes(kernels, draft_bits)
     a_token = token_bytes(pair.configs, cache_dtype.size if cache_dtype else pair.target.value_bytes)
-    if fallback:
-        # Before the next check, since this may be why the weights do not fit.
-        report(Progress("notice", fallback))
+    if kernels.fallback:
+        # This comes before the next check, because the fallback may be why the weights do not fit.
+        report(Progress("notice", kernels.fallback))
     check_weights_fit(name, weight_bytes, MLX_THREAD.call(usable_memory))
     trained = pair.target.config.max_position_embeddings
     max_context = context_limit(options.max_context, trained, weight_bytes, a_token, memory)
-    # Enough for one chat at its longest; and a small `max_context` does not leave several chats short of room.
+    # The cache holds one chat at its longest. A small `max_context` does not shrink it, so several chats still fit.
     usual_context = max(max_context, context_limit(None, trained, weight_bytes, a_token, memory))
     cache_bytes = options.cache_bytes
     if cache_bytes is None:
@@ -82,7 +82,7 @@ def load_pair(pair: Pair, options: ResolvedOptions, report: Report) -> Session:
         bits=pair.target.bits,
         file_bytes=pair.target.nbytes,
         sampling=dict(vars(prompter.sampling)),
-        notices=(*filter(None, [fallback]), *notices),
+        notices=(*filter(None, [kernels.fallback]), *notices),
     )
     for notice in notices:
         report(Progress("notice", notice))
@@ -99,12 +99,15 @@ def load_pair(pair: Pair, options: ResolvedOptions, report: Report) -> Session:
     scheduler = Scheduler(name, models, admission, Loop(Planner(chunker=Chunker(deterministic))))
 
     def is_same(now: Pair) -> bool:
-        """New weights in the same folders make no difference while none are loaded."""
+        """Whether these files are the loaded model.
+
+        While it is unloaded, new weights in the same folders count as the same.
+        """
         loaded = scheduler.loaded
         kept = now.folders == pair.folders and now.configs == pair.configs and now.text_files() == text_files
         return kept and (not loaded or loaded.identity == now.identity(kernels, draft_bits))
 
-    session = Session(info, pair, kernels, prompter, scheduler, folder, is_same)
+    session = LocalSession(info, pair, kernels, prompter, scheduler, folder, is_same)
     try:
         done, total = 0, 1
         while done < total:

@@ -1,18 +1,15 @@
-"""Whose a context is."""
+"""Identifies the chat that a cached context belongs to."""
 
 import secrets
 from dataclasses import dataclass, field
 
-from minicpm_edge.text.window import Window
-
 
 @dataclass(eq=False)
 class Owner:
-    """A chat, as the runtime knows it. It is not the chat itself, which a warm context would then keep alive."""
+    """A chat, as the runtime knows it. If this were the `Chat` itself, a cached context would keep the chat alive."""
 
-    window: Window = field(default_factory=Window)
     name: str = field(default_factory=lambda: secrets.token_hex(8))
-    files: list[str] = field(default_factory=list)  # where it is saved, so that deleting one can find what it used
+    files: list[str] = field(default_factory=list)  # where the chat is saved, so that deleting it can find its caches
 
     def is_same_chat(self, other: "Owner") -> bool:
         return other is self or not set(self.files).isdisjoint(other.files)

@@ -1,4 +1,7 @@
-"""Warm contexts under one byte budget. Reuse is decided on token ids, never on text."""
+"""The contexts that stay in memory after their requests, under one budget.
+
+They are matched on token ids, never on text.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -12,11 +15,11 @@ from minicpm_edge.runtime.prefix_steps import PrefixSteps
 
 # Every request compares its prompt with every context.
 _MAX_CONTEXTS = 64
-# Running requests may have this many rows beyond the budget, so that a side request evicts nothing as it starts.
+# Running requests may use this many rows beyond the budget, so that starting a short request evicts nothing.
 _GRACE_ROWS = 2 * STEP
 
 
-class _Entry(NamedTuple):
+class _IdleContext(NamedTuple):
     owner: Hashable
     worth: float
 
@@ -30,7 +33,7 @@ class Wanted(NamedTuple):
     steps: PrefixSteps | None = None
 
     def shared_with(self, other: list[int], is_finished: bool = False) -> int:
-        """The last token is always read again, for its logits."""
+        """How many tokens can be reused from `other`. The last token always needs a pass, for its logits."""
         shared = common_prefix(other, self.tokens)
         if self.steps:
             shared = self.steps.round_down(shared, is_finished and shared == len(other))
@@ -38,12 +41,15 @@ class Wanted(NamedTuple):
 
 
 class Pool:
-    """It evicts by GreedyDual: a context is worth the tokens that it took to make, less what has been evicted since."""
+    """It evicts by GreedyDual.
+
+    A context's worth is its length, plus the worth of the last one evicted before it was added.
+    """
 
     def __init__(self, target: Target, draft: Draft | None, budget: int) -> None:
         self._target, self._draft, self._budget = target, draft, budget
         self._token_bytes = token_bytes([model.config for model in (target, draft) if model], target.cache_dtype.size)
-        self.idle: dict[Context, _Entry] = {}  # the least recently used first
+        self.idle: dict[Context, _IdleContext] = {}  # the least recently used first
         self._floor = 0.0
 
     @property
@@ -60,9 +66,9 @@ class Pool:
         return min(shared, context.draft_length) if wanted.drafting else shared
 
     def take(self, wanted: Wanted, owner: Hashable, busy: Sequence[Context], free: int) -> Context:
-        """A context of at most `free` bytes that holds as much of the prompt as is cached, or is `busy` elsewhere.
+        """A context of at most `free` bytes, with as much of the prompt as an idle or a `busy` context holds.
 
-        An owner, such as a chat, rewinds its own context. What belongs to another is copied from.
+        An owner, such as a chat, rewinds its own context. A context that belongs to anyone else is copied.
         """
         prompt, partition = wanted.tokens, wanted.partition
 
@@ -76,7 +82,7 @@ class Pool:
         for context in [context for context in self.idle if (owner or context is source) and expendable(context)]:
             del self.idle[context]
         needed = self.bytes_for(len(prompt))
-        self.make_room(needed + sum(context.nbytes for context in busy))
+        self.evict(needed + sum(context.nbytes for context in busy))
         if source is None or not lengths[source]:
             context = Context(self._target, self._draft)
         elif source in self.idle or source in busy or source.nbytes > max(needed, min(4 * needed, free)):
@@ -90,10 +96,10 @@ class Pool:
     def give_back(self, context: Context, owner: Hashable) -> None:
         context.settle()
         if context.length and context.nbytes <= self._budget:
-            self.idle[context] = _Entry(owner, self._floor + context.length)
-            self.make_room(0)
+            self.idle[context] = _IdleContext(owner, self._floor + context.length)
+            self.evict(0)
 
-    def make_room(self, in_use: int) -> None:
+    def evict(self, in_use: int) -> None:
         """Evict until the idle contexts fit beside `in_use` bytes."""
         budget = self._budget - max(0, in_use - self.bytes_for(_GRACE_ROWS))
         while self.idle and (self.nbytes > budget or len(self.idle) > _MAX_CONTEXTS):

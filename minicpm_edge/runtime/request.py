@@ -12,35 +12,39 @@ from minicpm_edge.options import ResolvedOptions, Sampling
 from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.runtime.prefix_steps import PrefixSteps
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
-from minicpm_edge.text.declarations import Schema
-from minicpm_edge.text.messages import Message
-from minicpm_edge.text.showing import Instruction
-from minicpm_edge.text.writer import ReplyRules
+from minicpm_edge.text.prompt.declarations import Schema
+from minicpm_edge.text.prompt.inputs import Size
+from minicpm_edge.text.prompt.instruction import Instruction
+from minicpm_edge.text.prompt.messages import Message
+from minicpm_edge.text.prompt.window import Window
+from minicpm_edge.text.reply.writer import ReplyRules
 
 if TYPE_CHECKING:
     from minicpm_edge.text.grammars.reply import ReplyGrammar
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class CheckedRequest:
     """Messages, or else raw text, or else token ids."""
 
     messages: list[Message] = field(default_factory=list)
     text: str | None = None
     ids: list[int] = field(default_factory=list)
-    too_long: str | None = None  # its size, where it was too large to be looked at
+    too_long: Size | None = None  # in place of those, if it was too large to be read
+    window: Window | None = None  # of a chat, whose old turns may be left out
     prefix: str
     options: ResolvedOptions
-    sampling: Sampling  # of the answer
+    sampling: Sampling  # for the answer
     reasoning_sampling: Sampling
-    tools: dict[str, Schema]  # that the prompt shows
+    tools: dict[str, Schema]  # the tools that the prompt shows
     callable_tools: dict[str, Schema]
     grammar: "ReplyGrammar | None"
     instruction: Instruction | None  # shows the model what constrains its answer
     compiled: "Future[Any] | None" = None  # the grammar's matcher, which each request copies
-    owner: Owner | None = None  # a chat, whose old turns may be left out
-    partition: str = ""  # nothing that is warm or learned is shared between two
-    connection: str = ""  # to the service. With the option `client`, it says whose share of the slots this takes
+    owner: Owner | None = None  # the chat that asks
+    partition: str = ""  # different partitions share no cached context, and no earlier reply
+    # the connection to the service. With the option `client`, it decides whose share of the slots this takes
+    connection: str = ""
     cache_folder: CacheFolder | None = None
     notices: tuple[str, ...] = ()
     writes: bool = True
@@ -49,12 +53,13 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedRequest:
-    request: Request
+    request: CheckedRequest
     prompt: list[int]
+    window: Window  # where a chat was cut to make this prompt
     seed: int
     rules: ReplyRules
     guide: Guide | None
     steps: PrefixSteps | None  # None reuses a cached prefix up to the first token that differs
     notices: tuple[str, ...]
-    note_spelling: Callable[[Reply], None]
+    note_reply_ids: Callable[[Reply], None]
     prepare_seconds: float

@@ -21,7 +21,7 @@ from minicpm_edge.runtime.threads import MLX_THREAD, without_locals
 class Scheduler:
     def __init__(self, name: str, load: Callable[[], LoadedModels], admission: Admission, loop: Loop) -> None:
         self._name, self._load, self.admission, self.loop = name, load, admission, loop
-        self._recent = defaultdict[str, RecentReplies](RecentReplies)  # this and the next by partition
+        self._recent = defaultdict[str, RecentReplies](RecentReplies)  # by partition, as is the next
         self._whitespace = defaultdict[str, WhitespacePredictor](WhitespacePredictor)
         self.loaded: LoadedModels | None = None
         self._stepping = self._unloading = False
@@ -34,7 +34,7 @@ class Scheduler:
         return self.loaded
 
     def load_more(self) -> tuple[int, int]:
-        """Read the next part of the weights, and give the bytes done and in all."""
+        """Loads the next part of the weights, and returns the bytes that are loaded and the total."""
         try:
             self.models.load_more()
         except (RuntimeError, MemoryError, ValueError) as cause:
@@ -115,7 +115,7 @@ class Scheduler:
         for generation in [generation for generation in self.admission.generations if generation.over]:
             try:
                 generation.channel.finish(generation.reply())
-                # The count of accepted tokens would let one client test guesses at another's reply.
+                # Otherwise one client could test guesses at another's reply, by watching the count of accepted tokens.
                 if generation.prepared.request.options.client is None:
                     self._recent[generation.partition].add(generation.writer.tokens)
                 if self.loaded:
@@ -126,7 +126,10 @@ class Scheduler:
                 self.admission.remove(generation)
 
     def _recover(self, cause: BaseException) -> None:
-        """Nothing half-written is reused. Where several shared the failed pass, each tries again by itself."""
+        """Drops all contexts of a failed pass, which may be half written.
+
+        If several requests shared it, each retries alone.
+        """
         running = self.admission.running
         self.loop.stop()
         if self.loaded and self.loaded.unloaded:
@@ -156,5 +159,5 @@ class Scheduler:
         if self._unloading:
             self.loaded, self._unloading = None, False
             self._recent.clear()
-        with suppress(RuntimeError):  # A step that ran ahead for nobody may have failed.
+        with suppress(RuntimeError):  # A pass that ran ahead, and that no request waited for, may have failed.
             clear_memory()

@@ -18,11 +18,11 @@ from minicpm_edge.runtime.loaded_models import clear_memory
 from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
 from minicpm_edge.runtime.prompter import Prompter
-from minicpm_edge.runtime.request import Request
+from minicpm_edge.runtime.request import CheckedRequest
 from minicpm_edge.runtime.scheduler import Scheduler
 from minicpm_edge.runtime.threads import DISK_THREAD, MLX_THREAD, TEXT_THREAD, Process, check_not_forked, on_a_worker
-from minicpm_edge.text.messages import Message
-from minicpm_edge.text.prompts import Prompt
+from minicpm_edge.text.prompt.inputs import Prompt
+from minicpm_edge.text.prompt.messages import Message
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ def _unload_later(scheduler: Scheduler) -> None:
         MLX_THREAD.post(scheduler.unload)
 
 
-class Session:
+class LocalSession:
     def __init__(
         self,
         info: ModelInfo,
@@ -52,29 +52,32 @@ class Session:
         """Run a function on the MLX thread, between two passes."""
         return MLX_THREAD.call(lambda: look(self._scheduler))
 
-    def apart(self, partition: str) -> Self:
-        """A session on the same weights, whose requests share passes with this one's and nothing else."""
-        other = self.keeping(None)
-        other.prompter, other._partition = self.prompter.apart(), partition
+    def isolated(self, partition: str) -> Self:
+        """A session on the same weights.
+
+        Its requests are batched with this one's, but never share a cache with them.
+        """
+        other = self.for_connection(None)
+        other.prompter, other._partition = self.prompter.isolated(), partition
         return other
 
-    def keeping(self, cache_folder: CacheFolder | None) -> Self:
-        """The same, with another prompt cache and its own share of the slots. Only the first session is closed."""
+    def for_connection(self, cache_folder: CacheFolder | None) -> Self:
+        """A copy with another disk cache, and its own share of the slots. Only the original session needs closing."""
         other = copy(self)
         other.cache_folder, other._connection = cache_folder, secrets.token_hex(8)
         return other
 
     def running(self) -> int:
-        """How many requests have a slot, of all the sessions on these weights."""
+        """How many requests have a slot, counting all the sessions on these weights."""
         return self.inside(lambda scheduler: len(scheduler.admission.running))
 
-    def check(self, prompt: Prompt, options: Mapping[str, Any], owner: Owner | None = None) -> Request:
+    def check(self, prompt: Prompt, options: Mapping[str, Any], owner: Owner | None = None) -> CheckedRequest:
         check_not_forked()
         if self._closed:
             raise Error(CLOSED)
         return self.prompter.check(prompt, options, owner)
 
-    def submit(self, request: Request, channel: Channel, writes: bool = True) -> Channel:
+    def submit(self, request: CheckedRequest, channel: Channel, writes: bool = True) -> Channel:
         request = replace(
             request,
             partition=self._partition,
@@ -91,20 +94,20 @@ class Session:
             self._post(request, channel)
         return channel
 
-    def _post(self, request: Request, channel: Channel) -> None:
+    def _post(self, request: CheckedRequest, channel: Channel) -> None:
         try:
             TEXT_THREAD.post(lambda: self._prepare(request, channel))
         except Error as error:  # The process is exiting.
             channel.finish(error)
 
-    def _prepare(self, request: Request, channel: Channel) -> None:
+    def _prepare(self, request: CheckedRequest, channel: Channel) -> None:
         if channel.cancelled or self._closed:
             channel.finish(cancelled_reply())
             return
         try:
             prepared = self.prompter.prepare(request)
             generation = Generation(prepared, channel, self.prompter.tokenizer, bool(self.pair.draft))
-            channel.handed_over = True
+            channel.window, channel.handed_over = prepared.window, True
             MLX_THREAD.post(lambda: self._add(generation))
         except BaseException as error:
             channel.finish(error)
@@ -124,11 +127,11 @@ class Session:
     def detokenize(self, ids: list[int]) -> str:
         return self.prompter.tokenizer.decode(ids)
 
-    def spellings(self, messages: list[Message]) -> dict[str, list[Any]]:
-        return self.prompter.tokenization_cache.unusual_spellings(messages)
+    def reply_ids(self, messages: list[Message]) -> dict[str, list[Any]]:
+        return self.prompter.tokenization_cache.unusual_reply_ids(messages)
 
-    def adopt(self, messages: list[Message], spellings: Any) -> None:
-        self.prompter.tokenization_cache.adopt(messages, spellings)
+    def restore_reply_ids(self, messages: list[Message], saved: Any) -> None:
+        self.prompter.tokenization_cache.restore_reply_ids(messages, saved)
 
     def link(self, owner: Owner) -> None:
         if self.cache_folder:
@@ -141,8 +144,8 @@ class Session:
             self.cache_folder.forget_chat(owner.name, owner.files)
 
     def drop(self, should_drop: Callable[[Owner | None], bool], thoroughly: bool = False) -> None:
-        """From memory. Nothing of it waits to be written afterwards."""
-        self.prompter.tokenization_cache.clear(spellings=thoroughly)
+        """Drops cached contexts from memory. When it returns, none of them is still waiting to be written to disk."""
+        self.prompter.tokenization_cache.clear(reply_ids=thoroughly)
         if thoroughly:
             self.prompter.grammars.clear()
         self.inside(lambda scheduler: scheduler.drop(self._partition, should_drop, thoroughly))

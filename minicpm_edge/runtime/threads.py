@@ -1,6 +1,7 @@
-"""The one MLX thread, and two that keep tokenizing and the disk off it. Each serves a queue in order.
+"""The one MLX thread, and two more that do the tokenizing and the disk's work. Each runs its jobs in order.
 
-Nothing here takes a lock that an interrupt, a finalizer or a fork could leave held: `SimpleQueue` does all waiting.
+Nothing here takes a lock that an interrupt, a finalizer or a fork could leave held. All waiting is done by
+`SimpleQueue`.
 """
 
 import atexit
@@ -15,21 +16,21 @@ from typing import Any, TypeVar
 from minicpm_edge.errors import Error
 
 T = TypeVar("T")
-Job = Callable[[], object]
+ThreadJob = Callable[[], object]
 THREAD_PREFIX = "minicpm-edge "
 
 
 class Process:
     exiting = False  # long work watches this, so that a process can exit in the middle of a reply
-    forked = False  # from a parent whose threads were running
+    forked = False  # whether this is a fork of a process whose threads were running
     uses_blas = False
 
 
 class Worker:
-    """Not a ThreadPoolExecutor: Python joins those before `atexit`, where a reply could not be cancelled first."""
+    """Python joins a ThreadPoolExecutor before `atexit`, so a reply could not be cancelled first. Hence this class."""
 
-    def __init__(self, name: str, last_job: Job = lambda: None) -> None:
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+    def __init__(self, name: str, last_job: ThreadJob = lambda: None) -> None:
+        self._jobs: queue.SimpleQueue[ThreadJob | None] = queue.SimpleQueue()
         self._name, self._last_job = THREAD_PREFIX + name, last_job
         self._claim: dict[str, threading.Thread] = {}
         self._stopped = False
@@ -39,8 +40,8 @@ class Worker:
     def thread(self) -> threading.Thread | None:
         return self._claim.get("thread")
 
-    def post(self, job: Job) -> None:
-        """An error that the job does not handle is reported as that of any thread is."""
+    def post(self, job: ThreadJob) -> None:
+        """Queues a job. If it raises, the error goes to `threading.excepthook`."""
         check_not_forked()
         if self._stopped:
             raise Error("The process is exiting, so the engine takes no more work.")
@@ -82,12 +83,12 @@ class Worker:
             self._last_job()
 
     def _serve_one(self) -> bool:
-        """A call of its own, so that an idle thread holds on to nothing of its last job."""
+        """This is a separate function so that an idle thread keeps nothing of its last job alive in a local."""
         job = self._jobs.get()
         if job:
             try:
                 job()
-            except Exception as error:  # Every engine in the process depends on this thread's going on.
+            except Exception as error:  # Every engine in the process needs this thread to survive.
                 failure = type(error), error, error.__traceback__, threading.current_thread()
                 threading.excepthook(threading.ExceptHookArgs(failure))
                 without_locals(error)
@@ -112,7 +113,7 @@ MLX_THREAD = Worker("MLX", _release_mlx)
 
 
 def on_a_worker() -> bool:
-    """A caller's code gets there only as a finalizer, which the garbage collector runs on any thread."""
+    """A caller's code runs on our threads only as a finalizer, because the garbage collector can run on any thread."""
     return threading.current_thread().name.startswith(THREAD_PREFIX)
 
 
@@ -135,7 +136,10 @@ _forking = threading.local()
 
 
 def _rest_for_fork() -> None:
-    """OpenBLAS stops its threads at a fork, and a product that was running then never ends."""
+    """Pauses the MLX thread.
+
+    OpenBLAS stops its threads at a fork, so a product that was running then would never end.
+    """
     _forking.held = Process.uses_blas and not (Process.forked or Process.exiting or on_a_worker())
     if _forking.held:
         at_rest: queue.SimpleQueue[None] = queue.SimpleQueue()

@@ -25,46 +25,46 @@ from minicpm_edge.server.fields import Body
 from minicpm_edge.server.guards import Guards, read_body
 from minicpm_edge.server.log import logged, note
 from minicpm_edge.server.refusal import RefusalError, json_response
-from minicpm_edge.server.service import Service
+from minicpm_edge.server.state import ServerState
 
 _DIALECTS: tuple[type[Dialect], ...] = (ChatCompletions, Completions, Responses, Messages, OllamaChat, OllamaGenerate)
-Handler = Callable[[Service, Request], Awaitable[Any]]
+Handler = Callable[[ServerState, Request], Awaitable[Any]]
 
 
-async def _body(service: Service, request: Request) -> Body:
+async def _body(state: ServerState, request: Request) -> Body:
     body = await read_body(request)
-    if service.logs_prompts:
+    if state.logs_prompts:
         note(request.scope, json.dumps(body, ensure_ascii=False))
-    await service.until_loaded()
+    await state.until_loaded()
     return body
 
 
 def _client(request: Request, body: Body) -> str:
-    """As near as HTTP tells one program from another. It only decides whose share of the slots a request takes."""
+    """Identifies the client program, as far as HTTP can. It only decides whose share of the slots a request takes."""
     return ascii((request.client and request.client.host, request.headers.get("user-agent"), body.get("user")))[:500]
 
 
-async def _answer(kind: type[Dialect], service: Service, request: Request) -> Exchange | Response:
-    body = await _body(service, request)
-    dialect = await run_in_threadpool(kind, body, service, _client(request, body))
+async def _answer(kind: type[Dialect], state: ServerState, request: Request) -> Exchange | Response:
+    body = await _body(state, request)
+    dialect = await run_in_threadpool(kind, body, state, _client(request, body))
     if dialect.unknown:
         note(request.scope, f"ignores the unknown fields {json.dumps(dialect.unknown)[:300]}")
     if dialect.asks or not isinstance(dialect, Ollama):
         return Exchange(dialect)
     unloads = dialect.keep_alive_seconds == 0
-    await (service.unload() if unloads else service.load(service.engine, dialect.keep_alive_seconds))
+    await (state.unload() if unloads else state.load(state.engine, dialect.keep_alive_seconds))
     return json_response(dialect.envelope(dialect.said(), done=True) | {"done_reason": "unload" if unloads else "load"})
 
 
-def _count_tokens(service: Service, body: Body) -> Body:
-    (ask,) = Messages(body, service).asks
-    return {"input_tokens": service.engine.count_tokens(ask.prompt, **ask.options)}
+def _count_tokens(state: ServerState, body: Body) -> Body:
+    (ask,) = Messages(body, state).asks
+    return {"input_tokens": state.engine.count_tokens(ask.prompt, **ask.options)}
 
 
-def _tokenize(service: Service, body: Body) -> Body:
-    """With llama-server's names, and vLLM's."""
-    service.check_model(field(body, "model", str, "")[:200])
-    engine, given = service.engine, [name for name in ("content", "prompt", "text") if body.get(name) is not None]
+def _tokenize(state: ServerState, body: Body) -> Body:
+    """It takes the field names of llama-server and of vLLM."""
+    state.check_model(field(body, "model", str, "")[:200])
+    engine, given = state.engine, [name for name in ("content", "prompt", "text") if body.get(name) is not None]
     if len(given) != 1:
         raise RefusalError("Give the text as content or prompt. /v1/messages/count_tokens counts messages.")
     ids = engine.tokenize(field(body, given[0], str, ""))
@@ -73,47 +73,47 @@ def _tokenize(service: Service, body: Body) -> Body:
     return {"tokens": tokens, "count": len(ids), "max_model_len": engine.info.max_context}
 
 
-def _detokenize(service: Service, body: Body) -> Body:
-    service.check_model(field(body, "model", str, "")[:200])
+def _detokenize(state: ServerState, body: Body) -> Body:
+    state.check_model(field(body, "model", str, "")[:200])
     if body.get("tokens") is None:
         raise RefusalError("tokens is missing. Give a list of token ids.", param="tokens")
-    return dict.fromkeys(("content", "prompt"), service.engine.detokenize(field(body, "tokens", list[int], [])))
+    return dict.fromkeys(("content", "prompt"), state.engine.detokenize(field(body, "tokens", list[int], [])))
 
 
-def _posted(answer: Callable[[Service, Body], Body]) -> Handler:
-    async def handle(service: Service, request: Request) -> Response:
-        return json_response(await run_in_threadpool(answer, service, await _body(service, request)))
-
-    return handle
-
-
-def _got(answer: Callable[[Service], Body]) -> Handler:
-    async def handle(service: Service, request: Request) -> Response:
-        await service.until_loaded()
-        service.check_model(request.path_params.get("name", "")[:200])
-        return json_response(answer(service))
+def _posted(answer: Callable[[ServerState, Body], Body]) -> Handler:
+    async def handle(state: ServerState, request: Request) -> Response:
+        return json_response(await run_in_threadpool(answer, state, await _body(state, request)))
 
     return handle
 
 
-async def _health(service: Service, request: Request) -> Response:
+def _got(answer: Callable[[ServerState], Body]) -> Handler:
+    async def handle(state: ServerState, request: Request) -> Response:
+        await state.until_loaded()
+        state.check_model(request.path_params.get("name", "")[:200])
+        return json_response(answer(state))
+
+    return handle
+
+
+async def _health(state: ServerState, request: Request) -> Response:
     try:
-        await service.check_health()
+        await state.check_health()
     except RefusalError as refusal:
-        return refusal.response("/health", status="unavailable", **service.health())
-    return json_response({"status": "ok", **service.health()})
+        return refusal.response("/health", status="unavailable", **state.health())
+    return json_response({"status": "ok", **state.health()})
 
 
-async def _ollama_root(service: Service, request: Request) -> Response:
-    """Ollama's clients look for these very words."""
+async def _ollama_root(state: ServerState, request: Request) -> Response:
+    """Ollama's clients look for exactly these words."""
     return PlainTextResponse("Ollama is running")
 
 
-async def _ollama_version(service: Service, request: Request) -> Response:
+async def _ollama_version(state: ServerState, request: Request) -> Response:
     return json_response({"version": listings.OLLAMA_VERSION})
 
 
-async def _not_served(service: Service, request: Request) -> Response:
+async def _not_served(state: ServerState, request: Request) -> Response:
     raise RefusalError(
         "This server writes text with one model. It makes no embeddings, and manages no models. "
         "Point the app at another server for those, such as Ollama, which can run beside this one.",
@@ -147,11 +147,11 @@ def _no_route(request: Request, error: Any) -> Response:
     return refusal.response(request.scope["path"])
 
 
-def build_app(service: Service, guards: Guards) -> ASGIApp:
+def build_app(state: ServerState, guards: Guards) -> ASGIApp:
     def route(method: str, path: str, handle: Handler) -> Route:
         async def endpoint(request: Request) -> Any:
             try:
-                return await handle(service, request)
+                return await handle(state, request)
             except ClientDisconnect:
                 note(request.scope, "dropped by its client")
                 return Response(status_code=400)
@@ -163,4 +163,4 @@ def build_app(service: Service, guards: Guards) -> ASGIApp:
     routes = [route(*name.partition(" ")[::2], handle) for name, handle in _ROUTES.items()]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
     app.router.redirect_slashes = False
-    return logged(guards.around(app), service.log)
+    return logged(guards.around(app), state.log)

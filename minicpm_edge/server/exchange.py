@@ -1,4 +1,7 @@
-"""One request from its body to its last byte. However it ends, its work stops and its places are given back."""
+"""One HTTP request, from its body to its last byte.
+
+However it ends, its work stops and its places in the queue are freed.
+"""
 
 import asyncio
 from collections.abc import Iterable
@@ -28,7 +31,7 @@ from minicpm_edge.server.log import note, outcome
 from minicpm_edge.server.refusal import RefusalError, json_response, without_quotations
 
 KEEP_ALIVE_SECONDS = 5.0
-# A request that has no place by then is told that its stream has begun.
+# If a request is still waiting after this long, its stream begins anyway, so that the client does not time out.
 _PATIENCE_SECONDS = 1.0
 _HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
@@ -38,10 +41,12 @@ class _GoneError(Exception):
 
 
 class Exchange:
-    """An ASGI response of its own, since Starlette notices a client that leaves only while it streams."""
+    """It is its own ASGI response, because Starlette notices a client that disconnects only while a response is
+    streaming.
+    """
 
     def __init__(self, dialect: Dialect) -> None:
-        self._dialect, self._service = dialect, dialect.service
+        self._dialect, self._state = dialect, dialect.state
         self._news: asyncio.Queue[tuple[int, Event] | Exception] = asyncio.Queue()
         self._streams: list[Stream] = []
         self._replies: dict[int, Reply] = {}
@@ -49,11 +54,11 @@ class Exchange:
         self._notices: dict[str, None] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        dialect, service = self._dialect, self._service
+        dialect, state = self._dialect, self._state
         tasks = [asyncio.create_task(self._watch_client(receive))]
-        service.on_close.add(self._shut_down)
+        state.on_close.add(self._shut_down)
         try:
-            service.enter(len(dialect.asks), dialect.keep_alive_seconds)
+            state.begin_requests(len(dialect.asks), dialect.keep_alive_seconds)
             tasks.append(asyncio.create_task(self._work()))
             replies = await self._relay(send)
             if self._streaming:
@@ -65,7 +70,7 @@ class Exchange:
         except _GoneError:
             note(scope, "dropped by its client")
         except Exception as error:
-            service.doubtful |= isinstance(error, ModelError)
+            state.failed_last |= isinstance(error, ModelError)
             refusal = RefusalError.of(error)
             if self._streaming:
                 await self._send(send, dialect.failure(refusal), last=True)
@@ -75,7 +80,7 @@ class Exchange:
         finally:
             for notice in self._notices:
                 note(scope, without_quotations(notice)[:500])
-            service.on_close.discard(self._shut_down)
+            state.on_close.discard(self._shut_down)
             for task in tasks:
                 task.cancel()
 
@@ -86,7 +91,7 @@ class Exchange:
             stream.cancel()
 
     def _shut_down(self) -> None:
-        self._end(self._service.unavailable())
+        self._end(self._state.unavailable())
 
     async def _watch_client(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -94,10 +99,12 @@ class Exchange:
         self._end(_GoneError())
 
     async def _work(self) -> None:
-        """The places are free when the engine is done, whether or not the client has read everything."""
+        """The request stops counting against the queue when the engine is done, even if the client has not read
+        everything.
+        """
         asks = self._dialect.asks
         try:
-            engine = self._service.engine
+            engine = self._state.engine
             if len(asks) > 1:
                 await run_in_threadpool(self._check_fit)
             # Checking a request may compile its grammar. A stream that nobody takes cancels itself.
@@ -110,13 +117,13 @@ class Exchange:
         finally:
             for stream in self._streams:
                 stream.cancel()
-            self._service.leave(len(asks))
+            self._state.end_requests(len(asks))
 
     async def _pump(self, index: int, stream: Stream) -> None:
         called, hides_reasoning = False, self._dialect.asked.get("hides_reasoning")
         is_layout = self._dialect.asks[index].options.get("think")  # the newlines that follow the reasoning
         async for event in stream:
-            self._service.note_resident()
+            self._state.note_resident()
             if isinstance(event, Notice):
                 self._notices[event.text] = None
             if isinstance(event, TokenLogprob) and (is_layout := is_layout and not event.text.strip("\n")):
@@ -128,19 +135,21 @@ class Exchange:
             if self._dialect.one_call and isinstance(event, Done):
                 event = Done(replace(event.reply, tool_calls=event.reply.tool_calls[:1]))
             if isinstance(event, Done) and event.reply.finish_reason == "cancelled":
-                raise self._service.unavailable()
+                raise self._state.unavailable()
             if not (self._dialect.one_call and called and isinstance(event, ToolCall | ToolCallDelta)):
                 self._news.put_nowait((index, event))
             called |= isinstance(event, ToolCall)
 
     def _check_fit(self) -> int:
-        """Gives the last prompt's tokens."""
-        engine, tokens = self._service.engine, 0
+        """Raises if a prompt is too long, and returns the last prompt's length."""
+        engine, tokens = self._state.engine, 0
         asks = [ask for ask in self._dialect.asks if not ask.options.get("truncate")]
         for ask in {id(ask.prompt): ask for ask in asks}.values():
             if (tokens := engine.count_tokens(ask.prompt, **ask.options)) >= engine.info.max_context:
                 raise ContextError(
-                    f"It has {tokens:,} tokens, and the context holds {engine.info.max_context:,}. Shorten it."
+                    f"It has {tokens:,} tokens, and the context holds {engine.info.max_context:,}. Shorten it.",
+                    prompt_tokens=tokens,
+                    max_context=engine.info.max_context,
                 )
         return tokens
 
@@ -168,7 +177,7 @@ class Exchange:
         return [reply for _, reply in sorted(self._replies.items())]
 
     async def _next_news(self, seconds: float | None) -> list[Any]:
-        """All that has come, up to an error, which waits until what came before it has been sent."""
+        """All the events that have arrived. An error is held back until the events before it have been sent."""
         try:
             async with asyncio.timeout(seconds):
                 news = [await self._news.get()]

@@ -1,5 +1,7 @@
-"""Every request field that changes a reply, by the names that OpenAI, Anthropic, vLLM, SGLang, llama-server, Ollama and
-OpenRouter give it. On every route each is honoured, or refused by name."""
+"""Every request field that changes a reply. On every route, each is either honoured or refused by name.
+
+The names are those of OpenAI, Anthropic, vLLM, SGLang, llama-server, Ollama and OpenRouter.
+"""
 
 import json
 from collections.abc import Callable, Iterator, Set
@@ -25,7 +27,8 @@ _THINKING: dict[str, bool | None] = {
 
 class Field(NamedTuple):
     kind: Any
-    # What it asks for: options of the API, or things that a dialect does. It raises ValueError where it cannot be had.
+    # Turns a field's value into options of the API, or into features of a dialect. It raises ValueError for a value
+    # that we cannot honour.
     meaning: Callable[[Any], Body]
 
 
@@ -34,7 +37,7 @@ def _sets(name: str, kind: Any, convert: Callable[[Any], Any] = lambda value: va
 
 
 def _only(*neutral: Any) -> Field:
-    """A feature that this server lacks, and the values that switch it off. An empty one always does."""
+    """For a feature that this server lacks. It accepts only the values that switch the feature off, and empty ones."""
 
     def meaning(value: Any) -> Body:
         if value not in (*neutral, "", [], {}):
@@ -55,7 +58,7 @@ def _thinks(level: bool | str) -> bool | None:
 
 
 def _biases(given: Body | list[list[Any]]) -> dict[Any, Any]:
-    """llama-server's are pairs, in which false bans a token."""
+    """llama-server sends biases as pairs, in which false bans a token."""
     pairs = given.items() if isinstance(given, dict) else given
     return {str(token): -100 if bias is False else bias for token, bias in pairs}
 
@@ -108,7 +111,7 @@ _OBJECTS = list[Body]
 
 # A dotted name is a key inside an object.
 FIELDS: dict[str, Field] = {
-    # What is answered
+    # The prompt
     "messages": _sets("messages", _OBJECTS),
     "input": _sets("input", str | _OBJECTS),
     "prompt": _sets("prompt", str | list[str] | list[int] | list[list[int]]),
@@ -132,11 +135,11 @@ FIELDS: dict[str, Field] = {
     "best_of": _sets("best_of", int),
     **{name: _sets(name, str) for name in ("schedule", "acceptance", "prefix")},
     "show_schema": _sets("show_schema", bool),
-    # Where it ends. Of several limits, the last here wins.
+    # Where the reply ends. If a request has several limits, the one that is last in this table wins.
     **dict.fromkeys(["n_predict", "num_predict", "max_new_tokens", "max_tokens"], _MAX_TOKENS),
     **dict.fromkeys(["max_output_tokens", "max_completion_tokens"], _MAX_TOKENS),
     **dict.fromkeys(["stop", "stop_sequences"], _STOP),
-    # Its shape
+    # The form of the answer
     **dict.fromkeys(["response_format", "text.format", "output_format", "output_config.format"], _FORM),
     **dict.fromkeys(["schema", "json_schema", "guided_json", "structured_outputs.json"], _SCHEMA),
     "format": Field(Literal["", "json"] | Body, lambda v: {"schema": v} if isinstance(v, dict) else {"any_object": v}),
@@ -144,7 +147,7 @@ FIELDS: dict[str, Field] = {
     **dict.fromkeys(["regex", "guided_regex", "structured_outputs.regex"], _REGEX),
     **dict.fromkeys(["choices", "guided_choice", "structured_outputs.choice"], _CHOICES),
     **dict.fromkeys(["grammar", "ebnf", "guided_grammar", "structured_outputs.grammar"], _GRAMMAR),
-    # Thinking. The last here wins, and Anthropic's `adaptive` leaves it to the server's default.
+    # Thinking. The field that is last in this table wins. Anthropic's `adaptive` means the server's default.
     "reasoning.max_tokens": Field(int, lambda count: {"think": count != 0} | _BUDGET.meaning(count)),
     **dict.fromkeys(["chat_template_kwargs.reasoning_effort", "reasoning.effort", "reasoning_effort"], _THINK),
     "thinking.type": _sets(
@@ -157,7 +160,7 @@ FIELDS: dict[str, Field] = {
     **dict.fromkeys(["custom_params.thinking_budget", "chat_template_kwargs.thinking_budget"], _BUDGET),
     "reasoning.exclude": _sets("hides_reasoning", bool),
     "include_reasoning": _sets("hides_reasoning", bool, lambda on: not on),
-    # What comes back beside it
+    # What is returned beside the answer
     "logprobs": _sets("logprobs", bool | int, lambda given: 0 if given is True else None if given is False else given),
     **dict.fromkeys(["n_probs", "top_logprobs"], _TOP_LOGPROBS),
     "include": _sets("logprobs", list[str], lambda parts: 0 if "message.output_text.logprobs" in parts else None),
@@ -191,13 +194,13 @@ FIELDS: dict[str, Field] = {
         _only(0),
     ),
 }
-# They are known to change nothing here, so the log need not name them.
+# These fields are known to change nothing here, so the log does not name them.
 _IDLE = """user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention cache_control
     client_metadata context_management prediction keep_alive thinking.display reasoning.summary
     output_config.effort stream_options.include_obfuscation shift num_ctx num_keep num_batch num_gpu main_gpu
     num_thread numa low_vram f16_kv use_mmap use_mlock""".split()  # noqa: SIM905
 _GROUPS = {name.partition(".")[0] for name in FIELDS if "." in name}
-# Their keys mean what they would at the top.
+# The keys inside these objects mean the same as they would at the top level.
 _WRAPPERS = ("options", "extra_body", "sampling_params")
 _LAST_WINS = ("max_tokens", "think", "think_budget", "logprobs", "any_object")
 

@@ -27,7 +27,7 @@ _LOCAL_NAMES = ("localhost", "host.docker.internal")
 
 
 def _is_local(host: str) -> bool:
-    """A page that rebinds its own name to this machine still sends that name."""
+    """This stops DNS rebinding: a page that points its own name at this machine still sends that name as the host."""
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     try:
         return name.lower() in _LOCAL_NAMES or bool(ipaddress.ip_address(name))
@@ -62,7 +62,7 @@ class Guards:
 
     @property
     def _allowed(self) -> str:
-        """A pattern that fits no origin at all, if there are none."""
+        """The pattern of allowed origins. If none is allowed, it matches nothing."""
         origins = (re.escape(re.sub("(?<!/)/$", "", origin)) for origin in self.origins)
         patterns = (origin.replace(r":\*", r"(:\d+)?").replace(r"\*", ".*") for origin in origins)
         return f"(?i)(?:{'|'.join(patterns) or '(?!)'})"

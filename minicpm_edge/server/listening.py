@@ -16,7 +16,7 @@ import uvicorn
 from minicpm_edge import Engine, InputError
 from minicpm_edge.server.app import build_app
 from minicpm_edge.server.guards import Guards
-from minicpm_edge.server.service import Service
+from minicpm_edge.server.state import ServerState
 
 _GRACE_SECONDS, _TICKS_A_SECOND = 2, 10
 SILENT_SECONDS = 5.0
@@ -41,7 +41,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def _url_of(listener: socket.socket, api_key: str | None) -> tuple[str, bool]:
-    """And whether it is on loopback."""
+    """The listener's URL, and whether it is on loopback."""
     host, port = listener.getsockname()[:2]
     address = ipaddress.ip_address(host)
     if not (address.is_loopback or api_key):
@@ -55,12 +55,12 @@ def _url_of(listener: socket.socket, api_key: str | None) -> tuple[str, bool]:
 
 class Server(uvicorn.Server):
     def __init__(
-        self, listener: socket.socket | None, service: Service, origins: Sequence[str], api_key: str | None
+        self, listener: socket.socket | None, state: ServerState, origins: Sequence[str], api_key: str | None
     ) -> None:
         """With no listener it opens no port, and only runs what is added to `on_start` and `each_second`."""
         self.url: str | None
         self.url, on_loopback = _url_of(listener, api_key) if listener else (None, True)
-        app = build_app(service, Guards(on_loopback, origins, api_key))
+        app = build_app(state, Guards(on_loopback, origins, api_key))
         quiet: dict[str, Any] = {
             "log_config": None,
             "log_level": "critical",
@@ -70,8 +70,9 @@ class Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(app, lifespan="off", ws="none", timeout_graceful_shutdown=_GRACE_SECONDS, **quiet)
         )
-        self._listener, self._service = listener, service
-        self._silent: dict[tuple[Any, Any], float] = {}  # since when, by connection and its last request
+        self._listener, self._state = listener, state
+        # When each connection began to wait, by the connection and its last request.
+        self._silent: dict[tuple[Any, Any], float] = {}
         self._complained_at = 0.0
         self.on_start: list[Callable[[], Awaitable[None]]] = []
         self.each_second: list[Callable[[], object]] = []
@@ -106,23 +107,23 @@ class Server(uvicorn.Server):
         """asyncio reports each connection that it has no descriptor for, thousands of times a second."""
         if time.monotonic() - self._complained_at > SILENT_SECONDS:
             self._complained_at = time.monotonic()
-            self._service.log(f"{failure['message']}: {failure.get('exception')!r}")
+            self._state.log(f"{failure['message']}: {failure.get('exception')!r}")
 
     def ready(self, engine: Engine) -> None:
         """From any thread."""
-        self._service.loaded = engine
+        self._state.loaded = engine
         if self._loop:
             with suppress(RuntimeError):  # It has stopped.
-                self._loop.call_soon_threadsafe(self._service.leave, 0)
+                self._loop.call_soon_threadsafe(self._state.end_requests, 0)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = asyncio.get_running_loop()
         self._loop.set_exception_handler(self._log_failure)
-        self._service.leave(0)  # It is idle from the start.
+        self._state.end_requests(0)  # It is idle from the start.
         await super().startup(sockets)
         for start in self.on_start:
             await start()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._service.close()
+        self._state.close()
         await super().shutdown(sockets)

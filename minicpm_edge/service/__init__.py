@@ -1,1 +1,3 @@
-"""The resident process: `serve`, with a socket for its owner. Starting it, stopping it, and what it answers there."""
+"""The background service, which is `serve` with a socket for its owner: how it starts, how it stops, and what it
+answers.
+"""

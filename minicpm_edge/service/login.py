@@ -20,7 +20,8 @@ LABEL = "minicpm-edge"
 FLAGS_VERSION = 1
 _BOOTOUT_SECONDS = 10
 _FILE = Output("one that `minicpm-edge service install` wrote", lambda data: b"minicpm_edge" in data)
-# A login session has none of the shell's settings. Tokens and keys are left out, since this file is not secret.
+# A login session has none of the shell's variables, so these are copied. Tokens and keys are not, because the file is
+# not secret.
 _FOLDERS = ("MINICPM_EDGE_HOME", "MINICPM_EDGE_CONFIG", "HF_HOME", "HF_HUB_CACHE")
 _OTHERS = ("PATH", "HF_ENDPOINT", "HF_HUB_OFFLINE", "XDG_DATA_HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME")
 
@@ -67,7 +68,7 @@ class _Launchd:
             "EnvironmentVariables": _environment(),
             "RunAtLoad": True,
             "KeepAlive": {"SuccessfulExit": False},
-            "ProcessType": "Interactive",  # Any other kind is throttled, the GPU's work included.
+            "ProcessType": "Interactive",  # launchd throttles any other type of process, including its work on the GPU.
             "StandardOutPath": str(log_path()),
             "StandardErrorPath": str(log_path()),
         }
@@ -135,7 +136,7 @@ def _put_in_place(stored: str | bytes, text: bytes) -> None:
 
 
 def install(flags: dict[str, Any]) -> Path:
-    """It starts now too. Where that fails, what was installed before is put back."""
+    """It also starts the service. If that fails, the previous installation is restored."""
     manager = _manager()
     old_flags, old_text = present_bytes(_flags_file()), present_bytes(manager.file)
     uninstall()

@@ -9,9 +9,10 @@ from minicpm_edge.checkpoint.pair import fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.errors import Error, ServiceError
 from minicpm_edge.options import LOADING, ResolvedOptions
-from minicpm_edge.runtime.session import Session
+from minicpm_edge.runtime.session import LocalSession
 
-# These decide whose answers they are, so leaving one out asks for its default. Leaving out another asks for nothing.
+# These options decide which model answers, so a command that omits one asks for its default. Other options are compared
+# only if they are given.
 _IDENTITY = ("model", "revision", "adapter")
 
 
@@ -31,11 +32,11 @@ def _check(wanted: Mapping[str, Any], own: Mapping[str, Any], names: list[str]) 
 
 
 def check_identity(wanted: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-    """It needs no loaded model, so nobody waits for the download of one that they did not ask for."""
+    """This needs no loaded model, so a command never waits for the download of a model that it did not ask for."""
     _check(wanted, own, list(_IDENTITY))
 
 
-def check_settings(wanted: Mapping[str, Any], own: Mapping[str, Any], session: Session) -> None:
+def check_settings(wanted: Mapping[str, Any], own: Mapping[str, Any], session: LocalSession) -> None:
     settled = {name: getattr(session.info, name) for name in ("precision", "max_context", "cache_bytes")}
     _check(wanted, {**own, **settled}, [name for name in wanted if name != "offline"])
     if files_changed(own, session):
@@ -44,7 +45,7 @@ def check_settings(wanted: Mapping[str, Any], own: Mapping[str, Any], session: S
         )
 
 
-def files_changed(own: Mapping[str, Any], session: Session) -> bool:
+def files_changed(own: Mapping[str, Any], session: LocalSession) -> bool:
     """Whether loading now would give another model: a name leads to another folder, or a file there has changed."""
     options = ResolvedOptions(LOADING, own)
     hub = HubSettings(cache_dir=options.cache_dir, offline=True)

@@ -1,4 +1,7 @@
-"""One service at a time. It holds a lock while it lives, so what a killed one leaves behind misleads nobody."""
+"""Only one service runs at a time.
+
+It holds a lock while it lives, so the files that a killed one leaves cannot mislead anyone.
+"""
 
 import fcntl
 import importlib
@@ -16,7 +19,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from minicpm_edge.api.remote.address import check_private, service_folder, socket_path
-from minicpm_edge.api.remote.connection import Connection
+from minicpm_edge.api.remote.connection import ServiceConnection
 from minicpm_edge.errors import NoServiceError, ServiceError
 
 # -P keeps the current folder off Python's path.
@@ -29,6 +32,11 @@ def log_path() -> Path:
     return service_folder() / "log"
 
 
+def failure_path() -> Path:
+    """A service that fails leaves its error here, for the command that started it."""
+    return service_folder() / "failure"
+
+
 def prepare_folders() -> None:
     for folder in (service_folder().parent, service_folder(), socket_path().parent):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -38,7 +46,7 @@ def prepare_folders() -> None:
 
 
 def rotate_log() -> None:
-    """By copying, since launchd and systemd hold the file open."""
+    """It copies and truncates the log, because launchd and systemd hold the file open."""
     with suppress(OSError):
         if log_path().stat().st_size > _MAX_LOG_BYTES:
             shutil.copy(log_path(), log_path().with_suffix(".old"))
@@ -46,7 +54,8 @@ def rotate_log() -> None:
 
 
 def clear_log() -> None:
-    log_path().with_suffix(".old").unlink(missing_ok=True)
+    for file in (log_path().with_suffix(".old"), failure_path()):
+        file.unlink(missing_ok=True)
     with suppress(OSError):
         os.truncate(log_path(), 0)
 
@@ -69,13 +78,13 @@ def _takes(file: Any, kind: int) -> bool:
 def running_process() -> int | None:
     with suppress(FileNotFoundError), open(service_folder() / "lock") as lock:
         if not _takes(lock, fcntl.LOCK_SH):
-            time.sleep(0.05)  # It may have taken the lock just now, and not yet replaced the last one's number.
+            time.sleep(0.05)  # It may have taken the lock just now, and not yet written its process id.
             return int(lock.read() or 0) or None
     return None
 
 
-class Place:
-    """What makes a process the service: the lock, and the socket. Only the lock's holder removes or binds that."""
+class ServiceSocket:
+    """The service's socket and its lock. Only the holder of the lock may remove or bind the socket."""
 
     def __init__(self, lock: IO[str]) -> None:
         self._lock = lock
@@ -87,7 +96,8 @@ class Place:
         self.listener = socket.socket(socket.AF_UNIX)
         self.listener.bind(str(socket_path()))
         socket_path().chmod(0o600)
-        self.listener.listen()  # Already, so that a command that comes now waits for it, and loads no model of its own.
+        # It listens at once, so that a command that starts now waits for it, and does not load a model of its own.
+        self.listener.listen()
 
     def _has_the_lock(self) -> bool:
         with suppress(OSError):
@@ -95,7 +105,7 @@ class Place:
         return False
 
     def bind_if_lost(self) -> bool:
-        """Whether it has a new listener."""
+        """Binds a new socket if the old one was deleted, and returns whether it did."""
         if not self._has_the_lock():
             raise ServiceError(f"{self._lock.name} has been deleted, so no command could find the service. It ends.")
         if is_lost := not socket_path().is_socket():
@@ -109,23 +119,27 @@ class Place:
 
 
 @contextmanager
-def as_the_service() -> Iterator[Place | None]:
+def as_the_service() -> Iterator[ServiceSocket | None]:
     """None if another process is the service."""
     prepare_folders()
     with open(service_folder() / "lock", "a") as lock:
-        if not _until(lambda: _takes(lock, fcntl.LOCK_EX), 0.5):  # Whoever only looks holds it for a moment.
+        # A command that only checks the lock holds it for a moment.
+        if not _until(lambda: _takes(lock, fcntl.LOCK_EX), 0.5):
             yield None
             return
         lock.truncate(0)
         print(os.getpid(), file=lock, flush=True)
-        with closing(Place(lock)) as place:
+        with closing(ServiceSocket(lock)) as place:
             yield place
 
 
 def import_everything() -> None:
-    """What a request would import later may have been upgraded by then, and would not fit the rest."""
-    for room in ("api", "runtime", "text", "checkpoint.hub"):
-        package = importlib.import_module(f"minicpm_edge.{room}")
+    """Imports now what a request would import later.
+
+    After an upgrade, those modules would not match the loaded ones.
+    """
+    for name in ("api", "runtime", "text", "checkpoint.hub"):
+        package = importlib.import_module(f"minicpm_edge.{name}")
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             importlib.import_module(module.name)
 
@@ -134,7 +148,7 @@ def _ask(call: str, **arguments: Any) -> Any:
     """None if no service is running. One whose socket was deleted binds a new one within a second."""
     end = time.monotonic() + _STOP_SECONDS
     while True:
-        with suppress(NoServiceError), closing(Connection()) as connection:
+        with suppress(NoServiceError), closing(ServiceConnection()) as connection:
             return connection.call(call, **arguments)
         if not (process := running_process()):
             return None
@@ -159,7 +173,7 @@ def spawn(flags: str) -> subprocess.Popen[bytes]:
 
 def wait_for_answer(has_ended: Callable[[], bool]) -> None:
     def answers() -> bool:
-        with suppress(ServiceError), closing(Connection()):
+        with suppress(ServiceError), closing(ServiceConnection()):
             return True
         return has_ended()
 
@@ -167,17 +181,17 @@ def wait_for_answer(has_ended: Callable[[], bool]) -> None:
 
 
 def wait_for_end() -> None:
-    """Of one that has stopped answering, and has yet to write why."""
+    """Waits for a service that has stopped answering to exit, so that it has written down why."""
     _until(lambda: not running_process(), _STOP_SECONDS)
 
 
 def delete_from_memory(file: Path | None, what: str) -> None:
-    """`what` is as `Host` has it."""
+    """Has a running service drop cached contexts. `Host._delete` explains `what`."""
     _ask("delete", file=file and str(file.resolve()), what=what)
 
 
 def stop() -> bool:
-    """Whether there was one."""
+    """Returns whether a service was running."""
     if not (process := running_process()):
         return False
     for ending in (signal.SIGTERM, signal.SIGKILL):

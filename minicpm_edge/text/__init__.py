@@ -1,1 +1,1 @@
-"""Tokenizer, chat template, and the splitting of replies. No MLX."""
+"""Everything that is about text and needs no MLX: the tokenizer, prompts, replies and grammars."""

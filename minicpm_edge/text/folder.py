@@ -17,11 +17,13 @@ class TextFiles:
         return read_model_json(self.folder / name) if (self.folder / name).exists() else {}
 
     def special_tokens(self) -> dict[str, str]:
-        """The older file counts where the config has no table of added tokens, or lacks a name."""
+        """The older special_tokens_map.json is used if the config has no table of added tokens, or lacks one of the
+        names.
+        """
         older = self._object("special_tokens_map.json")
         named = older | self._config if "added_tokens_decoder" in self._config else self._config | older
-        spelled = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-        return {key: value for key, value in spelled.items() if key.endswith("_token") and isinstance(value, str)}
+        literal = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+        return {key: value for key, value in literal.items() if key.endswith("_token") and isinstance(value, str)}
 
     def tokenizer(self, vocab_size: int | None = None) -> Tokenizer:
         older = {token_id: {"content": text} for text, token_id in self._object("added_tokens.json").items()}

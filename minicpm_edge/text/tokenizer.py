@@ -35,7 +35,7 @@ class Tokenizer:
         self.added = {token.content: token_id for token_id, token in added.items()}
         control = [token.content for token in added.values() if _is_control(token)]
         self.control_ids = frozenset(self.added[text] for text in control)
-        # Letters that no text holds, and that come unchanged through a template's quoting and escaping.
+        # A random run of letters. No text contains it, and a template's quoting and escaping leave it unchanged.
         self._mark = "".join(secrets.choice("bcdfghjklmnpqrstvwxz") for _ in range(24))
         self._aliases = {
             text: f"{text[0]}{self._mark}{index}{self._mark}{text[-1]}" for index, text in enumerate(control)
@@ -58,7 +58,9 @@ class Tokenizer:
                     )
 
     def _with_aliases(self, added: Mapping[int, Any]) -> tuple[Any, dict[int, int]]:
-        """The same model, whose control tokens answer only to names that nobody's text can hold; and their true ids."""
+        """A copy of the tokenizer whose control tokens have random names that no text can contain, and the true ids of
+        those tokens.
+        """
         reader = tokenizers.Tokenizer(self._full.model)
         for stage in ("normalizer", "pre_tokenizer"):
             if getattr(self._full, stage) is not None:
@@ -69,11 +71,11 @@ class Tokenizer:
         return reader, {reader.token_to_id(name) or 0: token_id for token_id, name in names.items()}
 
     def shield(self, text: str) -> str:
-        """Break up whatever spells a control token, until `encode_rendered` puts it together again."""
+        """Marks text that looks like a control token, so that `encode_rendered` encodes it as ordinary text."""
         return self._find_starts.sub(lambda match: f"{match[0]}{self._mark}_", text)
 
     def encode(self, text: str) -> list[int]:
-        """Text as text: no control token comes of it."""
+        """Encodes plain text. The result never has a control token."""
         # Unlike `encode`, the batch call lets other threads run.
         ids: list[int] = self._reader.encode_batch_fast([text], add_special_tokens=False)[0].ids
         if self._true_ids.keys().isdisjoint(ids) and self.control_ids.isdisjoint(ids):
@@ -83,12 +85,12 @@ class Tokenizer:
     def _meant(self, token: int) -> list[int]:
         if token in self._true_ids or token not in self.control_ids:
             return [self._true_ids.get(token, token)]
-        # A control token can also be an ordinary entry of the vocabulary, and is then spelled out.
+        # A control token can also be an ordinary entry of the vocabulary. It is then replaced with shorter tokens.
         letters = self._full.id_to_token(token) or ""
         return [piece.id for letter in letters for piece in self._full.model.tokenize(letter)]
 
     def encode_rendered(self, rendered: str) -> list[int]:
-        """A template's output, in which the control tokens that are not shielded are meant."""
+        """Encodes a template's output. Control tokens that are not shielded become real control tokens."""
         pieces = self._find_control.split(rendered)  # text, token, text, ..., text
         pieces[::2] = [text.replace(f"{self._mark}_", "") for text in pieces[::2]]
         pieces[1::2] = [self._aliases[token] for token in pieces[1::2]]
@@ -107,7 +109,7 @@ class Tokenizer:
         return list(self._full.decode_batch(sequences, skip_special_tokens=False))
 
     def entry(self, token: int) -> str:
-        """As the vocabulary spells it."""
+        """The token as the vocabulary file writes it."""
         return str(self._full.id_to_token(token) or "")
 
     def step(self, stream: DecodeStream, token: int) -> str:
@@ -128,7 +130,10 @@ def _any_of(tokens: list[str]) -> re.Pattern[str]:
 
 
 def _starts_of(tokens: list[str]) -> re.Pattern[str]:
-    """The first character of each occurrence, overlaps included. Testing it first spares trying hundreds of tokens."""
+    """A pattern for the first character of each token's occurrences, overlaps included.
+
+    Testing that character first avoids trying hundreds of tokens.
+    """
     return re.compile(f"(?={_any_of(list({token[0] for token in tokens})).pattern})(?={_any_of(tokens).pattern})(?s:.)")
 
 

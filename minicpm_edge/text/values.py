@@ -32,7 +32,10 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def exactly(message: Any) -> Any:
-    """For comparing. Python takes `True`, `1` and `1.0` as equal, and a prompt spells each its own way."""
+    """A form for exact comparison.
+
+    Python treats `True`, `1` and `1.0` as equal, but a prompt writes each differently.
+    """
     plain = isinstance(message, dict) and all(isinstance(value, str) for value in message.values())
     return message if plain else repr(message)
 
@@ -61,13 +64,13 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-def _number(spelled: str) -> float | int:
-    """One that is too large for a float is a whole number, where Python would make it infinite."""
-    if math.isfinite(number := float(spelled)):
+def _number(literal: str) -> float | int:
+    """A number that is too large for a float becomes an int. Python would make it infinite."""
+    if math.isfinite(number := float(literal)):
         return number
-    if len(spelled.lower().partition("e")[2]) > 6 or Decimal(spelled).adjusted() > _MAX_DIGITS:
-        _refuse(spelled[:20])
-    return int(Decimal(spelled))
+    if len(literal.lower().partition("e")[2]) > 6 or Decimal(literal).adjusted() > _MAX_DIGITS:
+        _refuse(literal[:20])
+    return int(Decimal(literal))
 
 
 STRICT_JSON = json.JSONDecoder(parse_constant=_refuse, parse_float=_number)

@@ -15,15 +15,15 @@ from minicpm_edge.errors import InputError
 from minicpm_edge.text.tokenizer import Tokenizer
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-# Byte-level BPE spells each byte as a printable character.
+# Byte-level BPE writes each byte as a printable character.
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 _BYTE_OF |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 _MAX_HEALED = 4
 _LAYOUT = re.compile(rb"[^\w\x80-\xff]+")
 
 
-def spelled_bytes(entry: str) -> bytes:
-    """For a token that is only a part of a character, and so cannot be decoded."""
+def entry_bytes(entry: str) -> bytes:
+    """The bytes of a token that is only a part of a character, and so cannot be decoded."""
     if fallback := re.fullmatch("<0x([0-9A-F]{2})>", entry):
         return bytes.fromhex(fallback[1])
     return bytes(_BYTE_OF[letter] for letter in takewhile(_BYTE_OF.__contains__, entry))
@@ -40,21 +40,21 @@ class Vocabulary:
 
     @cached_property
     def tokens(self) -> list[bytes]:
-        # After a letter, since some decoders drop the space that starts a text.
+        # Each token is decoded after a letter, because some decoders drop a space at the start of a text.
         letter = self._tokenizer.encode("a")[-1]
         skip = len(self._tokenizer.decode([letter]))
         texts = self._tokenizer.decode_each([[letter, token] for token in range(self.size)])
         found = [
-            spelled_bytes(self._tokenizer.entry(t)) if "\ufffd" in text else text[skip:].encode()
+            entry_bytes(self._tokenizer.entry(t)) if "\ufffd" in text else text[skip:].encode()
             for t, text in enumerate(texts)
         ]
-        # The library's mark for a token that matches no text.
-        apart = self._tokenizer.control_ids | self.end_ids
-        return [b"\xff<[%d]>" % token if token in apart or not data else data for token, data in enumerate(found)]
+        # A first byte of 0xff tells llguidance that a token matches no text.
+        special = self._tokenizer.control_ids | self.end_ids
+        return [b"\xff<[%d]>" % token if token in special or not data else data for token, data in enumerate(found)]
 
     @cached_property
     def layout(self) -> np.ndarray:
-        """A bit for each token, low bit first: whether it is only spaces and marks."""
+        """A bit for each token, low bit first: whether it is only whitespace and punctuation."""
         return np.packbits([bool(_LAYOUT.fullmatch(token)) for token in self.tokens], bitorder="little")
 
     @property

@@ -11,7 +11,7 @@ from typing import IO, Any
 from minicpm_edge.errors import InputError, ToolError
 from minicpm_edge.files.text import read_bytes
 from minicpm_edge.toolsets.lifeline import Lifeline
-from minicpm_edge.toolsets.servers import Connection, ToolServer
+from minicpm_edge.toolsets.servers import ToolConnection, ToolServer
 
 # -P keeps the current folder off the import path.
 _WORKER = (sys.executable, "-P", "-m", "minicpm_edge.toolsets.worker")
@@ -24,7 +24,7 @@ class FunctionsServer(ToolServer):
         read_bytes(file)
         super().__init__(file.stem, str(file), file, timeout)
 
-    async def connect(self, stack: AsyncExitStack, lifeline: Lifeline, log: IO[str]) -> Connection:
+    async def connect(self, stack: AsyncExitStack, lifeline: Lifeline, log: IO[str]) -> ToolConnection:
         answers, calls = await lifeline.start([*_WORKER, str(self.file)], os.environ, log)
 
         async def answer() -> Any:
@@ -38,7 +38,7 @@ class FunctionsServer(ToolServer):
             calls.write(json.dumps([name, arguments]).encode() + b"\n")
             return str(await answer())
 
-        return Connection(await answer(), call)
+        return ToolConnection(await answer(), call)
 
     async def stop_call(self) -> None:
         """SIGTERM raises an exception in the function."""

@@ -1,6 +1,6 @@
-"""A tool's process, and all that it starts. They are asked to stop and then made to, even if we have been killed.
+"""Ends a tool's process and all its descendants, even if we have been killed. They are first asked, and then forced.
 
-This file is also the program that does so in that case, so it imports nothing of the package.
+This file is also the watcher program that does so after we are killed. So it imports nothing from the package.
 """
 
 import asyncio
@@ -19,7 +19,8 @@ import psutil
 
 _GRACE_SECONDS = 3.0
 _MAX_LINE_BYTES = 200_000_000
-# It reads a pipe that only we hold open. A bundled app has no Python, and there it kills the child's process group.
+# The watcher reads a pipe that only we hold open. A bundled app has no Python, so there a shell kills the child's
+# process group.
 _WATCH = 'read _; "$@" || kill -s KILL -- "-$0"'
 
 
@@ -30,7 +31,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _family(leader: int, variable: str, known: Iterable[psutil.Process] = ()) -> set[psutil.Process]:
-    """Those in the leader's session, those that have inherited its variable, and their descendants."""
+    """Processes in the leader's session, those that inherited its environment variable, and their descendants."""
     found, children = set(filter(_is_alive, known)), dict[int, list[psutil.Process]]()
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
@@ -59,7 +60,7 @@ def _signal(processes: Iterable[psutil.Process], *signals: int) -> None:
 
 async def _end(leader: int, variable: str, ask: Callable[[], object], patience: float) -> None:
     """The leader has `patience` seconds to end by itself, once it is asked."""
-    family = _family(leader, variable)  # Before any of them ends, and so leaves orphans.
+    family = _family(leader, variable)  # They are listed before any of them ends, because orphans are harder to find.
     ask()
     await _wait([process for process in family if process.pid == leader], patience)
     _signal(family := _family(leader, variable, family), signal.SIGTERM, signal.SIGCONT)
@@ -84,7 +85,7 @@ class Lifeline:
     async def start(
         self, command: Sequence[str], environment: Mapping[str, str], log: IO[str], folder: str | None = None
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        """In a session of its own, which also keeps the terminal's Ctrl-C from it."""
+        """Starts the process in a session of its own, so the terminal's Ctrl-C does not reach it."""
         self._child = child = await asyncio.create_subprocess_exec(
             *command,
             stdin=subprocess.PIPE,
@@ -119,7 +120,10 @@ class Lifeline:
         self._child = self._watcher = None
 
     def let_go(self) -> None:
-        """In a fork of the app, which would otherwise hold the watcher's pipe open after we have gone."""
+        """Closes the pipes in a fork of the app.
+
+        The fork would otherwise hold the watcher's pipe open after we have gone.
+        """
         if self._watcher and self._watcher.stdin:
             self._watcher.stdin.close()
 

@@ -60,7 +60,10 @@ def _name_servers(servers: Sequence["ToolServer"]) -> None:
 
 
 def _name_tools(files: Sequence["ToolServer"], mcp: Sequence["ToolServer"]) -> None:
-    """A name never depends on which MCP servers have started, so each of several puts its own in front."""
+    """With several MCP servers, each tool's name starts with its server's.
+
+    So a name never depends on which servers have started.
+    """
     certain = [*files, *(mcp if len(mcp) == 1 else ())]
     uses = Counter(tool.own_name for server in certain for tool in server.tools)
     taken = {name for name, number in uses.items() if number == 1}
@@ -69,7 +72,7 @@ def _name_tools(files: Sequence["ToolServer"], mcp: Sequence["ToolServer"]) -> N
         for tool in server.tools:
             if server not in certain or uses[tool.own_name] > 1:
                 name = f"{server.name}_{tool.own_name}"
-                # `a` with `b_c` would meet `a_b` with `c`.
+                # Server `a` with tool `b_c` would otherwise clash with server `a_b` with tool `c`.
                 tool.name = f"{server.name}.{tool.own_name}" if name in taken or name.startswith(longer) else name
 
 

@@ -19,7 +19,7 @@ from minicpm_edge.text.values import map_strings
 
 _SHAPE = 'It should be like {"mcpServers": {"NAME": {"command": "…", "args": []}}}.'
 _VARIABLE = re.compile(r"\$\{(?:(env|input):)?([\w.-]+)(?::-([^}]*))?\}")
-# Labels, and other apps' permissions: only our own user lets a tool run unasked.
+# We ignore labels, and other apps' permissions. Only our own user can let a tool run without asking.
 _PASSED_OVER = {"name", "title", "description", "icon", "version", "autoApprove", "alwaysAllow", "trust"}
 # Beside the servers, a file may hold all of an app's settings. These may be meant to restrict the servers.
 _RESTRICTS = re.compile(r"disable|enabled|exclude|deny|denied|allow|block|sandbox|^mcp$", re.IGNORECASE)
@@ -29,7 +29,7 @@ def _named(*names: str, default: Any = None) -> Any:
     return pydantic.Field(default, validation_alias=pydantic.AliasChoices(*names))
 
 
-class Entry(pydantic.BaseModel, coerce_numbers_to_str=True, extra="allow"):
+class ServerEntry(pydantic.BaseModel, coerce_numbers_to_str=True, extra="allow"):
     command: str | None = None
     args: list[str] = []
     env: dict[str, str] = _named("env", "environment", default={})
@@ -64,12 +64,12 @@ class Entry(pydantic.BaseModel, coerce_numbers_to_str=True, extra="allow"):
 
 
 def _servers_in(file: Path) -> tuple[dict[str, Any], list[str]]:
-    """And its other keys that may be meant to restrict them."""
+    """The file's servers, and its other keys that may be meant to restrict them."""
     text = read_text(file)
     try:
         whole = pyjson5.loads(text)
     except pyjson5.Json5Exception as cause:
-        # It counts characters, and an editor shows lines.
+        # The parser counts characters, but an editor shows lines.
         why = re.sub(r"near (\d+)", lambda at: f"on line {1 + text.count(chr(10), 0, int(at[1]))}", cause.message or "")
         raise InputError(f"{file} is not valid JSON ({why}). {_SHAPE}") from None
     listed = whole.get("mcpServers") or whole.get("servers") if isinstance(whole, dict) else None
@@ -78,14 +78,14 @@ def _servers_in(file: Path) -> tuple[dict[str, Any], list[str]]:
     return listed, [key for key, value in whole.items() if value and _RESTRICTS.search(key)]
 
 
-def read_mcp_file(file: Path) -> tuple[dict[str, Entry], list[str]]:
-    """The servers to start, and notices of all in the file that is not followed."""
+def read_mcp_file(file: Path) -> tuple[dict[str, ServerEntry], list[str]]:
+    """The servers to start, and a notice for each setting in the file that we do not follow."""
     listed, others = _servers_in(file)
-    entries, invalid = dict[str, Entry](), dict[str, str]()
+    entries, invalid = dict[str, ServerEntry](), dict[str, str]()
     notices = [f"{file} has {', '.join(others)}, which we do not follow."] if others else []
     for name, given in listed.items():
         try:
-            entry = Entry.model_validate(given)
+            entry = ServerEntry.model_validate(given)
         except pydantic.ValidationError as error:
             invalid[name] = problems(error)
             continue
@@ -101,12 +101,12 @@ def read_mcp_file(file: Path) -> tuple[dict[str, Entry], list[str]]:
     return entries, notices + ([] if entries else [f"{file} has no server that is enabled."])
 
 
-def _not_followed(entry: Entry, title: str) -> list[str]:
+def _not_followed(entry: ServerEntry, title: str) -> list[str]:
     keys = [key for key in entry.model_extra or () if key not in _PASSED_OVER and not key.startswith(("_", "$", "//"))]
     named = {
         found[0] for found in _VARIABLE.finditer(entry.model_dump_json()) if not (found[1] or found[3] is not None)
     }
-    unset = sorted(spelled for spelled in named if spelled[2:-1] not in _variables(Path()))
+    unset = sorted(literal for literal in named if literal[2:-1] not in _variables(Path()))
     return [
         *([f"{title} has {', '.join(keys)}, which we do not follow."] if keys else []),
         *([f"{title} gets {', '.join(unset)} as written, since no such variable is set."] if unset else []),
@@ -119,7 +119,7 @@ def _variables(file: Path) -> dict[str, str]:
     return {**os.environ, **ours, "pathSeparator": os.sep}
 
 
-def expanded(entry: Entry, file: Path) -> Entry:
+def expanded(entry: ServerEntry, file: Path) -> ServerEntry:
     """With its variables filled in, and its `envFile` read. A plain `${NAME}` that is unset may be for a shell."""
     known = _variables(file)
 
@@ -134,7 +134,7 @@ def expanded(entry: Entry, file: Path) -> Entry:
         return known.get(name, found[0])
 
     fields = entry.model_dump(exclude=set(entry.model_extra or ()))
-    entry = Entry.model_validate(map_strings(fields, lambda text: _VARIABLE.sub(value, text)))
+    entry = ServerEntry.model_validate(map_strings(fields, lambda text: _VARIABLE.sub(value, text)))
     if entry.env_file:
         text = read_text(file.parent / os.path.expanduser(entry.env_file))
         entry.env = {

@@ -26,7 +26,7 @@ def _of_bytes(encoded: str, kind: str) -> str:
 
 
 def _of_part(part: Any, labelled: bool) -> str:
-    """One of a kind that we do not know is given as its JSON."""
+    """The text of one part of a result. A part of an unknown kind is given as its JSON."""
     match part:
         case str(text) | {"type": "text", "text": str(text)}:
             return text
@@ -47,7 +47,10 @@ def _parsed(text: str) -> Any:
 
 
 def _is_said(data: Any, parts: list[Any], texts: list[str]) -> bool:
-    """Most servers give their data twice. They wrap what is no object in one, under a key such as `result`."""
+    """Whether the text already has the structured data.
+
+    Most servers send both, and wrap a plain value in an object under a key such as `result`.
+    """
     values = list(map(_parsed, texts))
     meant = [data, *data.values()] if isinstance(data, dict) and len(data) == 1 else [data]
     return any(value in [*texts, *values, texts, values, parts, "\n".join(texts)] for value in meant)

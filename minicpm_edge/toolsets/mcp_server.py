@@ -18,10 +18,10 @@ from mcp.client.stdio import get_default_environment
 from minicpm_edge.api.types import problems
 from minicpm_edge.errors import ToolError
 from minicpm_edge.toolsets.lifeline import Lifeline
-from minicpm_edge.toolsets.mcp_file import Entry, expanded
+from minicpm_edge.toolsets.mcp_file import ServerEntry, expanded
 from minicpm_edge.toolsets.mcp_results import result_text
 from minicpm_edge.toolsets.mcp_transports import over_http, over_pipes, over_sse
-from minicpm_edge.toolsets.servers import Connection, SessionLostError, ToolServer, first_cause
+from minicpm_edge.toolsets.servers import SessionLostError, ToolConnection, ToolServer, first_cause
 
 # With no handler, Python would print the client's tracebacks, as for each stray line that a server writes.
 for _name in ("mcp", "client"):
@@ -37,7 +37,7 @@ class _Parameters(pydantic.BaseModel):
     required: list[str] = []
 
 
-class _Tool(pydantic.BaseModel):
+class _McpTool(pydantic.BaseModel):
     name: str
     description: str | None = None
     inputSchema: _Parameters
@@ -60,15 +60,15 @@ async def _call(client: Client, name: str, arguments: Mapping[str, Any]) -> str:
 
 
 class McpServer(ToolServer):
-    def __init__(self, name: str, entry: Entry, file: Path, timeout: float) -> None:
+    def __init__(self, name: str, entry: ServerEntry, file: Path, timeout: float) -> None:
         super().__init__(name, f"The MCP server {name} of {file}", file, timeout)
         self._entry, self._listed = entry, dict[str, Any]()
 
     def _note_tool(self, tool: Any) -> bool:
-        """Whether it is to be offered."""
+        """Returns whether the tool should be offered."""
         name = str(tool.get("name") if isinstance(tool, dict) else tool)
         try:
-            checked = _Tool.model_validate(tool)
+            checked = _McpTool.model_validate(tool)
         except pydantic.ValidationError as error:
             self.leave_out(name, f"Its declaration is not valid. {problems(error)}")
             return False
@@ -78,7 +78,7 @@ class McpServer(ToolServer):
         return self._listed.get(name) is kept
 
     async def _lenient(self, message: Any, send: Any) -> Any:
-        """The client would refuse a whole answer for one odd part, so it gets only the parts that it can take."""
+        """The MCP client would refuse a whole response for one invalid part, so it gets only the valid parts."""
         answer = await send(message)
         if message.method == "tools/list" and isinstance(answer.get("tools"), list):
             tools = [
@@ -91,7 +91,7 @@ class McpServer(ToolServer):
         return answer
 
     @asynccontextmanager
-    async def _over_stdio(self, entry: Entry, lifeline: Lifeline, log: IO[str]) -> AsyncIterator[Any]:
+    async def _over_stdio(self, entry: ServerEntry, lifeline: Lifeline, log: IO[str]) -> AsyncIterator[Any]:
         """It runs in the file's folder, so that the current one cannot decide what `python -m` or `npx` finds."""
         folder, program = self.file.parent / os.path.expanduser(entry.cwd), os.path.expanduser(entry.command or "")
         if not shutil.which(folder / program if "/" in program else program, path=entry.env.get("PATH")):
@@ -101,8 +101,11 @@ class McpServer(ToolServer):
         async with over_pipes(*pipes) as streams:
             yield streams
 
-    def _ways(self, entry: Entry, lifeline: Lifeline, log: IO[str]) -> list[tuple[Callable[[], Any], str]]:
-        """Transports, each with the client's mode. The old handshake is first, since some servers exit at any other."""
+    def _ways(self, entry: ServerEntry, lifeline: Lifeline, log: IO[str]) -> list[tuple[Callable[[], Any], str]]:
+        """The transports to try, each with the client's mode.
+
+        The old handshake comes first, because some servers exit on any other.
+        """
         if not entry.url:
             return [(partial(self._over_stdio, entry, lifeline, log), mode) for mode in ("legacy", "auto")]
         http = [(partial(over_http, entry.url, entry.headers), mode) for mode in ("legacy", "auto")]
@@ -122,11 +125,11 @@ class McpServer(ToolServer):
                     break
         raise failures[0]
 
-    async def connect(self, stack: AsyncExitStack, lifeline: Lifeline, log: IO[str]) -> Connection:
+    async def connect(self, stack: AsyncExitStack, lifeline: Lifeline, log: IO[str]) -> ToolConnection:
         client, cursors, self._listed = await self._client(stack, lifeline, log), list[str | None]([None]), {}
         while (cursor := (await client.list_tools(cursor=cursors[-1])).next_cursor or None) not in cursors:
             cursors.append(cursor)
-        return Connection(list(self._listed.values()), partial(_call, client))
+        return ToolConnection(list(self._listed.values()), partial(_call, client))
 
     async def stop_call(self) -> None:
         """The client has sent the cancel notification."""

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 from minicpm_edge.errors import InputError, ToolError
-from minicpm_edge.text.declarations import Schema, tool_schemas
+from minicpm_edge.text.prompt.declarations import Schema, tool_schemas
 from minicpm_edge.toolsets.lifeline import Lifeline
 
 T = TypeVar("T")
 # A server's first start may include its download, as with npx.
 _LEAST_START_SECONDS = 60
-# For a process to end by itself, once its input is closed.
+# How long a process has to end by itself, once its input is closed.
 _LEAVING_SECONDS = 2
 _LOG_TAIL_BYTES = 400
 
@@ -29,7 +29,7 @@ class SessionLostError(ToolError):
     """The server has forgotten us, and did not run the call."""
 
 
-class Connection(NamedTuple):
+class ToolConnection(NamedTuple):
     declarations: list[Any]
     # Raises ToolError where the tool has failed, and anything else where the connection has.
     call: Callable[[str, Mapping[str, Any]], Awaitable[str]]
@@ -37,7 +37,7 @@ class Connection(NamedTuple):
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
-    """Connections outlive any loop of the caller's, who may have none."""
+    """An event loop of our own. Connections outlive the caller's event loop, and the caller may have none."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="tools", daemon=True).start()
     return loop
@@ -88,13 +88,16 @@ class ToolServer(ABC):
         self.notices: list[str] = []
         self._lifeline, self._turn, self._closed = Lifeline(), asyncio.Lock(), False
         self._holder: asyncio.Task[None] | None = None
-        self._connection: Connection | None = None
+        self._connection: ToolConnection | None = None
         self._deadline: asyncio.Timeout | None = None  # of the start or the call that is under way
         self._log: IO[str] | None = None
 
     @abstractmethod
-    async def connect(self, stack: AsyncExitStack, lifeline: Lifeline, log: IO[str]) -> Connection:
-        """What it opens goes on the stack. A child is started by the lifeline, and has the log as its stderr."""
+    async def connect(self, stack: AsyncExitStack, lifeline: Lifeline, log: IO[str]) -> ToolConnection:
+        """Pushes what it opens onto the stack.
+
+        A child process is started by the lifeline, with the log as its stderr.
+        """
 
     @abstractmethod
     async def stop_call(self) -> None:
@@ -139,8 +142,11 @@ class ToolServer(ABC):
         tail = os.pread(self._log.fileno(), _LOG_TAIL_BYTES, max(0, size - _LOG_TAIL_BYTES)).decode(errors="replace")
         return f" Its last output was: {' '.join(tail.split())}" if tail.strip() else ""
 
-    async def _hold(self, ready: "asyncio.Future[Connection]", log: IO[str]) -> None:
-        """The MCP client must be left by the task that entered it, so one task holds it until that is cancelled."""
+    async def _hold(self, ready: "asyncio.Future[ToolConnection]", log: IO[str]) -> None:
+        """The MCP client's context must be exited by the task that entered it.
+
+        So one task holds it open until that task is cancelled.
+        """
         try:
             async with AsyncExitStack() as stack:
                 connection = await self.connect(stack, self._lifeline, log)
@@ -148,20 +154,20 @@ class ToolServer(ABC):
                     ready.set_result(connection)
                 while not self._lifeline.has_died:
                     await asyncio.sleep(1)
-            await self._lifeline.end(0)  # At once, since its number may soon be another process's.
+            await self._lifeline.end(0)  # At once, because its process id may soon be reused.
         except Exception as error:
             if not ready.done():
                 ready.set_exception(error)
         finally:
             ready.cancel()
 
-    async def _connected(self) -> Connection:
+    async def _connected(self) -> ToolConnection:
         if self._connection and self._holder and not (self._holder.done() or self._lifeline.has_died or self._closed):
             return self._connection
         await self.disconnect()
         if self._closed:
             raise ToolError(f"{self._title} has been closed, so the call was not run.")
-        ready, seconds = asyncio.Future[Connection](), max(self._timeout, _LEAST_START_SECONDS)
+        ready, seconds = asyncio.Future[ToolConnection](), max(self._timeout, _LEAST_START_SECONDS)
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115  (It is closed with the connection.)
         self._holder = asyncio.create_task(self._hold(ready, self._log))
         try:

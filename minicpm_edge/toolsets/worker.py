@@ -19,7 +19,7 @@ from minicpm_edge.errors import InputError
 
 
 class _Stop(KeyboardInterrupt):
-    """Like Ctrl-C, it lets `finally` and `with` do their work, and passes `except Exception` by."""
+    """Like KeyboardInterrupt, it runs `finally` blocks and is not caught by `except Exception`."""
 
 
 def _stop(*_: object) -> None:
@@ -28,7 +28,7 @@ def _stop(*_: object) -> None:
 
 
 def _public_functions(file: Path) -> dict[str, FunctionTool]:
-    """Those that it defines, or else those in its `__all__`."""
+    """The public functions that the file defines, or those in its `__all__` if it has one."""
     module = ModuleType("__functions__")
     module.__file__, sys.modules[module.__name__], sys.argv = str(file), module, [str(file)]
     sys.path.insert(0, str(file.parent))

@@ -1,11 +1,12 @@
 """A chat's own tools and options, approving calls, their results, and the engine that speaks a script."""
 
 import asyncio
+import datetime
 import sys
 import threading
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from minicpm_edge import ContextError, Done, Error, InputError, Notice, Reasoning, Text, ToolCall, ToolResult
 from minicpm_edge.testing import ScriptedEngine, call
@@ -38,7 +39,10 @@ def test_a_refusal_costs_one_call_and_not_the_turn(reads_async, asks_async):
     events = asyncio.run(events_of(stream)) if reads_async else list(stream)
     statuses, texts = zip(*results_in(events), strict=True)
     assert statuses == ("ok", "refused", "refused", "refused", "error")
-    assert (texts[0], "did not allow" in texts[1], texts[2], stream.wait().text) == ("2", True, "Too large.", "Two.")
+    assert texts[0] == "2"
+    assert "did not allow" in texts[1]
+    assert texts[2] == "Too large."
+    assert stream.wait().text == "Two."
     assert [message["content"] for message in engine.requests[1].messages[2:]] == list(texts)
     assert [type(event) for event in events if isinstance(event, Done | Text)][-2:] == [Text, Done]
 
@@ -58,7 +62,7 @@ def test_the_hook_cannot_be_passed_by_and_its_failure_runs_nothing():
 
 
 def test_a_chats_options_lie_under_each_turns_and_are_not_saved(tmp_path):
-    engine = ScriptedEngine(*"abcd")
+    engine = ScriptedEngine(*"abaa")
     chat = engine.chat(tools=[double], tool_steps=2, temperature=0.5, choices=["a"])
     chat.send("1")
     chat.send("2", temperature=None, regex="b", tools=[])
@@ -111,7 +115,8 @@ def test_a_stream_can_be_waited_on_before_during_and_after_reading():
     first, second = asyncio.run(main())
     next(events := iter(stream := engine.stream("c")))
     assert (first.parsed, second.text, stream.wait().text) == (Answer(n=1), "Two", "Three words here")
-    assert (stream.wait() is stream.reply, next(events)) == (True, Text("Three"))
+    assert stream.wait() is stream.reply
+    assert next(events) == Text("Three")
     with pytest.raises(ContextError, match="Full"):
         engine.stream("d").wait()
 
@@ -141,3 +146,39 @@ from minicpm_edge.testing import ScriptedEngine
 ScriptedEngine("Hi").chat().send(str(read_documents(sys.argv[1])))
 print(*{"mlx", "numpy", "mcp", "pypdfium2", "mammoth", "openpyxl", "bs4", "pathspec"} & sys.modules.keys())"""
     assert run("-c", program, __file__, command=[sys.executable]).stdout == "\n"
+
+
+class Invoice(BaseModel):
+    due: datetime.date
+    total: float = Field(alias="Total")
+
+
+@pytest.mark.parametrize(
+    "reply", [Invoice(due="2026-03-01", Total=9.5), {"Total": 9.5, "due": datetime.date(2026, 3, 1)}], ids=type
+)
+def test_a_script_takes_a_value_as_a_reply(reply):
+    found = ScriptedEngine([Reasoning("Hm."), reply]).generate("Go", schema=Invoice)
+    assert found.parsed == Invoice(due="2026-03-01", Total=9.5)
+
+
+@pytest.mark.parametrize(
+    ("reply", "options", "complaint"),
+    [
+        ("maybe", {"choices": ["yes", "no"]}, "reply 1, 'maybe', .* not one of the choices"),
+        ("Sure!", {"schema": Invoice}, "not JSON"),
+        ({"due": "2026-03-01"}, {"schema": Invoice}, "'Total' is a required property"),
+        ({"n": "1"}, {"schema": {"properties": {"n": {"type": "integer"}}}}, r"at \$\.n: '1' is not of type"),
+    ],
+)
+def test_a_script_cannot_give_what_the_request_forbids(reply, options, complaint):
+    with pytest.raises(InputError, match=complaint):
+        ScriptedEngine(reply).generate("Go", **options)
+
+
+def test_a_script_may_call_a_tool_be_cut_or_follow_a_prefix_under_a_constraint():
+    engine = ScriptedEngine(call("double", n=1), "yes please", "es")
+    assert engine.generate("Go", choices=["yes"], tools=[double]).finish_reason == "tool_calls"
+    assert engine.generate("Go", choices=["yes please"], max_tokens=1).finish_reason == "length"
+    assert engine.generate("Go", choices=["yes"], prefix="y").text == "es"
+    with pytest.raises(InputError, match="cannot hold"):
+        ScriptedEngine({"a": object()})

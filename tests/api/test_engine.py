@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import pickle
 import subprocess
 import sys
 import threading
@@ -11,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import mlx.core as mx
 import pytest
 
-from minicpm_edge import Done, Error, InputError, ModelError, Prefill, Text
+from minicpm_edge import ContextError, Done, Error, InputError, ModelError, Prefill, Text
 from minicpm_edge.runtime.generation import Generation
 from minicpm_edge.runtime.threads import MLX_THREAD
 from tests.pairs import DATA, after_each_round
@@ -57,7 +58,9 @@ def test_cancel_in_a_long_prefill_keeps_the_finished_prefix(engine):
     prompt = [20 + index % 50 for index in range(20_000)]
     with engine.stream(prompt) as stream:
         done = next(event.done for event in stream if isinstance(event, Prefill) and event.done)
-    assert (stream.reply.finish_reason, stream.reply.tokens, 0 < done <= 512) == ("cancelled", [], True)
+    assert stream.reply.finish_reason == "cancelled"
+    assert stream.reply.tokens == []
+    assert 0 < done <= 512
     assert engine.generate([*prompt[:done], 5], max_tokens=1).stats.cached_tokens == done
 
 
@@ -251,3 +254,13 @@ def test_a_bad_chat_file_is_named(engine, tmp_path, content, complaint):
     (tmp_path / "c.json").write_text(content)
     with pytest.raises(InputError, match=f"c.json.*{complaint}"):
         engine.load_chat(tmp_path / "c.json")
+
+
+def test_a_context_error_carries_its_numbers(babbler):
+    with babbler.load(max_context=100) as engine:
+        expected = {"x" * 300: engine.count_tokens("x" * 300), (20,) * 150: 150, "x" * 10_000: None}
+        for prompt, tokens in expected.items():
+            with pytest.raises(ContextError) as raised:
+                engine.generate(prompt)
+            copy = pickle.loads(pickle.dumps(raised.value))
+            assert (copy.prompt_tokens, copy.max_context, str(copy)) == (tokens, 100, str(raised.value))

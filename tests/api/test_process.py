@@ -98,7 +98,9 @@ def test_unloading_gives_all_back_and_the_next_request_loads_again(engine):
     before = engine.generate("Go", max_tokens=5).tokens
     held, active = engine.memory(), mx.get_active_memory()
     engine.unload()
-    assert (held.weights > 0, held.caches > 0, vars(engine.memory())) == (True, True, {"weights": 0, "caches": 0})
+    assert held.weights > 0
+    assert held.caches > 0
+    assert vars(engine.memory()) == {"weights": 0, "caches": 0}
     assert mx.get_active_memory() < active - held.weights - held.caches + 1000
     with engine.stream("Go", max_tokens=30) as stream:
         events = iter(stream)

@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from minicpm_edge.runtime.prompter import Prompter
-from minicpm_edge.text.outline import outline
+from minicpm_edge.text.prompt.outline import outline
 from tests.pairs import SHARED, needs_shared, session_of
 from tests.terminal import invoke
 
@@ -102,7 +102,7 @@ def test_a_prompt_that_fits_never_fails_for_the_schema(babbler):
             reply = engine.generate(prompt, choices=choices)
             assert reply.text in choices
             assert reply.stats.prompt_tokens == engine.count_tokens(prompt)
-            assert "no room" in reply.notices[0]
+            assert "no space" in reply.notices[0]
 
 
 def test_the_flag(babbler):

@@ -14,7 +14,7 @@ import pytest
 from minicpm_edge import InputError, ToolCall, ToolError
 from minicpm_edge.api.results import result_text
 from minicpm_edge.api.tools import FunctionTool
-from minicpm_edge.text.call_order import NOT_RUN
+from minicpm_edge.text.prompt.call_order import NOT_RUN
 from tests.pairs import marked, scripted_pair
 
 
@@ -176,7 +176,9 @@ def test_a_call_that_ends_unclosed_reasoning_is_returned_and_a_mention_is_not(sc
 def test_a_turn_that_ends_inside_its_reasoning_gets_an_answer(scripted):
     with scripted(["Hm."], after=("</think>", ["Yes."])).load() as engine:
         reply = engine.generate("Go", think=True)
-    assert (reply.reasoning, reply.text, "no answer" in reply.notices[0]) == ("Hm.", "Yes.", True)
+    assert reply.reasoning == "Hm."
+    assert reply.text == "Yes."
+    assert "no answer" in reply.notices[0]
 
 
 @pytest.mark.parametrize(
@@ -211,7 +213,8 @@ def test_running_out_of_steps_is_said_and_a_retry_has_the_same_tools(scripted):
     with scripted(marked('<function name="step"></function>')).load() as engine:
         chat = engine.chat()
         for reply in (chat.send("Go", tools=[step], tool_steps=2), chat.retry()):
-            assert ("`tool_steps` ran out" in reply.notices[-1], answered(chat)) == (True, ["ok", "ok"])
+            assert "`tool_steps` ran out" in reply.notices[-1]
+            assert answered(chat) == ["ok", "ok"]
         assert chat.retry(tools=[]).finish_reason == "stop"
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from minicpm_edge import InputError
-from minicpm_edge.benchmark.arms import Task, in_turn
+from minicpm_edge.benchmark.arms import Task, in_rotating_order
 from minicpm_edge.benchmark.probes import first_difference, near_tie_width
 from minicpm_edge.benchmark.prompt_files import read_prompts
 from minicpm_edge.benchmark.results import read_results
@@ -42,7 +42,9 @@ def test_a_run_its_report_its_plot_and_a_comparison(babbler, tmp_path, monkeypat
     assert str(babbler.target) not in done.stdout
     assert "mlx-lm run as: float32" in done.stderr
     (result,) = read_results(tmp_path / "a.json")
-    assert (result.complete, result.differences, result.compared) == (True, [], 15)
+    assert result.complete
+    assert result.differences == []
+    assert result.compared == 15
     assert set(result.footprints) == {"draft on", "draft off", "mlx-lm"}
     assert {sample.timing.cached_tokens for sample in result.select(phase="decode")} == {0}
     assert [sample.timing.cached_tokens > 50 for sample in result.select(phase="warm")] == [True] * 9
@@ -79,7 +81,9 @@ main()
 """
     flags = ["bench", *babbler.flags, "--quick", "--max-tokens", "4", "--json"]
     result = json.loads(run(*flags, command=[sys.executable, "-c", program], code=130).stdout)
-    assert (result["complete"], len(result["samples"]), result["pass_seconds"]) == (False, 33 + 20, [])
+    assert not result["complete"]
+    assert len(result["samples"]) == 33 + 20
+    assert result["pass_seconds"] == []
 
 
 def test_a_version_1_result_opens_and_only_minicpm5_gets_the_model_card(tmp_path):
@@ -98,11 +102,12 @@ def test_intervals_hold_the_true_median_and_need_enough_samples():
         found = [estimate(random.lognormal(0, 1, count).tolist()) for _ in range(2000)]
         assert 0.945 < np.mean([item.low <= 1 <= item.high for item in found]) < 0.99
     assert estimate([1, 2, 3, 4, 5]).low is None
-    assert [percentile(range(count), 99) is None for count in (999, 1000)] == [True, False]
+    assert percentile(range(999), 99) is None
+    assert percentile(range(1000), 99) is not None
 
 
 def test_every_arm_runs_in_every_place():
-    orders = [[name for name, _ in in_turn(dict.fromkeys("abc"), trial)] for trial in range(6)]
+    orders = [[name for name, _ in in_rotating_order(dict.fromkeys("abc"), trial)] for trial in range(6)]
     assert len({tuple(order) for order in orders}) == 6
 
 
@@ -110,7 +115,9 @@ def test_a_real_difference_is_no_near_tie(engine):
     task = Task([20, 21], 5)
     tokens = engine.generate(task.prompt, max_tokens=5).tokens
     found = inside(engine, lambda runtime: first_difference(runtime.models.target, task, tokens, [*tokens[:3], 7]))
-    assert (found["at"], found["near_tie"], near_tie_width(20)) == (3, False, 0.5)
+    assert found["at"] == 3
+    assert not found["near_tie"]
+    assert near_tie_width(20) == 0.5
 
 
 def test_prompt_files(tmp_path):

@@ -37,6 +37,7 @@ def timed(result, decode_seconds):
             cached_tokens=cached,
             first_token_seconds=0.001 if cached else 0.5,
             decode_seconds=seconds,
+            waits=[0.02 if cached else 0.002] * 20,
             peak_bytes=0 if cached else 3_210_000_000,
         )
         result.samples.insert(
@@ -48,7 +49,21 @@ def timed(result, decode_seconds):
 
 def test_the_summary_comes_first_and_its_figures_are_right(saved):
     first = report([timed(saved(), 0.4)], details=False).tables[0]
-    assert (first.title, first.rows[0]) == ("Summary", ["1000", "2,000", "50.0", "0.50", "3.21", "2.50x"])
+    assert first.title == "Summary"
+    assert first.rows[0] == ["1000", "2,000", "50.0", "0.50", "11.0", "20.0", "3.21"]
+
+
+def test_a_report_has_one_figure_for_the_drafts_gain(saved):
+    result = timed(saved(), 0.4)
+    result.samples = result.select(phase="depth", kind="1000")
+    tables = report([result], details=False).tables
+    (gain,) = [
+        row[table.header.index("draft's gain")]
+        for table in tables
+        if "draft's gain" in table.header
+        for row in table.rows
+    ]
+    assert gain == "2.50x"
 
 
 def test_a_comparison_names_what_differs_and_takes_ratios_to_the_first(saved):
@@ -65,7 +80,7 @@ def test_csv_has_plain_numbers_and_no_formulas(saved):
     result = timed(saved(), 0.4)
     result.model["model"] = '=cmd|"x",y'
     row = next(csv.DictReader(io.StringIO(as_csv([result], details=False))))
-    assert (row["table"], row["prefill tokens/s"], row["draft's gain"]) == ("Summary", "2000", "2.5")
+    assert (row["table"], row["prefill tokens/s"], row["ITL p95, ms"]) == ("Summary", "2000", "20")
     assert (row["model"], row["chip"]) == ('\'=cmd|"x",y', result.machine["chip"])
 
 
@@ -104,7 +119,8 @@ def test_several_builds_their_quality_and_their_questions(scripted, tmp_path):
         pytest.approx(seconds / 2, rel=1e-4),
         "",
     )
-    assert (result.fidelity["against"], result.complete) == ("target (16-bit)", True)
+    assert result.fidelity["against"] == "target (16-bit)"
+    assert result.complete
     assert float(narrow["KL divergence"]) >= 0
     assert done.stderr.count("Cooling down") == 2
     assert str(tmp_path) not in (tmp_path / "all.json").read_text()
@@ -162,4 +178,5 @@ def test_files_of_questions(tmp_path):
             read_questions(path)
     (path := tmp_path / "mmlu.jsonl").write_text('{"question": "Which?", "choices": ["x", "y"], "answer": 1}')
     (question,) = read_questions(path)
-    assert ("B. y" in question.prompt.messages[0]["content"], question.answers) == (True, ("B",))
+    assert "B. y" in question.prompt.messages[0]["content"]
+    assert question.answers == ("B",)

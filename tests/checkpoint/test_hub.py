@@ -56,7 +56,9 @@ def test_pull_says_what_it_fetches_takes_only_that_and_later_starts_need_no_requ
     assert sorted(os.listdir(draft)) == ["config.json", "model.safetensors"]
     hub.requests.clear()
     answered = run("run", *PAIR, "--max-tokens", "5", "Go")
-    assert (len(answered.stdout), "Fetching" in answered.stderr, hub.requests) == (6, False, [])
+    assert len(answered.stdout) == 6
+    assert "Fetching" not in answered.stderr
+    assert hub.requests == []
 
 
 @pytest.mark.parametrize(
@@ -119,7 +121,8 @@ def test_a_disk_that_fills_during_a_download(hub):
         "main()"
     )
     failed = subprocess.run([sys.executable, "-c", program, "pull", *PAIR], capture_output=True, text=True)
-    assert (failed.returncode, "is full" in failed.stderr) == (1, True)
+    assert failed.returncode == 1
+    assert "is full" in failed.stderr
 
 
 def test_tokens_and_revisions(hub, babbler, monkeypatch):
@@ -196,7 +199,8 @@ def test_ctrl_c_stops_a_stalled_download_and_leaves_no_partial_file(hub, tmp_pat
         time.sleep(0.2)
         assert list(tmp_path.rglob("*.incomplete"))
         process.send_signal(signal.SIGINT)
-        assert (process.wait(30), "Traceback" in process.stderr.read()) == (130, False)
+        assert process.wait(30) == 130
+        assert "Traceback" not in process.stderr.read()
     assert not list(tmp_path.rglob("*.incomplete"))
 
 

@@ -156,7 +156,8 @@ def test_ctrl_c_stops_a_reply_and_a_kill_loses_no_finished_turn(chat, babbler, s
     terminal.until("stopped ·")
     assert "^C" not in terminal.text
     finished = saved()
-    assert (finished[0], len(finished[1]) > 30) == ("First", True)
+    assert finished[0] == "First"
+    assert len(finished[1]) > 30
     start_a_reply("Second")
     terminal.child.kill(9)
     chat(babbler, "--continue", "--max-tokens", "3").enter("Third")

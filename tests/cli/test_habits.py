@@ -89,7 +89,8 @@ def test_a_chat_goes_on_with_another_model_and_is_resumed_with_it(yes, scripted,
     no = scripted(["No", "."]).target
     lines = f"/set seed 7\nOne\n/model ./absent\nTwo\n/model {no}\nThree"
     invoke("chat", "-m", yes.target, stdin=lines.encode())
-    assert (said("chats")[1::2], "does not exist" in capsys.readouterr().err) == (["Yes.", "Yes.", "No."], True)
+    assert said("chats")[1::2] == ["Yes.", "Yes.", "No."]
+    assert "does not exist" in capsys.readouterr().err
     (saved,) = History().newest_first("chats")
     Path(os.environ["MINICPM_EDGE_CONFIG"]).write_text(f'model = "{yes.target}"')
     invoke("chat", stdin=f"Other\n/resume\n/resume {saved.stem[:6]}\nFour".encode())

@@ -129,7 +129,9 @@ def test_a_chats_file_sets_neither_where_we_write_nor_whether_we_go_online(yes, 
     planted = {"offline": False, "cache_dir": "/elsewhere", "prompt_cache": "/elsewhere", "history": True, "top_k": 3}
     (tmp_path / "config.toml").write_text("offline = true\nhistory = false")
     settings = Settings({}, planted)
-    assert (settings.loading, settings.history, settings.request) == ({"offline": True}, False, {"top_k": 3})
+    assert settings.loading == {"offline": True}
+    assert not settings.history
+    assert settings.request == {"top_k": 3}
     with pytest.raises(DownloadError, match="offline"):
         invoke("convert", "some/repo", tmp_path / "out")
     (tmp_path / "config.toml").write_text("")

@@ -60,4 +60,5 @@ def test_a_json_array_is_not_answered_as_lines(yes, document, indent):
 def test_a_servers_field_in_a_line_is_not_dropped(yes):
     lines = b'{"prompt": "a", "max_completion_tokens": 1}\n{"prompt": "a", "user_id": 1, "context": "b"}'
     refused, answered = invoke("run", *yes.flags, "--each", stdin=lines).splitlines()
-    assert ("Did you mean max_tokens?" in refused, answered) == (True, "Yes.")
+    assert "Did you mean max_tokens?" in refused
+    assert answered == "Yes."

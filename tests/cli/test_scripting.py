@@ -74,14 +74,16 @@ def test_follow_ups_keep_the_model_and_leave_the_last_chat_alone(yes, tmp_path):
     )
     assert (said("runs")[0], said("chats")[0]) == (["First", "Second"], ["In a chat", "From a script"])
     assert "## You\n\nFrom a script\n\n## Assistant\n\nYes.\n" in (tmp_path / "n.md").read_text()
-    assert [bool(run("--list", *words).stdout) for words in (["SCRIPT", "yes"], ["script", "absent"])] == [True, False]
+    assert run("--list", "SCRIPT", "yes").stdout
+    assert not run("--list", "script", "absent").stdout
 
 
 def test_a_chat_in_a_file_is_warm_on_disk_until_the_cache_is_cleared(yes, tmp_path):
     def cached(*flags):
         return json.loads(run("run", "--json", *flags).stdout)["stats"]["cached_tokens"]
 
-    assert (cached(*yes.flags, "--no-history", "x" * 300), (tmp_path / "data").exists()) == (0, False)
+    assert cached(*yes.flags, "--no-history", "x" * 300) == 0
+    assert not (tmp_path / "data").exists()
     cached(*yes.flags, "--chat", tmp_path / "c.json", "x" * 300)
     assert cached("--chat", tmp_path / "c.json", "More") > 300
     assert "holds 0 bytes" in run("cache", "--clear").stdout
@@ -124,12 +126,14 @@ def test_streams_that_are_full_or_closed(yes, monkeypatch, redirected, code, sai
         pytest.skip("this system has no /dev/full")
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     done = run("-c", f"{shlex.join(COMMAND)} {redirected} {shlex.join(yes.flags)}", command=["sh"], code=code)
-    assert (said in done.stderr, done.stderr.count("\n")) == (True, code)
+    assert said in done.stderr
+    assert done.stderr.count("\n") == code
 
 
 def test_a_background_job_on_a_terminal_answers(yes):
     terminal = Terminal(["sh", "-c", f"set -m; {shlex.join([*COMMAND, 'run', *yes.flags, 'Go'])} & wait $!"])
-    assert (terminal.exit_code(), "Yes." in terminal.text) == (0, True)
+    assert terminal.exit_code() == 0
+    assert "Yes." in terminal.text
 
 
 def test_the_chat_answers_and_warns_on_a_full_disk(yes):

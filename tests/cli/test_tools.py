@@ -59,7 +59,9 @@ def test_without_a_terminal_only_what_is_allowed_runs_and_all_are_told(scripted,
 def test_a_call_that_goes_round_is_noticed_and_the_steps_end_it(caller, tools, tmp_path, capsys):
     invoke("run", *caller.flags, *tools, "--allow", "note", "--tool-steps", 4, "Go")
     told = capsys.readouterr().err
-    assert (len(runs(tmp_path)), told.count("keeps repeating"), "--tool-steps ran out" in told) == (2, 2, True)
+    assert len(runs(tmp_path)) == 2
+    assert told.count("keeps repeating") == 2
+    assert "--tool-steps ran out" in told
 
 
 def test_only_the_users_own_settings_start_a_program(caller, tools, tmp_path, monkeypatch):
@@ -92,7 +94,8 @@ def test_a_terminal_asks_and_ctrl_c_stops_the_tool_and_keeps_the_chat(caller, to
     assert QUESTION not in terminal.enter("Again")
     listed = terminal.enter("/tools off other").split("\n")
     assert [line.split()[:2] for line in listed[:2]] == [["on", "note"], ["off", "other"]]
-    assert ("runs unasked" in listed[0], "tokens of every prompt" in listed[2]) == (True, True)
+    assert "runs without asking" in listed[0]
+    assert "tokens of every prompt" in listed[2]
     terminal.enter("/clear")
     (tmp_path / "hang").touch()
     asked("Hang", "y" + ENTER)

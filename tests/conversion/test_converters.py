@@ -165,7 +165,8 @@ def test_a_kill_at_any_file_operation_leaves_no_partial_model_and_the_next_run_s
         assert os.listdir(home) == ["out"]
         if code != 9:
             break
-    assert (code, operation > 8) == (0, True)
+    assert code == 0
+    assert operation > 8
 
 
 @needs_shared

@@ -94,13 +94,8 @@ def test_codes_are_kept_where_mlx_can_hold_them_and_reported_where_not(wide, tmp
         np.abs(np.array(ours.astype(mx.float32).dense()) - theirs).max()
         < (0.002 if kept else 0.05) * np.abs(theirs).max()
     )
-    assert (
-        ours.dtype,
-        sum(a.nbytes for a in ours.arrays) < (1.12 if kept else 2.2 if name == "Q2_K" else 1.8) * data.nbytes,
-    ) == (
-        mx.float16,
-        True,
-    )
+    assert ours.dtype == mx.float16
+    assert sum(a.nbytes for a in ours.arrays) < (1.12 if kept else 2.2 if name == "Q2_K" else 1.8) * data.nbytes
     assert np.allclose(
         logits(tmp_path / "out", precision="float32"), logits(tmp_path / "out", precision="native"), atol=0.1
     )

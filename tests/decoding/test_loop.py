@@ -7,10 +7,10 @@ import mlx.core as mx
 import pytest
 
 from minicpm_edge import Round, Stream
+from minicpm_edge.benchmark.probes import read_alone
 from minicpm_edge.benchmark.workloads import built_in
 from minicpm_edge.decoding import verifier
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.passes import read_alone
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.mlx_ops import nucleus
 from minicpm_edge.models.draft import Draft
@@ -256,7 +256,8 @@ def test_a_pass_that_also_prefills_is_not_taken_for_the_cost_of_a_round(engine, 
     monkeypatch.setattr(verifier, "run_target", lambda feeds: (passes.append(len(feeds)), run(feeds))[1])
     use_costs(engine, Noting(a_row=0, a_draft=0))
     list(map(Stream.wait, at_once(engine, [("Go", {"max_tokens": 300}), ([20] * 2000, {"max_tokens": 1})])))
-    assert (passes.count(2) > 2, set(timed)) == (True, {1})
+    assert passes.count(2) > 2
+    assert set(timed) == {1}
 
 
 @pytest.mark.parametrize(("schedule", "rows"), [("auto", 4096), ("fixed", 4200)])

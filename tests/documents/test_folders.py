@@ -33,7 +33,8 @@ def test_a_folder_gives_what_its_owner_would_expect_and_one_line_names_the_rest(
     ]
     assert [document.name for document in read_documents("p/build")] == ["p/build/b.txt"]
     named = read_documents("p", "p/.env", "p/a.txt")
-    assert ([document.name for document in named], "p/.env" in named.left_out) == (["p/.env", *ours], False)
+    assert [document.name for document in named] == ["p/.env", *ours]
+    assert "p/.env" not in named.left_out
 
 
 def test_a_folder_with_nothing_to_read_is_said_and_one_with_too_much_is_refused(tmp_path):

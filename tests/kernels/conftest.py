@@ -11,8 +11,8 @@ collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]
 
 @pytest.fixture(scope="session")
 def cpu():
-    kernels, fallback = choose_kernels(None, False, print, lambda job: job())
-    assert isinstance(kernels, CpuKernels), fallback
+    kernels = choose_kernels(None, False, print, lambda job: job())
+    assert isinstance(kernels, CpuKernels), kernels.fallback
     return kernels
 
 

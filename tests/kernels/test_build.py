@@ -61,7 +61,8 @@ def test_two_first_runs_build_once_and_a_damaged_library_is_built_again(start, q
 
 def test_a_cache_that_cannot_be_written_costs_only_time(start, quick):
     precision, notices = start(CXX=quick, XDG_CACHE_HOME=os.devnull)
-    assert (precision, COMPILING in notices) == ("native", True)
+    assert precision == "native"
+    assert COMPILING in notices
 
 
 @pytest.mark.parametrize(
@@ -83,8 +84,9 @@ def test_a_build_that_fails_falls_back_to_float32_and_names_the_cure(start, tmp_
 def test_a_nanobind_that_differs_from_mlxs_is_found_at_load(monkeypatch, cpu):
     # Its sign is that an array is refused as an argument.
     monkeypatch.setattr(cpu._native, "packed_matrix", lambda *arguments: cpu._native.dense_matrix(None))
-    kernels, notice = choice.choose_kernels(None, False, print, lambda job: job())
-    assert kernels.as_float32 and "nanobind==" in notice
+    kernels = choice.choose_kernels(None, False, print, lambda job: job())
+    assert kernels.as_float32
+    assert "nanobind==" in kernels.fallback
 
 
 @pytest.mark.parametrize("has_gpu", [True, False])
@@ -92,8 +94,10 @@ def test_a_mac_never_compiles(monkeypatch, has_gpu):
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(choice, "on_gpu", lambda: has_gpu)
     monkeypatch.setattr(choice, "cpu_kernels", lambda *arguments: pytest.fail("It went to compile."))
-    kernels, notice = choice.choose_kernels(None, False, print, lambda job: job())
-    assert (kernels.as_float32, type(kernels).__name__, notice) == (not has_gpu, "MlxKernels", None)
+    kernels = choice.choose_kernels(None, False, print, lambda job: job())
+    assert type(kernels).__name__ == "MlxKernels"
+    assert kernels.as_float32 != has_gpu
+    assert not kernels.fallback
 
 
 def test_an_unknown_choice_of_kernels_is_refused(monkeypatch):
@@ -105,4 +109,6 @@ def test_an_unknown_choice_of_kernels_is_refused(monkeypatch):
 @pytest.mark.slow
 def test_the_real_compiler_on_an_empty_cache(start):
     precision, notices = start()
-    assert (precision, COMPILING in notices, start()) == ("native", True, ("native", ""))
+    assert precision == "native"
+    assert COMPILING in notices
+    assert start() == ("native", "")

@@ -69,12 +69,12 @@ def test_dense_products_and_rows(cpu, seed, dtype, rows, inputs, outputs):
 def test_packed_products_are_exact_where_rounding_loses_nothing(cpu, seed, dtype, packing, rows, groups, outputs):
     random, inputs = np.random.default_rng(seed), groups * packing[1]
     matrix = weights(random, outputs, inputs, dtype, packing)
-    # Whole steps of a size that differs by group. One four is loud, and another sets the scale.
+    # Whole steps of a size that differs by group. One quad has the outliers, and another sets the scale.
     x = random.integers(-31, 32, (rows, inputs)).astype(np.float32)
-    for fours in x.reshape(-1, min(packing[1], 64) // 4, 4):
-        loud = random.integers(len(fours))
-        fours[loud] = random.permutation([-1000, *random.integers(-1000, 1000, 3)])
-        fours[loud ^ 2], fours[loud ^ 3] = (126, -5, 0, 0), 0
+    for quads in x.reshape(-1, min(packing[1], 64) // 4, 4):
+        outlier = random.integers(len(quads))
+        quads[outlier] = random.permutation([-1000, *random.integers(-1000, 1000, 3)])
+        quads[outlier ^ 2], quads[outlier ^ 3] = (126, -5, 0, 0), 0
     x = mx.array(x * np.repeat(2.0 ** random.integers(-3, 3, (rows, groups)), packing[1], axis=1))
     close(cpu.linear(matrix)(x), exact(matrix)(x), 1e-4)
     ids = mx.array(random.integers(outputs, size=5).astype(np.uint32))
@@ -94,12 +94,12 @@ def test_rounding_moves_each_input_by_at_most_half_a_step(cpu, seed, packing, sc
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("pattern", [(1, 1), (-1, -1), (1, -1), (1, 0), (0.504, 0.496), (0, 0)])
-@pytest.mark.parametrize("loud", [1, 16, 1000])
-def test_the_largest_codes_times_the_largest_inputs_do_not_saturate(cpu, bits, pattern, loud):
+@pytest.mark.parametrize("outlier", [1, 16, 1000])
+def test_the_largest_codes_times_the_largest_inputs_do_not_saturate(cpu, bits, pattern, outlier):
     ones = mx.ones((3, 1))
     matrix = Matrix(mx.full((3, 2 * bits), 2**32 - 1, mx.uint32), ones, 0 * ones, 64, bits)
     x = mx.array([pattern * 32], mx.float32)
-    x[:, 20:24] *= loud
+    x[:, 20:24] *= outlier
     close(cpu.linear(matrix)(x), matrix(x), 0.04)
 
 

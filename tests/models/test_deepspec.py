@@ -9,12 +9,12 @@ import pytest
 
 from bench.sequences import decoding_from
 from minicpm_edge import Engine
+from minicpm_edge.benchmark.probes import read_alone, run_alone
 from minicpm_edge.checkpoint.pair import fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.drafting import lattice
 from minicpm_edge.decoding.drafting.chain import start_chains
-from minicpm_edge.decoding.passes import read_alone, run_alone
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.choice import choose_kernels
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels, on_gpu
@@ -37,7 +37,7 @@ EXACT = pytest.mark.parametrize("precision", ["float32"] + ([] if on_gpu() or sy
 def test_every_intermediate_value_of_the_tiny_pair(precision, monkeypatch):
     monkeypatch.setattr(lattice, "draft_confidence", lambda odds, head: head)
     monkeypatch.setattr(lattice, "_LEAST_SURVIVAL", 0)
-    kernels, _ = choose_kernels(precision, False, print, lambda job: job())
+    kernels = choose_kernels(precision, False, print, lambda job: job())
     expected, context = mx.load(str(TINY / "expected.safetensors")), tiny_context(kernels)
 
     def check(name, found):

@@ -22,7 +22,7 @@ def tiny():
 @pytest.mark.parametrize("model", ["target", "draft"])
 @pytest.mark.parametrize(("cached", "rows"), [(0, 1), (0, 7), (5, 8), (140, 7), (30, 100)])
 def test_a_fused_layer_with_a_cache_computes_the_plain_layer(tiny, either_kernels, model, cached, rows):
-    kernels, _ = choose_kernels(None, True, print, lambda job: job())
+    kernels = choose_kernels(None, True, print, lambda job: job())
     stored, is_draft = getattr(tiny, model), model == "draft"
     config, shape, total = stored.config, attention_shape(stored.config), cached + rows
     plain = read_layer(config, Weights(stored, as_float32=True), "layers.0" if is_draft else "model.layers.0", is_draft)

@@ -11,12 +11,11 @@ from bench.sequences import decoding_from
 from bench.synthetic import draft_values, narrow_values, write_model
 from minicpm_edge import Engine
 from minicpm_edge.benchmark.arms import Task
-from minicpm_edge.benchmark.probes import first_difference
+from minicpm_edge.benchmark.probes import first_difference, read_alone, run_alone
 from minicpm_edge.checkpoint.pair import fetch_pair
 from minicpm_edge.checkpoint.sources import HubSettings
 from minicpm_edge.decoding.context import Context
 from minicpm_edge.decoding.drafting.lattice import start_lattices
-from minicpm_edge.decoding.passes import read_alone, run_alone
 from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.mlx_ops.attention import piece_rows
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
@@ -131,7 +130,8 @@ def test_unpacking_for_a_long_prompt_gives_the_same_logits(tmp_path):
         context = native_context(pair.target, pair.draft)
         context.target.kernels.wide.unpacking_pays = lambda matrix, rows, unpacks=unpacks: unpacks
         found.append(read_alone(context, [20 + n % 9 for n in range(130)]))
-    assert (found[1].dtype, mx.abs(found[0] - found[1]).max() < 0.03 * mx.abs(found[0]).max()) == (mx.bfloat16, True)
+    assert found[1].dtype == mx.bfloat16
+    assert mx.abs(found[0] - found[1]).max() < 0.03 * mx.abs(found[0]).max()
 
 
 def test_short_and_long_chains_attend_in_the_pieces_that_metal_fuses():

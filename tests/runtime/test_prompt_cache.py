@@ -131,7 +131,8 @@ def test_a_saved_chat_resumes_warm_and_deleting_it_spares_what_others_use(script
     with pair.load(prompt_cache=folder) as engine:
         engine.load_chat(tmp_path / "a").forget()
         a, b = (engine.load_chat(tmp_path / name).send("More").stats.cached_tokens for name in "ab")
-    assert (320 < a < 350, b) == (True, first["b"] + 2)
+    assert 320 < a < 350
+    assert b == first["b"] + 2
 
 
 def test_warming_reads_ahead_and_gives_way(engine):

@@ -6,9 +6,9 @@ import mlx.core as mx
 import pytest
 
 from minicpm_edge import ModelError, Prefill, Stream, Text
+from minicpm_edge.benchmark.probes import read_alone
 from minicpm_edge.decoding import verifier
 from minicpm_edge.decoding.context import Context
-from minicpm_edge.decoding.passes import read_alone
 from tests.pairs import LETTERS, SteadyCosts, SwingingCosts, after_each_round, at_once, inside, random_pair, use_costs
 
 TOKEN_BYTES = (3 + 1) * 2 * 2 * 32 * 4
@@ -88,7 +88,8 @@ def test_a_short_answer_overtakes_a_long_reply_and_a_long_prompt(engine):
     with engine.stream("Go") as writing, engine.stream([20 + n % 50 for n in range(30_000)]) as reading:
         assert len(engine.generate("Quick", max_tokens=8).tokens) == 8
         assert writing.reply is reading.reply is None
-    assert (bool(writing.reply.tokens), reading.reply.tokens) == (True, [])
+    assert bool(writing.reply.tokens)
+    assert reading.reply.tokens == []
 
 
 def test_a_common_prefix_is_read_once(engine, alone, passes):
@@ -149,7 +150,8 @@ def test_several_at_once_on_packed_16_bit_weights(tmp_path, passes, mlx_kernels)
         asks = [(f"Ask {n}", {"max_tokens": 30, "temperature": n % 2, "top_p": 0.9}) for n in range(4)]
         events = list(map(list, at_once(engine, asks)))
         dtypes = inside(engine, lambda scheduler: {b.dtype for c in scheduler.models.pool.idle for b in c.buffers})
-    assert [(isinstance(own[0], Prefill), len(own[-1].reply.tokens)) for own in events] == [(True, 30)] * 4
+    assert [type(own[0]) for own in events] == [Prefill] * 4
+    assert [len(own[-1].reply.tokens) for own in events] == [30] * 4
     assert (max(map(len, passes)), dtypes) == (4, {mx.bfloat16})
 
 
@@ -163,4 +165,6 @@ def test_growing_a_long_cache_waits_twice_and_keeps_its_rows(engine, monkeypatch
             context.reserve(2400)
         return waits, mx.array_equal(before, context.buffers[0][:, :, :2304]).item()
 
-    assert inside(engine, grow) == ([3, 3], True)
+    waits, is_intact = inside(engine, grow)
+    assert waits == [3, 3]
+    assert is_intact

@@ -9,7 +9,7 @@ import httpx
 import openai
 
 from minicpm_edge.server.listening import Server, listen
-from minicpm_edge.server.service import Service
+from minicpm_edge.server.state import ServerState
 from tests.pairs import inside
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -34,7 +34,7 @@ class Served:
 def serving(engine, origins=(), api_key=None, ready=True, **settings):
     log = []
     with engine, listen("127.0.0.1", 0) as listener:
-        server = Server(listener, service := Service(log=log.append, **settings), origins, api_key)
+        server = Server(listener, service := ServerState(log=log.append, **settings), origins, api_key)
         if ready:
             server.ready(engine)
         thread = threading.Thread(target=server.run, args=([listener],))

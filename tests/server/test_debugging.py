@@ -50,7 +50,8 @@ def test_one_line_for_each_request_and_none_of_its_text(babbler):
         served.http.post(CHAT, json=secret, headers={"origin": "https://evil.example"})
         served.http.get("/a%0Ab?key=Hush")
     wanted = [("200", "length", "tok/s", "odd"), ("400", "Message 1"), ("403", "evil.example"), (r"/a\nb 404",)]
-    assert [all(part in line for part in parts) for line, parts in zip(served.log, wanted, strict=True)] == [True] * 4
+    for line, parts in zip(served.log, wanted, strict=True):
+        assert [part for part in parts if part not in line] == []
     assert "Hush" not in "".join(served.log)
     with serving(babbler.load(), logs_prompts=True) as served:
         served.http.post(CHAT, json=secret)
@@ -61,11 +62,9 @@ def test_one_line_for_each_request_and_none_of_its_text(babbler):
 def test_replies_carry_their_speed_and_never_another_models_name(served, path):
     body = ROUTES[path] | {"schedule": "fixed"}
     timings = served.http.post(path, json=body).json()["timings"]
-    assert (
-        timings["predicted_n"],
-        timings["predicted_per_second"] > 0,
-        timings["draft_n"] > timings["draft_n_accepted"],
-    ) == (9, True, True)
+    assert timings["predicted_n"] == 9
+    assert timings["predicted_per_second"] > 0
+    assert timings["draft_n"] > timings["draft_n_accepted"]
     assert '"draft_n_accepted"' in served.http.post(path, json=body | {"stream": True}).text
     names = ("4bit", "openbmb/minicpm5-2b", "demo:latest", "gpt-5", served.engine.info.model)
     assert [served.http.post(path, json=body | {"model": name}).status_code for name in names] == [
@@ -107,7 +106,8 @@ def test_a_calls_arguments_come_as_they_are_written(scripted):
             [event.delta for event in responses if event.type.endswith("arguments.delta")],
             [event.delta.partial_json for event in messages if event.type == "content_block_delta"],
         ):
-            assert (json.loads("".join(pieces)), len(pieces) >= 4) == ({"zip": 'one "two" <3'}, True)
+            assert json.loads("".join(pieces)) == {"zip": 'one "two" <3'}
+            assert len(pieces) >= 4
         cut = served.openai.responses.create(
             model="m", input="a", tools=[{"type": "function", **FUNCTION}], stream=True, max_output_tokens=4
         )

@@ -104,7 +104,8 @@ def test_each_servers_way_of_thinking(served, fields, thinks):
 )
 def test_what_cannot_be_honoured_is_named(served, path, fields, name):
     answer = post(served, path, **fields)
-    assert (answer.status_code, name in answer.json()["error"]["message"]) == (400, True)
+    assert answer.status_code == 400
+    assert name in answer.json()["error"]["message"]
     assert post(served, path, typical_p=1, mirostat=0, repeat_last_n=64, stop_token_ids=[]).status_code == 200
 
 

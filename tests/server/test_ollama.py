@@ -48,7 +48,9 @@ def test_a_streamed_tool_loop_with_thinking(agent):
         "Looking.",
     ]
     assert [call.function.arguments for call in calls] == [{"zip": "10115"}, {"zip": "20095"}]
-    assert (last.done, last.done_reason, last.eval_count) == (True, "stop", 6)
+    assert last.done
+    assert last.done_reason == "stop"
+    assert last.eval_count == 6
     assert last.total_duration > last.prompt_eval_duration > 0
     results = [{"role": "Tool", "tool_name": "look", "content": "ok"}] * 2
     second = client.chat(

@@ -98,11 +98,9 @@ def test_refusals_come_in_the_dialects_shape_before_any_stream(served, path):
         ({"messages": [{"role": "user", "content": "x" * 3000}], "stream": True}, 400, "context_length_exceeded"),
     ):
         answer = served.http.post(path, content=body if isinstance(body, str) else json.dumps(body), headers=JSON)
-        assert (answer.status_code, named in json.dumps(answer.json()["error"]), "type" in answer.json()) == (
-            status,
-            True,
-            path == MESSAGES,
-        )
+        assert answer.status_code == status
+        assert named in json.dumps(answer.json()["error"])
+        assert ("type" in answer.json()) == (path == MESSAGES)
 
 
 def connect(served, **fields):
@@ -141,7 +139,8 @@ def test_a_waiting_stream_gets_keep_alives_that_its_client_counts(babbler, monke
         ):
             with served.http.stream("POST", path, json={"messages": HELLO, "input": "a", "stream": True}) as answer:
                 lines = (line for line in answer.iter_lines() if line.startswith("data:"))
-                assert [word in next(lines) for word in (first, alive, alive)] == [True] * 3
+                for word in (first, alive, alive):
+                    assert word in next(lines)
         assert (
             served.http.post(
                 CHAT, json={"messages": [{"role": "user", "content": "x" * 40_000}], "stream": True}
@@ -188,5 +187,7 @@ def test_the_model_cards_command_serves_and_a_signal_ends_its_streams_properly(b
             next(line for line in lines if '"delta": {"content"' in line)
             process.send_signal(ending)
             *_, error, last = lines
-        assert ("shutting down" in error, last, process.wait(20)) == (True, "data: [DONE]", code)
+        assert "shutting down" in error
+        assert last == "data: [DONE]"
+        assert process.wait(20) == code
         assert "Traceback" not in process.stderr.read()

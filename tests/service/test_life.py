@@ -66,7 +66,9 @@ def test_a_day_in_its_life(babbler, tmp_path, monkeypatch):
     until(lambda: process.status()["requests"] == {"running": 0, "waiting": 0, "served": 2})
     assert not alive(int(holder))
     log = invoke("service", "logs")
-    assert ("Hush" not in log, "cancelled" in log, "GET /api/tags 401" in log) == (True, True, True)
+    assert "Hush" not in log
+    assert "cancelled" in log
+    assert "GET /api/tags 401" in log
 
     with Engine.connect() as engine:
         (chat := engine.chat()).send("Before", max_tokens=2)
@@ -120,7 +122,8 @@ def test_an_upgrade_under_it(yes, tmp_path, monkeypatch):
         Engine.connect()
     invoke("service", "start")
     with Engine.connect() as engine:
-        assert (engine.generate("Go").text, process.running_process() != before["process"]) == ("Yes.", True)
+        assert engine.generate("Go").text == "Yes."
+        assert process.running_process() != before["process"]
 
 
 @pytest.mark.parametrize("system", ["Darwin", "Linux"])
@@ -140,7 +143,8 @@ def test_installing(yes, tmp_path, monkeypatch, system):
         asked.append(command[1 if system == "Darwin" else 2])
         if "bootstrap" in command:
             agent = plistlib.loads(file.read_bytes())
-            assert (agent["ProcessType"], agent["RunAtLoad"]) == ("Interactive", True)
+            assert agent["ProcessType"] == "Interactive"
+            assert agent["RunAtLoad"]
             children.append(
                 subprocess.Popen(
                     agent["ProgramArguments"], env=agent["EnvironmentVariables"] | {"PYTHONPATH": str(ROOT)}, cwd="/"
@@ -162,7 +166,8 @@ def test_installing(yes, tmp_path, monkeypatch, system):
             == 0
         )
     invoke("service", "uninstall")
-    assert (file.exists(), children[0].wait(20)) == (False, 0)
+    assert not file.exists()
+    assert children[0].wait(20) == 0
     assert asked == (
         ["enable", "bootstrap", "bootout"] if system == "Darwin" else ["daemon-reload", "enable", "disable"]
     )
@@ -241,4 +246,5 @@ def test_a_second_install_waits_for_launchd_and_a_failure_leaves_the_first(tmp_p
     refusals.append("Broken.")
     with pytest.raises(ServiceError, match="Broken"):
         login.install({"port": 3})
-    assert (login.installed_flags(), agent.exists()) == ({"port": 2}, True)
+    assert login.installed_flags() == {"port": 2}
+    assert agent.exists()

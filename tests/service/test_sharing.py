@@ -44,7 +44,8 @@ def test_the_owners_programs_share_warm_prompts_and_http_clients_get_none_of_the
     with Engine.connect() as one, Engine.connect() as other:
         assert (cached(one), cached(service.loaded)) == (0, 0)
         assert min(cached(other), cached(service.loaded)) > 300
-        assert (cached(service.loaded, f"!{SECRET}") < 20, cached(one, f"!{SECRET}") < 20) == (True, True)
+        assert cached(service.loaded, f"!{SECRET}") < 20
+        assert cached(one, f"!{SECRET}") < 20
         with one.stream(f"?{SECRET}") as running:  # Nor of one that is running.
             next(event for event in running if hasattr(event, "text"))
             assert cached(service.loaded, f"?{SECRET}") < 20
@@ -83,9 +84,11 @@ def test_deleting_a_chat_reaches_the_services_memory_and_its_disk(service, babbl
     for text in (SECRET, "Another chat, which stays."):
         invoke("run", *babbler.flags, "--max-tokens", 3, text)
     until(lambda: DISK_THREAD.call(lambda: list((tmp_path / "data" / "prompt-cache").glob("*.safetensors"))))
-    assert ("4711" in held(service), service.served) == (True, 2)
+    assert "4711" in held(service)
+    assert service.served == 2
     invoke("run", "--delete", invoke("run", "--list", "4711").split()[0])
-    assert ("4711" in held(service), "Another chat" in held(service)) == (False, True)
+    assert "4711" not in held(service)
+    assert "Another chat" in held(service)
     assert not list((tmp_path / "data" / "prompt-cache").glob("*.safetensors"))
     cached(service.loaded)
     invoke("run", "--delete", "all")
@@ -130,7 +133,10 @@ def test_it_never_answers_for_another_model(yes, babbler, tmp_path, capsys, monk
         os.utime(mine.target / "model.safetensors", (1, 1))
         invoke("run", *mine.flags, "--max-tokens", 1, "Go")
         model, version, files = [line for line in capsys.readouterr().err.splitlines() if "loads its own" in line]
-        assert (service.served, str(yes.target) in model, "9.9" in version, "changed" in files) == (0, True, True, True)
+        assert service.served == 0
+        assert str(yes.target) in model
+        assert "9.9" in version
+        assert "changed" in files
 
 
 def test_a_long_path_gets_a_short_socket_and_a_folder_that_others_can_write_is_refused(babbler, tmp_path, monkeypatch):
@@ -142,7 +148,7 @@ def test_a_long_path_gets_a_short_socket_and_a_folder_that_others_can_write_is_r
     monkeypatch.setattr(address, "_MAX_PATH_BYTES", 1000)
     address.socket_path().touch()
     address.service_folder().chmod(0o777)
-    with pytest.raises(ServiceError, match="yours alone"):
+    with pytest.raises(ServiceError, match="only you can use"):
         Engine.connect()
 
 

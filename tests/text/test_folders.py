@@ -7,7 +7,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from minicpm_edge.text.folder import TextFiles
-from minicpm_edge.text.template import Template
+from minicpm_edge.text.prompt.template import Template
 from tests.pairs import edit_json
 
 MESSAGES = [

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from minicpm_edge import InputError
-from minicpm_edge.text.calls import parse_call
-from minicpm_edge.text.declarations import tool_schemas
 from minicpm_edge.text.grammars.reply import reply_grammar
+from minicpm_edge.text.prompt.declarations import tool_schemas
+from minicpm_edge.text.reply.calls import parse_call
 from tests.pairs import SHARED, needs_shared
 
 BYTES = LLTokenizer("byte")
@@ -221,7 +221,8 @@ def of_type(hint):
 )
 def test_what_generators_write(schema, good, bad):
     matcher = matcher_of(("schema", schema))
-    assert (takes_value(matcher, good), takes_value(matcher, bad)) == (True, False)
+    assert takes_value(matcher, good)
+    assert not takes_value(matcher, bad)
 
 
 @pytest.mark.parametrize(
@@ -242,7 +243,8 @@ def test_what_generators_write(schema, good, bad):
 @pytest.mark.parametrize("strict", [True, False])
 def test_a_constrained_call_takes_what_its_schema_allows_in_any_order(parameters, good, bad, strict):
     matcher = matcher_of(None, [{"name": "f", "parameters": parameters, "strict": strict}], "required")
-    assert (takes(matcher, call(*good)), takes(matcher, call(*bad))) == (True, False)
+    assert takes(matcher, call(*good))
+    assert not takes(matcher, call(*bad))
 
 
 def test_a_loose_tool_is_constrained_as_far_as_it_can_be():

@@ -103,7 +103,9 @@ def test_other_apps_files(tmp_path, monkeypatch):
     entries, notices = read_mcp_file(file)
     a, b = (expanded(entry, file) for entry in entries.values())
     assert (a.command, a.args, a.env) == ("npx", ["-y"], {"KEY": "a b", "FLAG": "true", "N": "1"})
-    assert (b.url, b.offers("rm_all"), b.offers("ls")) == ("http://h/top//${UNSET}", False, True)
+    assert b.url == "http://h/top//${UNSET}"
+    assert not b.offers("rm_all")
+    assert b.offers("ls")
     named = ["disabledMcpServers", "has timeout, which", "${UNSET}", "server bad", "server worse"]
     assert [word for word, notice in zip(named, notices, strict=True) if word in notice] == named
 

@@ -78,7 +78,9 @@ def test_a_files_own_functions_run_apart_and_whatever_they_do_the_model_gets_the
         first, exited, second, died, hung, (_, family) = rest
     assert (added, first, exited, second) == (("ok", "11"), ("ok", "1"), ("error", "SystemExit: 2"), ("ok", "2"))
     assert [status for status, _ in (bad, died, hung)] == ["error"] * 3
-    assert ("was not run" in bad[1], "process died" in died[1], "no result in 1 seconds" in hung[1]) == (True,) * 3
+    assert "was not run" in bad[1]
+    assert "process died" in died[1]
+    assert "no result in 1 seconds" in hung[1]
     assert all(map(has_ended, family.split()))
     assert functions.with_suffix(".py.kept").read_text() == "whole"
     assert "has been closed" in results(tools, count)[0][1]
@@ -120,7 +122,8 @@ def test_a_function_that_will_not_stop_is_killed(tmp_path):
     (tmp_path / "f.py").write_text(source + "def number(): return os.getpid()")
     with load_tools(functions=tmp_path / "f.py", timeout=0.5) as tools:
         (_, number), (status, _) = results(tools, call("number"), call("f"))
-        assert (status, has_ended(number)) == ("error", True)
+        assert status == "error"
+        assert has_ended(number)
 
 
 def test_the_real_time_server_beside_an_awkward_one_and_one_that_is_broken(tmp_path, monkeypatch, capfd):
@@ -130,7 +133,9 @@ def test_the_real_time_server_beside_an_awkward_one_and_one_that_is_broken(tmp_p
     file = mcp_file(tmp_path, time=clock, awkward=awkward, gone=["absent-program"], off=off)
     with load_tools(mcp=file) as tools:
         assert [tool.name for tool in tools] == ["time_get_current_time", "time_convert_time", "awkward_act"]
-        assert ["gone" in notice and "no program absent-program" in notice for notice in tools.notices] == [True]
+        (notice,) = tools.notices
+        assert "gone" in notice
+        assert "no program absent-program" in notice
         noon = call("time_convert_time", source_timezone="UTC", time="12:00", target_timezone="Asia/Tokyo")
         acts = [call("awkward_act", how=how) for how in ("where", "picture", "fail", "family", "die")]
         tokyo, where, picture, failed, family, died = results(tools, noon, *acts)
@@ -138,7 +143,9 @@ def test_the_real_time_server_beside_an_awkward_one_and_one_that_is_broken(tmp_p
     assert "T21:00:00+09:00" in tokyo[1]
     assert where == ("ok", f"{tmp_path} s! None")
     assert picture == ("ok", "A cat.\n[3,000 bytes of image/png, which cannot be shown]")
-    assert (failed[0], died[0], "out of cheese" in died[1]) == ("error", "error", True)
+    assert failed[0] == "error"
+    assert died[0] == "error"
+    assert "out of cheese" in died[1]
     until(lambda: all(map(has_ended, family[1].split())))
     assert capfd.readouterr().err == ""
 
@@ -166,7 +173,9 @@ def test_over_http_with_headers_until_the_server_goes(tmp_path, transport, path)
                 key, died, after = results(tools, *(call("act", how=how) for how in ("key", "die", "key")))
         finally:
             server.kill()
-    assert (key, "ended with no result" in died[1], "could not start" in after[1]) == (("ok", "k"), True, True)
+    assert key == ("ok", "k")
+    assert "ended with no result" in died[1]
+    assert "could not start" in after[1]
 
 
 @pytest.mark.slow

@@ -27,16 +27,16 @@ def socket_path() -> Path:
 
 
 def check_private(folder: Path) -> None:
-    """Whoever could write there could pose as the service, and read every prompt."""
+    """Refuses a folder that others can write to. They could pose as the service, and read every prompt."""
     found = folder.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise ServiceError(f"{folder} is not a folder of yours alone, so the service cannot use it. Remove it.")
+        raise ServiceError(f"{folder} is not a folder that only you can use, so the service cannot use it. Remove it.")
 
 
 def build() -> str:
     """The version, and a checksum of the source, since two commits may share a version. A frozen app has no source."""
     checksum = 0
-    for folder, inner, names in os.walk(os.path.dirname(version.__file__)):  # pathlib takes thrice as long.
+    for folder, inner, names in os.walk(os.path.dirname(version.__file__)):  # pathlib takes three times as long.
         inner[:] = sorted({*inner} - {"__pycache__"})
         for name in sorted(name for name in names if name.endswith(".py")):
             with open(os.path.join(folder, name), "rb", buffering=0) as source:

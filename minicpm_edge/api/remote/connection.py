@@ -22,10 +22,10 @@ from minicpm_edge.runtime.threads import THREAD_PREFIX, check_may_wait
 HELLO_SECONDS = 5.0
 _STOPPED = "The service has stopped. Start it again with `minicpm-edge service start`."
 _FROZEN = "The service does not answer. End it with `minicpm-edge service stop`."
-Listener = Callable[[wire.Message], object]
+Listener = Callable[[wire.WireMessage], object]
 
 
-class Connection:
+class ServiceConnection:
     def __init__(self) -> None:
         path, self._socket = socket_path(), socket.socket(socket.AF_UNIX)
         try:
@@ -53,7 +53,7 @@ class Connection:
 
     @property
     def is_open(self) -> bool:
-        """A fork has none of its threads."""
+        """A forked process has none of the connection's threads, so there it is closed."""
         return not self._lost and self._process == os.getpid()
 
     def send(self, call: str, listener: Listener | None = None, /, **arguments: Any) -> None:
@@ -70,7 +70,7 @@ class Connection:
     ) -> Any:
         """`on_event` runs on this thread."""
         check_may_wait()
-        answers: queue.SimpleQueue[wire.Message] = queue.SimpleQueue()
+        answers: queue.SimpleQueue[wire.WireMessage] = queue.SimpleQueue()
         self.send(call, answers.put, **arguments)
         try:
             while "event" in (answer := answers.get(timeout=timeout)):
@@ -82,7 +82,7 @@ class Connection:
         return answer["result"]
 
     def close(self) -> None:
-        """Once all that was sent has been written."""
+        """Closes the socket once everything that was sent has been written."""
         self._outbox.put(None)
         self._doubts.put(False)
 
@@ -91,7 +91,7 @@ class Connection:
         self._doubts.put(True)
 
     def _watch(self) -> None:
-        answers: queue.SimpleQueue[wire.Message] = queue.SimpleQueue()
+        answers: queue.SimpleQueue[wire.WireMessage] = queue.SimpleQueue()
         while self._doubts.get():
             self.send("hello", answers.put)
             try:
@@ -102,7 +102,7 @@ class Connection:
                     self._socket.shutdown(socket.SHUT_RDWR)
                 return
 
-    def _deliver(self, number: int, message: wire.Message) -> None:
+    def _deliver(self, number: int, message: wire.WireMessage) -> None:
         if listener := self._listeners.get(number) if "event" in message else self._listeners.pop(number, None):
             listener(message)
 

@@ -1,4 +1,4 @@
-"""The seam's far side: each of its methods is a call to the service."""
+"""A session whose model is in the service. Each method is a call over the socket."""
 
 import os
 import secrets
@@ -12,23 +12,22 @@ from typing import Any, NamedTuple
 
 from minicpm_edge.api.remote import wire
 from minicpm_edge.api.remote.address import build, is_our_build
-from minicpm_edge.api.remote.connection import Connection
+from minicpm_edge.api.remote.connection import ServiceConnection
 from minicpm_edge.errors import CLOSED, Error, ServiceError
 from minicpm_edge.events import Memory, ModelInfo, Progress
 from minicpm_edge.runtime.channel import Channel
 from minicpm_edge.runtime.owner import Owner
 from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
 from minicpm_edge.runtime.threads import Process, on_a_worker
-from minicpm_edge.text.messages import Message
-from minicpm_edge.text.prompts import Prompt
-from minicpm_edge.text.window import Window
+from minicpm_edge.text.prompt.inputs import Prompt
+from minicpm_edge.text.prompt.messages import Message
+from minicpm_edge.text.prompt.window import Window
 
 
-class _Checked(NamedTuple):
-    name: str  # by which the service holds it
+class _RemoteRequest(NamedTuple):
+    name: str  # the service holds the checked request under this name
     prefix: str
     tools: list[str]
-    owner: Owner | None
 
 
 class RemoteSession:
@@ -39,7 +38,10 @@ class RemoteSession:
         private: bool = False,
         report: Callable[[Progress], object] = lambda step: None,
     ) -> None:
-        """`wanted` are load options that the service must fit. A `private` session leaves nothing behind in it."""
+        """The service must match the load options in `wanted`.
+
+        A `private` session leaves nothing cached in the service.
+        """
         self._opening: dict[str, Any] = {
             "wanted": wanted,
             "prompt_cache": prompt_cache and os.fspath(prompt_cache),
@@ -50,7 +52,7 @@ class RemoteSession:
         self._open(report)
 
     def _open(self, report: Callable[[Progress], object]) -> None:
-        connection = Connection()
+        connection = ServiceConnection()
         try:
             if not is_our_build(connection.build):
                 raise ServiceError(
@@ -76,21 +78,21 @@ class RemoteSession:
                     self._open(lambda step: None)
         return self._connection.call(call, **arguments)
 
-    def check(self, prompt: Prompt, options: Mapping[str, Any], owner: Owner | None = None) -> _Checked:
+    def check(self, prompt: Prompt, options: Mapping[str, Any], owner: Owner | None = None) -> _RemoteRequest:
         name = secrets.token_hex(8)
         checked = self._call("check", name=name, owner=owner and asdict(owner), **wire.from_request(prompt, options))
-        return _Checked(name, checked["prefix"], checked["tools"], owner)
+        return _RemoteRequest(name, checked["prefix"], checked["tools"])
 
-    def submit(self, request: _Checked, channel: Channel, writes: bool = True) -> Channel:
+    def submit(self, request: _RemoteRequest, channel: Channel, writes: bool = True) -> Channel:
         connection = self._connection
 
-        def listen(message: wire.Message) -> None:
-            """It holds this session, which therefore stays connected until its last reply ends."""
+        def listen(message: wire.WireMessage) -> None:
+            """This closure refers to the session, which therefore stays connected until its last reply ends."""
             if "event" in message:
                 channel.put(wire.to_event(message["event"]))
                 return
-            if request.owner and writes and "result" in message:
-                request.owner.window = Window(**message["result"]["window"])
+            if "result" in message and (window := message["result"]["window"]):
+                channel.window = Window(*window)
             channel.finish(
                 wire.to_error(message["error"]) if "error" in message else wire.to_reply(message["result"]["reply"])
             )
@@ -116,11 +118,11 @@ class RemoteSession:
     def detokenize(self, ids: list[int]) -> str:
         return str(self._call("detokenize", ids=ids))
 
-    def spellings(self, messages: list[Message]) -> dict[str, list[Any]]:
-        return dict(self._if_connected("spellings", messages=messages) or {})
+    def reply_ids(self, messages: list[Message]) -> dict[str, list[Any]]:
+        return dict(self._if_connected("reply_ids", messages=messages) or {})
 
-    def adopt(self, messages: list[Message], spellings: Any) -> None:
-        self._if_connected("adopt", messages=messages, spellings=spellings)
+    def restore_reply_ids(self, messages: list[Message], saved: Any) -> None:
+        self._if_connected("restore_reply_ids", messages=messages, saved=saved)
 
     def link(self, owner: Owner) -> None:
         self._if_connected("link", owner=asdict(owner))
@@ -142,7 +144,7 @@ class RemoteSession:
         self._if_connected("unload")
 
     def close(self) -> None:
-        """The model stays loaded, for others."""
+        """The model stays loaded for the service's other clients."""
         self._closed, running = True, list(self._running)
         for channel in running:
             channel.cancel()

@@ -50,12 +50,12 @@ class CachedRepo:
             for file in weights(self.folder, listing, str(self.folder)):
                 if not (self.folder / file).exists():
                     return f"Its cached copy lacks {file}."
-        except ModelError as error:
-            return f"Its cached copy is incomplete: {str(error).split('. ')[0]}."
+        except ModelError:
+            return "Its cached copy is incomplete: it has no usable list of weight files."
         return None
 
     def remove_abandoned(self) -> None:
-        """The parts that a killed download left. One that is running holds its blob's lock."""
+        """Removes the partial files of killed downloads. A download that is still running holds its blob's lock."""
         from filelock import FileLock
 
         for partial in self.path.glob("blobs/*.incomplete"):
@@ -64,7 +64,10 @@ class CachedRepo:
                 partial.unlink()
 
     def seal(self, absent: list[str]) -> None:
-        """Point the revision at this commit. It comes last, so a cut download never displaces a whole one."""
+        """Points the revision at this commit.
+
+        This is done last, so an interrupted download never replaces a complete one.
+        """
         for file in absent:
             self._absence_mark(file).parent.mkdir(parents=True, exist_ok=True)
             self._absence_mark(file).touch()

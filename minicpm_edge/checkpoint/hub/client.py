@@ -1,4 +1,7 @@
-"""Calls to the hub: silent, abortable, and with each way of failing in words of its own."""
+"""Calls to the Hugging Face hub.
+
+They print nothing, can be aborted, and give a specific message for each kind of failure.
+"""
 
 import errno
 import importlib
@@ -87,7 +90,7 @@ def _explain(error: Exception, cache: Path) -> str:
         return f"the hub's Xet storage {what}. Try again, or set HF_HUB_DISABLE_XET=1 to download over plain HTTP."
     if isinstance(error, ValueError) and "proxy" in str(error).lower():
         return "a proxy variable names a kind that cannot be used. Start it with http://, https:// or socks5://."
-    # By name, since the hub's HTTP library is its own affair and has changed before.
+    # Errors are matched by class name, because the hub client's HTTP library is its own choice and has changed before.
     kinds = {type(cause).__name__ for cause in causes}
     if kinds & {"ConnectError", "ConnectTimeout", "ProxyError"}:
         return f"{constants.ENDPOINT} cannot be reached. Check the network, and any proxy. {_MIRROR}"
@@ -190,7 +193,9 @@ class Hub:
                 self._remove_own_partial_files()
 
     def _remove_own_partial_files(self) -> None:
-        """The client does so as its thread unwinds, which a stalled connection puts off past the end of the process."""
+        """The hub client does this as its thread unwinds, but with a stalled connection the process may end before
+        that.
+        """
         opened = set()
         for descriptor in os.listdir("/dev/fd"):
             with suppress(OSError):

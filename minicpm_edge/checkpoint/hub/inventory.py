@@ -61,7 +61,7 @@ def remove_repo(name: str, cache_dir: Name | None) -> None:
     commits: dict[bool, set[str]] = {True: set(), False: set()}  # by whether they are its own
     for repo in cache.repos:
         commits[repo.repo_path.name == folder.name] |= {revision.commit_hash for revision in repo.revisions}
-    # The client finds revisions by commit, and a copy of the repo under another name has the same ones.
+    # The hub client finds revisions by commit, and a copy of the repo under another name has the same commits.
     if commits[True].isdisjoint(commits[False]):
         cache.delete_revisions(*commits[True]).execute()
     shutil.rmtree(folder, ignore_errors=True)

@@ -15,18 +15,16 @@ from minicpm_edge.cli.render.views import open_view
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.cli.toolbox import Gate, Toolbox
 from minicpm_edge.system_prompt import replace_system, system_messages
-from minicpm_edge.text.attachments import compose, decompose
-from minicpm_edge.text.call_order import for_template
-from minicpm_edge.text.messages import entries_of
-from minicpm_edge.text.saved import read_chat
-
-Message = dict[str, Any]
+from minicpm_edge.text.prompt.attachments import Attachment, compose, split_message, user_message
+from minicpm_edge.text.prompt.call_order import for_template
+from minicpm_edge.text.prompt.messages import Message, entries_of
+from minicpm_edge.text.prompt.saved import read_chat
 
 
 class Conversation:
     def __init__(self, load: BackgroundLoad, settings: Settings, history: History | None, toolbox: Toolbox) -> None:
         self.load, self.settings, self._history, self.toolbox = load, settings, history, toolbox
-        self.attachments: list[str] = []
+        self.attachments: list[Attachment] = []
         self.handed_back = ""  # what the next prompt starts with
         self.last_reply: Reply | None = None
         self._messages: list[Message] = []  # until there is an engine to make a chat
@@ -70,7 +68,7 @@ class Conversation:
             self.messages[:] = replace_system(self.messages, text)
 
     def start(self, source: Path | None, in_history: bool = False) -> None:
-        """Turn to the chat in a file, or to a new one. The one before stays in the history, under its own id."""
+        """Switches to the chat in a file, or to a new one. The previous chat stays in the history, under its own id."""
         messages = read_chat(source).messages if source else self.system_messages
         self.leave_chat()
         self.toolbox.always.clear()
@@ -79,11 +77,14 @@ class Conversation:
             self._path, self._as_read, self._typed = source if in_history else None, list(messages), []
 
     def use(self, settings: Settings) -> None:
-        """Go on under these. Two models may not fit, so one goes before the next comes; and returns if that fails."""
+        """Continues with these settings.
+
+        Two models may not fit in memory, so the old one is unloaded first, and reloaded if the new one fails.
+        """
         if settings.has_the_model_of(self.settings):
             self.settings = settings
             return
-        settings.fetch()  # A wrong name, or a download that fails, costs nothing.
+        settings.fetch()  # This comes first, so that a wrong name or a failed download changes nothing.
         messages = list(self.chat.messages)
         self.save()
         self.leave_chat()
@@ -105,13 +106,16 @@ class Conversation:
         self.load.close()
 
     def leave_chat(self) -> None:
-        """A chat that was never saved cannot be deleted, so nothing of it may stay."""
+        """A chat that was never saved cannot be deleted later, so nothing of it may stay in a cache."""
         with self._making:
             if self._chat and not (self._path or self._source):
                 self._chat.forget()
 
     def note_typed(self, line: str) -> None:
-        """Once it has taken effect, so that it is kept with the chat that it went into."""
+        """Records a typed line.
+
+        It is called after the line has taken effect, so that the line is kept with the chat that it went into.
+        """
         self._typed.append(line)
         if self._history and self._path:
             self._history.keep_typed(self._path, self._typed)
@@ -136,23 +140,23 @@ class Conversation:
         # Attachments that did not fit must not block every later message.
         attachments, self.attachments = self.attachments, []
         instruction = "" if text.endswith(self.settings.instruction) else self.settings.instruction  # as after /undo
-        self._answer([{"role": "user", "content": compose(*attachments, text, instruction)}])
+        self._answer([user_message(attachments, compose(text, instruction))])
 
-    def last_question(self, action: str) -> tuple[list[str], str]:
+    def last_question(self, action: str) -> tuple[list[Attachment], str]:
         """Its attachments, and what was typed."""
-        questions = [message["content"] for message in for_template(self.messages) if message["role"] == "user"]
+        questions = [message for message in for_template(self.messages) if message["role"] == "user"]
         if not questions:
             raise InputError(f"There is nothing to {action}: the chat has no turns yet.")
-        return decompose(questions[-1])
+        return split_message(questions[-1])
 
-    def ask_again(self, changed: str | None = None) -> None:
+    def ask_again(self, changed: Message | None = None) -> None:
         """The last turn stays as it was if this fails."""
         before = list(self.messages)
-        # Not by `undo`, which would ask it with the options that it had, and not with those now in force.
+        # This does not use `undo`, which would ask again with the old options and not with the current ones.
         start = max(at for at, entry in enumerate(entries_of(before)) if entry.is_question)
         question, self.chat.messages = before[start], before[:start]
         try:
-            self._answer([question if changed is None else {"role": "user", "content": changed}])
+            self._answer([changed or question])
         except BaseException:
             self.messages[:] = before
             raise
@@ -164,7 +168,7 @@ class Conversation:
             self.last_reply = playback.play(self.chat.stream(said, approve=playback.approve, **self.turn_options))
         except (OSError, Error) as error:
             if gate.results or isinstance(error, OSError):
-                self.save()  # Tools have run, or the terminal has gone; what there is, is still worth keeping.
+                self.save()  # Tools have run, or the terminal has closed, so the partial turn is worth keeping.
             raise
         self.save()
         say(summary(self.last_reply, self.load.engine.info.max_context), dim=True)

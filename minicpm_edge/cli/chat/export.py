@@ -5,13 +5,16 @@ import zlib
 from typing import Any
 
 from minicpm_edge.files.saving import Output
-from minicpm_edge.text.call_order import for_template
+from minicpm_edge.text.prompt.call_order import for_template
 
 _SPEAKERS = {"system": "System", "user": "You", "assistant": "Assistant", "tool": "Tool"}
 
 
 def _mark(body: bytes) -> bytes:
-    """The first line. With it, a file that its owner has since edited is told from one that may be replaced."""
+    """The first line, which has a checksum.
+
+    It shows whether the user has edited the file since, so that we do not replace it.
+    """
     return b"<!-- A chat saved by minicpm-edge, %08x -->" % zlib.crc32(body)
 
 

@@ -20,7 +20,10 @@ def _unescaped(text: str) -> str:
 
 
 def _words(name: str, text: str) -> list[str]:
-    """Quotes keep spaces and set several values apart. Patterns and JSON have escapes of their own."""
+    """Splits a line into values.
+
+    Quotes keep spaces in a value. Patterns and JSON have escapes of their own, so they stay as typed.
+    """
     quoted = not _QUOTED.sub("", text).strip(" ,")
     words = [found[found.lastindex or 1] for found in _QUOTED.finditer(text)] if quoted else [text]
     if len(words) != 1 and SETTABLE[name].rule.flag_type is not list:
@@ -28,9 +31,11 @@ def _words(name: str, text: str) -> list[str]:
     return words if name in ("regex", "grammar", "schema", "logit_bias") else list(map(_unescaped, words))
 
 
-def in_force(talk: Conversation, name: str) -> str:
-    advised = advised_sampling(talk.options, reasoning=False)
-    value: Any = (talk.load.engine.info.sampling | advised | talk.options).get(name, SETTABLE[name].default)
+def in_force(conversation: Conversation, name: str) -> str:
+    advised = advised_sampling(conversation.options, reasoning=False)
+    value: Any = (conversation.load.engine.info.sampling | advised | conversation.options).get(
+        name, SETTABLE[name].default
+    )
     if value is None or value in ((), ""):
         return _UNSET.get(name, "none")
     if isinstance(value, bool):
@@ -40,26 +45,26 @@ def in_force(talk: Conversation, name: str) -> str:
     return " ".join(json.dumps(item, ensure_ascii=False) for item in (value if isinstance(value, tuple) else [value]))
 
 
-def change(talk: Conversation, name: str, value: Any) -> None:
-    """None brings back the default. What the engine would refuse in every turn is refused here, once."""
+def change(conversation: Conversation, name: str, value: Any) -> None:
+    """None restores the default. A value that would make every turn fail is refused here."""
     dropped = CONSTRAINTS if name in CONSTRAINTS and value is not None else (name,)
-    options = {key: old for key, old in talk.options.items() if key not in dropped} | (
+    options = {key: old for key, old in conversation.options.items() if key not in dropped} | (
         {} if value is None else {name: value}
     )
     if name in (*CONSTRAINTS, "think", "logit_bias"):
-        talk.load.engine.count_tokens("", **options)
-    talk.options.clear()
-    talk.options.update(options)
-    talk.save()
+        conversation.load.engine.count_tokens("", **options)
+    conversation.options.clear()
+    conversation.options.update(options)
+    conversation.save()
 
 
-def set_option(talk: Conversation, argument: str) -> str:
+def set_option(conversation: Conversation, argument: str) -> str:
     if not argument:
-        return "\n".join(f"{name:19}{in_force(talk, name)}" for name in SETTABLE)
+        return "\n".join(f"{name:19}{in_force(conversation, name)}" for name in SETTABLE)
     name, text, *_ = [*re.split(r"\s*=\s*|\s+", argument, maxsplit=1), ""]
     name = name.replace("-", "_")
     if name not in SETTABLE:
         raise InputError(f"There is no setting {name!r}. {suggest(name, SETTABLE)}")
     if text:
-        change(talk, name, None if text == "default" else from_text(name, *_words(name, text)))
-    return f"{name} is {in_force(talk, name)}."
+        change(conversation, name, None if text == "default" else from_text(name, *_words(name, text)))
+    return f"{name} is {in_force(conversation, name)}."

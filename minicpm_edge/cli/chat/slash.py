@@ -20,14 +20,14 @@ from minicpm_edge.cli.chat.switching import model, resume
 from minicpm_edge.cli.chat.tools_command import switch_tools
 from minicpm_edge.cli.flags import from_text
 from minicpm_edge.options import suggest
-from minicpm_edge.text.attachments import compose, decompose, name_of
-from minicpm_edge.text.call_order import for_template
-from minicpm_edge.text.messages import entries_of
+from minicpm_edge.text.prompt.attachments import Attachment, split_message, user_message
+from minicpm_edge.text.prompt.call_order import for_template
+from minicpm_edge.text.prompt.messages import entries_of
 
 _LISTED = 10
 _KEYS = """
 Enter sends. Alt-Enter, or \\ and then Enter, starts a new line.
-Ctrl-C stops a reply or clears the line. Ctrl-R searches. Ctrl-D leaves.
+Ctrl-C stops a reply or clears the line. Ctrl-R searches. Ctrl-D quits.
 To send a line that starts with a command's name, put a space before it."""
 
 
@@ -48,75 +48,75 @@ def _path(argument: str) -> str:
     return os.path.expanduser(words[0] if len(words) == 1 and not os.path.exists(argument) else argument)
 
 
-def _help(talk: Conversation, argument: str) -> str:
+def _help(conversation: Conversation, argument: str) -> str:
     return "\n".join([*(f"{f'{name} {c.argument}':21}{c.help}" for name, c in COMMANDS.items()), _KEYS])
 
 
-def _clear(talk: Conversation, argument: str) -> str:
-    talk.start(None)
-    return "A new chat, with the same system prompt." if talk.messages else "A new chat."
+def _clear(conversation: Conversation, argument: str) -> str:
+    conversation.start(None)
+    return "A new chat, with the same system prompt." if conversation.messages else "A new chat."
 
 
-def _system(talk: Conversation, argument: str) -> str:
+def _system(conversation: Conversation, argument: str) -> str:
     if argument:
-        talk.set_system("" if argument == "none" else from_text("system", argument))
-        talk.save()
-        talk.warm()
-    prompt = for_template(talk.system_messages)
+        conversation.set_system("" if argument == "none" else from_text("system", argument))
+        conversation.save()
+        conversation.warm()
+    prompt = for_template(conversation.system_messages)
     return f"System prompt: {prompt[0]['content']}" if prompt else "There is no system prompt."
 
 
-def _think(talk: Conversation, argument: str) -> str:
-    change(talk, "think", _switch(argument, bool(talk.options.get("think"))))
-    return f"Thinking is {in_force(talk, 'think')}."
+def _think(conversation: Conversation, argument: str) -> str:
+    change(conversation, "think", _switch(argument, bool(conversation.options.get("think"))))
+    return f"Thinking is {in_force(conversation, 'think')}."
 
 
-def _draft(talk: Conversation, argument: str) -> str:
-    drafting = _switch(argument, talk.options.get("schedule") != "off")
-    change(talk, "schedule", "auto" if drafting else "off")
-    lacking = drafting and not talk.load.engine.info.draft
+def _draft(conversation: Conversation, argument: str) -> str:
+    drafting = _switch(argument, conversation.options.get("schedule") != "off")
+    change(conversation, "schedule", "auto" if drafting else "off")
+    lacking = drafting and not conversation.load.engine.info.draft
     return f"Speculation is {'on' if drafting else 'off'}" + (
-        ", by copying alone: no draft is loaded." if lacking else "."
+        ", with prompt lookup alone: no draft is loaded." if lacking else "."
     )
 
 
-def _retry(talk: Conversation, argument: str) -> str:
-    talk.last_question("retry")
-    talk.ask_again()
+def _retry(conversation: Conversation, argument: str) -> str:
+    conversation.last_question("retry")
+    conversation.ask_again()
     return ""
 
 
-def _edit(talk: Conversation, argument: str) -> str:
-    attached, text = talk.last_question("edit")
+def _edit(conversation: Conversation, argument: str) -> str:
+    attached, text = conversation.last_question("edit")
     try:
         edited = click.edit(text + "\n", extension=".md", require_save=False)
     except (click.ClickException, UnicodeError) as error:
         raise InputError(f"The message could not be edited ({error}), so nothing has changed. Check $EDITOR.") from None
     if not edited or not edited.strip():
         return "The message is empty, so nothing has changed."
-    talk.ask_again(compose(*attached, edited.strip("\n")))
+    conversation.ask_again(user_message(attached, edited.strip("\n")))
     return ""
 
 
-def _undo(talk: Conversation, argument: str) -> str:
+def _undo(conversation: Conversation, argument: str) -> str:
     if not re.fullmatch("|[1-9][0-9]{0,5}", argument):
         raise InputError(f"{argument!r} is not a number of turns. Give one, such as /undo 2.")
-    entries = entries_of(talk.messages)
+    entries = entries_of(conversation.messages)
     starts = [at for at, entry in enumerate(entries) if entry.is_question][-int(argument or 1) :]
     if not (count := len(starts)):
         raise InputError("There is nothing to undo: the chat has no turns yet.")
-    attached, text = decompose(entries[starts[0]].pieces[0].message["content"])
-    del talk.messages[starts[0] :]
-    talk.save()
+    attached, text = split_message(entries[starts[0]].pieces[0].message)
+    del conversation.messages[starts[0] :]
+    conversation.save()
     said = "The last turn is removed." if count == 1 else f"The last {count} turns are removed."
     if not sys.stdin.isatty():
         return said
-    talk.attachments, talk.handed_back = attached, text
-    return f"{said} {_attached(talk)}" if attached else said
+    conversation.attachments, conversation.handed_back = attached, text
+    return f"{said} {_attached(conversation)}" if attached else said
 
 
-def _attached(talk: Conversation) -> str:
-    names = ", ".join(map(name_of, talk.attachments))
+def _attached(conversation: Conversation) -> str:
+    names = ", ".join(name for name, _ in conversation.attachments)
     return f"Attached: {names}. /file none removes them." if names else "Nothing is attached."
 
 
@@ -130,102 +130,107 @@ def _paths(argument: str) -> list[str]:
     return words
 
 
-def _file(talk: Conversation, argument: str) -> str:
+def _file(conversation: Conversation, argument: str) -> str:
     if argument in ("", "none"):
-        talk.attachments = [] if argument else talk.attachments
-        return _attached(talk)
-    told = add_attachments(talk, attach(_paths(argument), talk.settings.encoding, talk.attachments))
-    talk.warm()
+        conversation.attachments = [] if argument else conversation.attachments
+        return _attached(conversation)
+    told = add_attachments(
+        conversation, attach(_paths(argument), conversation.settings.encoding, conversation.attachments)
+    )
+    conversation.warm()
     return told
 
 
-def add_attachments(talk: Conversation, added: list[str]) -> str:
-    attached = talk.attachments + added
-    system = "".join(message["content"] for message in for_template(talk.system_messages))
-    sizes = check_fit(talk.load.engine, attached, "", system, talk.turn_options)[-len(added) :]
-    talk.attachments = attached
+def add_attachments(conversation: Conversation, added: list[Attachment]) -> str:
+    attached = conversation.attachments + added
+    system = "".join(message["content"] for message in for_template(conversation.system_messages))
+    sizes = check_fit(conversation.load.engine, attached, "", system, conversation.turn_options)[-len(added) :]
+    conversation.attachments = attached
     lines = [
-        f"{name_of(text)} ({size:,} tokens) goes with your next message."
-        for text, size in zip(added, sizes, strict=True)
+        f"{name} ({size:,} tokens) goes with your next message." for (name, _), size in zip(added, sizes, strict=True)
     ]
     if len(added) > _LISTED:
         lines = [f"{len(added):,} files ({sum(sizes):,} tokens) go with your next message. /file names them."]
-    return "\n".join(lines + ([_attached(talk)] if len(attached) > len(added) else []))
+    return "\n".join(lines + ([_attached(conversation)] if len(attached) > len(added) else []))
 
 
-def _copy(talk: Conversation, argument: str) -> str:
-    answers = [message["content"] for message in for_template(talk.messages) if message["role"] == "assistant"]
+def _copy(conversation: Conversation, argument: str) -> str:
+    answers = [message["content"] for message in for_template(conversation.messages) if message["role"] == "assistant"]
     if not answers:
         raise InputError("There is no answer to copy yet.")
     return clipboard.copy(answers[-1])
 
 
-def _save(talk: Conversation, argument: str) -> str:
+def _save(conversation: Conversation, argument: str) -> str:
     path = _path(argument)
     if path.lower().endswith((".md", ".markdown")):
-        MARKDOWN_FILE.write(Path(path), as_markdown(talk.messages))
+        MARKDOWN_FILE.write(Path(path), as_markdown(conversation.messages))
     else:
-        talk.chat.save(path)
+        conversation.chat.save(path)
     return f"Saved to {path}."
 
 
-def _load(talk: Conversation, argument: str) -> str:
+def _load(conversation: Conversation, argument: str) -> str:
     path = _path(argument)
-    talk.start(Path(path))
-    talk.save()
-    talk.warm()
-    return f"Loaded {len(talk.messages)} messages from {path}."
+    conversation.start(Path(path))
+    conversation.save()
+    conversation.warm()
+    return f"Loaded {len(conversation.messages)} messages from {path}."
 
 
-def _stats(talk: Conversation, argument: str) -> str:
-    info = talk.load.engine.info
+def _stats(conversation: Conversation, argument: str) -> str:
+    info = conversation.load.engine.info
     lines: dict[str, Any] = {
         "model": info.model,
         "draft": info.draft or "none",
         "precision": info.precision,
         "max_context": info.max_context,
     }
-    lines |= vars(talk.last_reply.stats) if talk.last_reply else {}
+    lines |= vars(conversation.last_reply.stats) if conversation.last_reply else {}
     return "\n".join(
         f"{name:20}{round(value, 2) if isinstance(value, float) else value}" for name, value in lines.items()
     )
 
 
-def _exit(talk: Conversation, argument: str) -> str:
+def _exit(conversation: Conversation, argument: str) -> str:
     raise EOFError
 
 
-class Command(NamedTuple):
+class SlashCommand(NamedTuple):
     run: Callable[[Conversation, str], str]
     argument: str
     help: str
 
 
 COMMANDS = {
-    "/help": Command(_help, "", "Show this"),
-    "/clear": Command(_clear, "", "Start a new chat, and keep the system prompt"),
-    "/system": Command(_system, "[TEXT]", "Show or set the system prompt, or read it from a file; none removes it"),
-    "/think": Command(_think, "[on|off]", "Reason before answering"),
-    "/draft": Command(_draft, "[on|off]", "Switch speculation"),
-    "/set": Command(set_option, "[NAME VALUE]", "Show or change settings; default resets one"),
-    "/retry": Command(_retry, "", "Answer the last message again"),
-    "/edit": Command(_edit, "", "Change the last message in $EDITOR, and send it again"),
-    "/undo": Command(_undo, "[N]", "Remove turns, and take the text back to edit"),
-    "/file": Command(_file, "[PATH...]", "Attach files, globs or folders to the next message"),
-    "/tools": Command(switch_tools, "[on|off NAME]", "List the tools and their tokens, or switch some"),
-    "/copy": Command(_copy, "", "Copy the last answer"),
-    "/save": Command(_save, "PATH", "Save this chat as JSON, or as Markdown if PATH ends in .md"),
-    "/load": Command(_load, "PATH", "Open a saved chat"),
-    "/resume": Command(resume, "[ID]", "List recent chats, or go on with one"),
-    "/model": Command(
-        lambda talk, name: model(talk, name and _path(name)), "[NAME]", "Show the model, or go on with another"
+    "/help": SlashCommand(_help, "", "Show this"),
+    "/clear": SlashCommand(_clear, "", "Start a new chat, and keep the system prompt"),
+    "/system": SlashCommand(
+        _system, "[TEXT]", "Show or set the system prompt, or read it from a file; none removes it"
     ),
-    "/stats": Command(_stats, "", "Show the model, and the last reply's figures"),
-    "/exit": Command(_exit, "", "Leave"),
+    "/think": SlashCommand(_think, "[on|off]", "Reason before answering"),
+    "/draft": SlashCommand(_draft, "[on|off]", "Switch speculation"),
+    "/set": SlashCommand(set_option, "[NAME VALUE]", "Show or change settings; default resets one"),
+    "/retry": SlashCommand(_retry, "", "Answer the last message again"),
+    "/edit": SlashCommand(_edit, "", "Change the last message in $EDITOR, and send it again"),
+    "/undo": SlashCommand(_undo, "[N]", "Remove turns, and take the text back to edit"),
+    "/file": SlashCommand(_file, "[PATH...]", "Attach files, globs or folders to the next message"),
+    "/tools": SlashCommand(switch_tools, "[on|off NAME]", "List the tools and their tokens, or switch some"),
+    "/copy": SlashCommand(_copy, "", "Copy the last answer"),
+    "/save": SlashCommand(_save, "PATH", "Save this chat as JSON, or as Markdown if PATH ends in .md"),
+    "/load": SlashCommand(_load, "PATH", "Open a saved chat"),
+    "/resume": SlashCommand(resume, "[ID]", "List recent chats, or go on with one"),
+    "/model": SlashCommand(
+        lambda conversation, name: model(conversation, name and _path(name)),
+        "[NAME]",
+        "Show the model, or go on with another",
+    ),
+    "/stats": SlashCommand(_stats, "", "Show the model, and the last reply's figures"),
+    "/exit": SlashCommand(_exit, "", "Quit"),
 }
 
 
-def run_slash_command(talk: Conversation, line: str) -> str | None:
+def run_slash_command(conversation: Conversation, line: str) -> str | None:
     """None if the line is a message: a path such as /etc/hosts, or several lines, unless they set a system prompt."""
     match = re.fullmatch(r"(/[A-Za-z?]*)(?:\s+(.*))?", line.rstrip(), re.DOTALL)
     if not match or ("\n" in match[0] and match[1] != "/system"):
@@ -233,4 +238,4 @@ def run_slash_command(talk: Conversation, line: str) -> str | None:
     name = {"/?": "/help", "/bye": "/exit", "/quit": "/exit"}.get(match[1].lower(), match[1].lower())
     if name not in COMMANDS:
         raise InputError(f"There is no command {name}. {suggest(name, COMMANDS)}")
-    return COMMANDS[name].run(talk, match[2] or "")
+    return COMMANDS[name].run(conversation, match[2] or "")

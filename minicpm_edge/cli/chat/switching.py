@@ -13,14 +13,14 @@ from minicpm_edge.cli.history import History
 from minicpm_edge.cli.render.views import open_view
 from minicpm_edge.cli.saved_chats import describe, remembered
 from minicpm_edge.cli.settings import Settings
-from minicpm_edge.text.call_order import for_template
+from minicpm_edge.text.prompt.call_order import for_template
 
 _LISTED = 10
 
 
-def recall(talk: Conversation, path: Path) -> None:
+def recall(conversation: Conversation, path: Path) -> None:
     say(f"Continuing {describe(path)}", dim=True)
-    for message in for_template(talk.messages)[-2:]:
+    for message in for_template(conversation.messages)[-2:]:
         if message["role"] == "user":
             click.echo(printable(f">>> {message['content'][-500:]}"))
         elif message["role"] == "assistant":
@@ -29,25 +29,29 @@ def recall(talk: Conversation, path: Path) -> None:
     click.echo()
 
 
-def resume(talk: Conversation, argument: str) -> str:
-    """With its model and its settings, under the flags that this command was given."""
+def resume(conversation: Conversation, argument: str) -> str:
+    """Resumes a chat with its own model and settings. This command's flags still win over them."""
     history = History()
     if not argument:
         recent = [*filter(None, map(describe, history.newest_first("chats")[:_LISTED]))]
         return "\n".join([*recent, "/resume ID goes on with one."]) if recent else "No chats are saved."
-    settings = Settings(talk.settings.flags, remembered(path := history.find(argument)))
-    settings.loading["prompt_cache"], settings.instruction = history.cache_for(settings), talk.settings.instruction
-    talk.use(settings)
-    talk.start(path, in_history=path.parent.name == "chats")
-    talk.warm()
-    recall(talk, path)
+    settings = Settings(conversation.settings.flags, remembered(path := history.find(argument)))
+    settings.loading["prompt_cache"], settings.instruction = (
+        history.cache_for(settings),
+        conversation.settings.instruction,
+    )
+    conversation.use(settings)
+    conversation.start(path, in_history=path.parent.name == "chats")
+    conversation.warm()
+    recall(conversation, path)
     return ""
 
 
-def model(talk: Conversation, name: str) -> str:
+def model(conversation: Conversation, name: str) -> str:
     if not name:
-        return f"The model is {talk.load.engine.info.model}. /model takes {', '.join(TARGETS)}, a hub id or a folder."
-    talk.use(talk.settings.with_model(name))
-    talk.save()
-    talk.warm()
-    return f"The model is {talk.load.engine.info.model}."
+        current = conversation.load.engine.info.model
+        return f"The model is {current}. /model takes {', '.join(TARGETS)}, a hub id or a folder."
+    conversation.use(conversation.settings.with_model(name))
+    conversation.save()
+    conversation.warm()
+    return f"The model is {conversation.load.engine.info.model}."

@@ -12,6 +12,7 @@ import click
 from minicpm_edge import InputError
 from minicpm_edge.cli.console import printable
 from minicpm_edge.cli.flags import complete_path, flags
+from minicpm_edge.cli.help import HelpfulCommand
 from minicpm_edge.options import LOADING
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def _report(
     from minicpm_edge.cli.render.reports import show_report
 
     stream = sys.stderr if as_json else sys.stdout
-    # Each is tried whatever becomes of the others: a disk may be full, and a reader of stdout may hang up.
+    # Each output is tried even if another fails. A disk may be full, and a reader of stdout may hang up.
     with ExitStack() as outputs:
         if form == "csv":
             outputs.callback(lambda: click.echo(printable(report.as_csv(results, details)), stream, nl=False))
@@ -76,10 +77,24 @@ def _report_saved(files: Sequence[Path], compare: bool, form: str, details: bool
         raise InputError(f"{named} is damaged ({cause!r}). Pass a file saved from `minicpm-edge bench`.") from None
 
 
-@click.command()
+@click.command(
+    cls=HelpfulCommand,
+    examples=[
+        "minicpm-edge bench --quick",
+        "minicpm-edge bench --model 8bit --model 4bit --out mine.json",
+        "minicpm-edge bench --compare mine.json theirs.json",
+    ],
+    common=["models", "quick", "depths", "prompts", "questions", "concurrency", "details", "out", "show", "compare"],
+)
 @click.argument("more", nargs=-1, type=_FILE, metavar="[RESULTS]...")
 @click.option(
-    "--model", "models", multiple=True, shell_complete=complete_path, help="As elsewhere. Repeat it to measure several."
+    "--model",
+    "-m",
+    "models",
+    multiple=True,
+    metavar="NAME",
+    shell_complete=complete_path,
+    help="The model to measure. Repeat it to measure several.",
 )
 @click.option(
     "--cool-down",
@@ -89,23 +104,31 @@ def _report_saved(files: Sequence[Path], compare: bool, form: str, details: bool
     show_default=True,
     help="The pause between models.",
 )
-@click.option("--quick", is_flag=True, help="A few short prompts, once each.")
-@click.option("--prompts", type=_FILE, help="Plain lines, CSV, or JSON Lines with prompt, turns or messages.")
-@click.option("--questions", type=_FILE, help="CSV or JSON Lines with question and answer: count the right replies.")
+@click.option("--quick", is_flag=True, help="Run a few short prompts, once each.")
+@click.option(
+    "--prompts", type=_FILE, help="Time your own prompts: lines, CSV, or JSON Lines with prompt, turns or messages."
+)
+@click.option(
+    "--questions", type=_FILE, help="Count right answers to these: CSV or JSON Lines with question and answer."
+)
 @click.option("--think", is_flag=True, help="Reason before answering --questions.")
 @click.option(
     "--answer-tokens",
     type=click.IntRange(1),
     default=4096,
     show_default=True,
-    help="An answer that reaches this has run away.",
+    help="An answer that reaches this many tokens counts as wrong.",
 )
 @click.option("--max-tokens", type=click.IntRange(2), help="Tokens in a timed reply.  [default: 96]")
 @click.option("--repeats", type=click.IntRange(1), help="Runs of each prompt.  [default: 2]")
 @click.option("--depths", callback=_depths, help="Prompt lengths, such as 512,4k,16k.  [default: 512,2k]")
 @click.option("--concurrency", callback=_counts, help="Numbers of requests to run at once, such as 1,2,4,8.")
 @click.option(
-    "--sustained", type=click.FloatRange(0, 1440), default=0.0, metavar="MINUTES", help="Then show speed over time."
+    "--sustained",
+    type=click.FloatRange(0, 1440),
+    default=0.0,
+    metavar="MINUTES",
+    help="Also measure speed over this time.",
 )
 @click.option("--only", type=click.Choice(_PARTS), multiple=True, help="Run just this part. May be repeated.")
 @click.option("--gguf", type=_FILE, help="The same model as a GGUF, to measure llama.cpp too.")

@@ -16,6 +16,7 @@ from minicpm_edge.cli.chat.switching import recall
 from minicpm_edge.cli.config import prompt_flag
 from minicpm_edge.cli.console import is_terminal, printable, say
 from minicpm_edge.cli.flags import file_flag, flags
+from minicpm_edge.cli.help import HelpfulCommand
 from minicpm_edge.cli.history import History
 from minicpm_edge.cli.saved_chats import (
     complete_id,
@@ -47,19 +48,23 @@ def _line_reader(history: History | None, encoding: str | None) -> Callable[[str
     return next_line
 
 
-def _converse(talk: Conversation, read: Callable[[str], str]) -> int:
+def _converse(conversation: Conversation, read: Callable[[str], str]) -> int:
     code = 0
     while True:
         line = ""
         try:
-            start, talk.handed_back = talk.handed_back, ""
+            start, conversation.handed_back = conversation.handed_back, ""
             line = read(start)
             if line.strip() and not (sys.stdin.isatty() and is_terminal(sys.stdout)):
                 click.echo(printable(f">>> {line}"))
-            told = run_slash_command(talk, line) if line.strip() else ""
+            told = run_slash_command(conversation, line) if line.strip() else ""
             if told is None:
-                talk.ask(line)
-                if not sys.stdin.isatty() and talk.last_reply and talk.last_reply.finish_reason == "cancelled":
+                conversation.ask(line)
+                if (
+                    not sys.stdin.isatty()
+                    and conversation.last_reply
+                    and conversation.last_reply.finish_reason == "cancelled"
+                ):
                     return 130
             elif told:
                 say(told + "\n")
@@ -69,21 +74,42 @@ def _converse(talk: Conversation, read: Callable[[str], str]) -> int:
             if not sys.stdin.isatty():
                 raise
         except Error as error:
-            if talk.load.failed:
+            if conversation.load.failed:
                 raise
             say(f"{error}\n", "red")
             code = 0 if sys.stdin.isatty() else 1
         finally:
             if line.strip() and sys.stdin.isatty():
-                talk.note_typed(line)
+                conversation.note_typed(line)
 
 
-@click.command()
+@click.command(
+    cls=HelpfulCommand,
+    examples=[
+        "minicpm-edge",
+        "minicpm-edge --model demo",
+        "minicpm-edge -f lease.pdf",
+        "minicpm-edge --continue",
+    ],
+    common=[
+        "model",
+        "files",
+        "system",
+        "last",
+        "resume",
+        "listing",
+        "delete",
+        "think",
+        "temperature",
+        "functions",
+        "mcp",
+    ],
+)
 @click.argument("words", nargs=-1)
 @file_flag
 @prompt_flag
-@click.option("--continue", "-c", "last", is_flag=True, help="Resume the last chat, with its model and settings.")
-@click.option("--resume", metavar="ID", shell_complete=complete_id, help="Resume an older chat.")
+@click.option("--continue", "-c", "last", is_flag=True, help="Continue the last chat, with its settings.")
+@click.option("--resume", metavar="ID", shell_complete=complete_id, help="Continue an older chat.")
 @list_and_delete_flags
 @flags(HISTORY, ENCODING, SYSTEM, REQUEST, TOOLING, LOADING, without=("raw",))
 def chat(
@@ -98,7 +124,9 @@ def chat(
     """Chat in the terminal. This is the default."""
     history = History()
     if words and not listing:
-        raise click.UsageError("Words go with --list. To ask one question, use `minicpm-edge run`.")
+        raise click.UsageError(
+            "Chat takes words only with --list, to search for. To ask one question, use `minicpm-edge run`."
+        )
     if delete is not None:
         delete_saved(history, delete)
         return 0
@@ -118,17 +146,17 @@ def chat(
     with closing(Toolbox(settings)) as toolbox, closing(BackgroundLoad(settings.engine)) as load:
         read = _line_reader(kept, settings.encoding)
         load.wait_until_checked()
-        talk = Conversation(load, settings, kept, toolbox)
-        talk.start(path, in_history=bool(path and path.parent.name == "chats"))
+        conversation = Conversation(load, settings, kept, toolbox)
+        conversation.start(path, in_history=bool(path and path.parent.name == "chats"))
         # A resumed chat keeps its own system prompt, unless a flag says otherwise.
         if (system := settings.flags.get("system") if path else settings.system) is not None:
-            talk.set_system(system)
+            conversation.set_system(system)
         if attached:
-            say(add_attachments(talk, attached), dim=True)
-        talk.warm()
+            say(add_attachments(conversation, attached), dim=True)
+        conversation.warm()
         if path:
-            recall(talk, path)
+            recall(conversation, path)
         elif sys.stdin.isatty():
-            say("Type a message, or /help. Ctrl-D leaves.\n", dim=True)
-        with closing(talk):
-            return _converse(talk, read)
+            say("Type a message, or /help. Ctrl-D quits.\n", dim=True)
+        with closing(conversation):
+            return _converse(conversation, read)

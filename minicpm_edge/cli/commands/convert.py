@@ -63,7 +63,7 @@ def converter(only: str | None = None) -> click.Command:
         """
         from minicpm_edge.benchmark.workloads import built_in
         from minicpm_edge.conversion.draft import convert_draft
-        from minicpm_edge.conversion.job import Job
+        from minicpm_edge.conversion.job import ConversionJob
         from minicpm_edge.conversion.origins import find
         from minicpm_edge.conversion.staging import check_destination
         from minicpm_edge.conversion.target import convert_target
@@ -71,7 +71,7 @@ def converter(only: str | None = None) -> click.Command:
 
         hub = Settings({"cache_dir": cache_dir, "offline": offline}).hub()
         with closing(LoadDisplay()) as display:
-            job = Job(**given, display=display, hub=hub.telling(display))
+            job = ConversionJob(**given, display=display, hub=hub.telling(display))
             check_destination(job.out, job.force, [Path(job.source), *filter(None, [job.calibration])])
             source, origin = find(job)
             check_destination(job.out, job.force, origin.files)

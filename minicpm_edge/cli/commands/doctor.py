@@ -12,6 +12,7 @@ import click
 from minicpm_edge import Error
 from minicpm_edge.cli.console import in_flags, printable
 from minicpm_edge.cli.flags import flags
+from minicpm_edge.cli.help import HelpfulCommand
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.options import LOADING
 
@@ -46,7 +47,7 @@ def _examine(settings: Settings, report: dict[str, Any]) -> Iterator["Finding"]:
 
 
 def _without_paths(text: str, settings: Settings) -> str:
-    """Folders say who and where a user is, and the last name of each is enough for a bug report."""
+    """Cuts each path to its last name, which is enough for a bug report. A whole path can reveal who the user is."""
     named = [
         Path(str(settings.loading[name])).expanduser()
         for name in ("model", "draft", "cache_dir")
@@ -58,11 +59,11 @@ def _without_paths(text: str, settings: Settings) -> str:
     return _PATH.sub("…/", text)
 
 
-@click.command()
+@click.command(cls=HelpfulCommand, examples=["minicpm-edge doctor", "minicpm-edge doctor --model demo --json"])
 @flags(LOADING, without=("prompt_cache", "prompt_cache_bytes"))
-@click.option("--json", "as_json", is_flag=True, help="Print a report that is fit for a bug report.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON with no personal paths, for a bug report.")
 def doctor(as_json: bool, **given: Any) -> int:
-    """Check this machine, and that the model runs rightly on it."""
+    """Check this machine, and that the model runs correctly on it."""
     settings, findings = Settings(given), []
     report: dict[str, Any] = {"format": "minicpm-edge-doctor", "version": 1, "model": None}
     for finding in _examine(settings, report):

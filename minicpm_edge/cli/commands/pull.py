@@ -6,11 +6,12 @@ import click
 
 from minicpm_edge.cli.console import printable
 from minicpm_edge.cli.flags import flags
+from minicpm_edge.cli.help import HelpfulCommand
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.options import SOURCE
 
 
-@click.command()
+@click.command(cls=HelpfulCommand, examples=["minicpm-edge pull", "minicpm-edge pull 4bit"])
 @click.argument("name", required=False, metavar="[MODEL]")
 @flags(SOURCE)
 def pull(name: str | None, **given: Any) -> None:

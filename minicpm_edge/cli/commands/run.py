@@ -19,6 +19,7 @@ from minicpm_edge.cli.attachments import attach, check_fit
 from minicpm_edge.cli.config import prompt_flag
 from minicpm_edge.cli.console import is_terminal, printable, say
 from minicpm_edge.cli.flags import complete_path, file_flag, flags
+from minicpm_edge.cli.help import HelpfulCommand
 from minicpm_edge.cli.history import History
 from minicpm_edge.cli.render.playback import Playback, summary, why_cut
 from minicpm_edge.cli.render.views import PlainView, open_view
@@ -26,8 +27,9 @@ from minicpm_edge.cli.saved_chats import complete_id, delete_saved, list_and_del
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.cli.stdio import piped_text
 from minicpm_edge.cli.toolbox import Gate, Toolbox
-from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SAMPLING, SYSTEM, TOOLING
-from minicpm_edge.text.attachments import compose
+from minicpm_edge.options import ENCODING, HISTORY, LOADING, REQUEST, SAMPLING, SYSTEM, TOOLING, check_text
+from minicpm_edge.text.prompt.attachments import compose, user_message
+from minicpm_edge.text.prompt.messages import Message
 
 
 class _NoticesOnly(PlainView):
@@ -36,14 +38,21 @@ class _NoticesOnly(PlainView):
 
 
 def _lasting(settings: dict[str, Any]) -> dict[str, Any]:
-    """A follow-up keeps the model and its manner. A schema or a limit belonged to the question that had it."""
+    """The settings that a follow-up keeps: the model, sampling and thinking.
+
+    A schema or a limit applies to one question only.
+    """
     return {name: value for name, value in settings.items() if name in (*LOADING, *SAMPLING, "think")}
 
 
-def _answer(engine: Engine, chat: Chat | None, message: str, options: dict[str, Any], gate: Gate, form: str) -> Reply:
+def _answer(
+    engine: Engine, chat: Chat | None, message: Message, options: dict[str, Any], gate: Gate, form: str
+) -> Reply:
     playback = Playback(open_view if form == "text" else _NoticesOnly, options.get("trace", False), gate, may_exit=True)
-    stream = chat.stream(message, approve=playback.approve, **options) if chat else engine.stream(message, **options)
-    reply = playback.play(stream)
+    if chat:
+        reply = playback.play(chat.stream(message, approve=playback.approve, **options))
+    else:
+        reply = playback.play(engine.stream(message["content"], **options))
     if form == "json":
         results = {"tool_results": list(map(asdict, gate.results))} if "tools" in options else {}
         click.echo(json.dumps(asdict(reply) | results))
@@ -70,7 +79,7 @@ def _only_one(**given: object) -> str | None:
 
 
 def _keep_in_file(chat: Chat, path: Path, existed: bool, history: History | None) -> None:
-    """Where the file cannot take the turn, the history does."""
+    """Saves the chat in its file. If that fails, the turn is kept in the history."""
     try:
         chat.save(path, replace=existed)
     except InputError as error:
@@ -79,12 +88,12 @@ def _keep_in_file(chat: Chat, path: Path, existed: bool, history: History | None
 
 
 def _is_a_models_name(word: str) -> bool:
-    """Ollama's `run` takes one before the prompt."""
+    """In Ollama's `run`, a model's name comes before the prompt, so people may type one here."""
     is_a_folder = os.path.isfile(os.path.join(word, "config.json")) and "/" in word
     return word in TARGETS or is_a_folder or bool(re.fullmatch(r"([\w.-]+/)*minicpm[\w.:-]*", word, re.IGNORECASE))
 
 
-class _Run(click.Command):
+class _RunCommand(HelpfulCommand):
     def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
         """A shell expands `--file *.py` into several words, and all but the first would become the prompt."""
         words = args[: args.index("--")] if "--" in args else args
@@ -99,13 +108,35 @@ class _Run(click.Command):
         return super().parse_args(context, args)
 
 
-@click.command(cls=_Run)
+@click.command(
+    cls=_RunCommand,
+    examples=[
+        'minicpm-edge run "Why is the sky blue?"',
+        'cat notes.txt | minicpm-edge run "Summarize this."',
+        'minicpm-edge run -f lease.pdf "When does it end?"',
+        'minicpm-edge run --each --choices good,bad "Label it." < reviews.txt',
+    ],
+    common=[
+        "model",
+        "files",
+        "system",
+        "last",
+        "think",
+        "max_tokens",
+        "temperature",
+        "schema",
+        "choices",
+        "each",
+        "as_json",
+        "code",
+    ],
+)
 @click.argument("words", nargs=-1, metavar="[PROMPT]...")
 @file_flag
 @prompt_flag
-@click.option("--json", "as_json", is_flag=True, help="Print the whole reply as one JSON object.")
-@click.option("--code", "-x", is_flag=True, help="Print only the answer's first code block.")
-@click.option("--each", is_flag=True, help="Answer every line of standard input, or every row of a table.")
+@click.option("--json", "as_json", is_flag=True, help="Print the whole reply as a JSON object.")
+@click.option("--code", "-x", is_flag=True, help="Print only the first code block.")
+@click.option("--each", is_flag=True, help="Answer each line of input, or row of a table.")
 @click.option("--input", "rows", metavar="FILE", shell_complete=complete_path, help="With --each: read this file.")
 @click.option(
     "--column",
@@ -115,8 +146,8 @@ class _Run(click.Command):
     help="With --each: answer this column of a table. May be repeated.",
 )
 @click.option("--csv", "as_csv", is_flag=True, help="With --column: print the table, with the answers as new columns.")
-@click.option("--continue", "-c", "last", is_flag=True, help="Go on from the last run.")
-@click.option("--resume", metavar="ID", shell_complete=complete_id, help="Go on from a saved chat.")
+@click.option("--continue", "-c", "last", is_flag=True, help="Continue the last run.")
+@click.option("--resume", metavar="ID", shell_complete=complete_id, help="Continue a saved chat or run.")
 @click.option(
     "--chat", "kept_in", type=click.Path(dir_okay=False, path_type=Path), help="Keep a conversation in this file."
 )
@@ -138,7 +169,7 @@ def run(
     delete: str | None,
     **given: Any,
 ) -> int:
-    """Answer one prompt, with whatever is piped in before it."""
+    """Answer one prompt. Piped text goes before it."""
     history = History()
     if delete is not None:
         delete_saved(history, delete)
@@ -171,7 +202,7 @@ def run(
 
         return run_each(settings, attached, asked, rows, columns, form)
     asked = compose(piped_text(settings.encoding, lambda notice: say(notice, "yellow")), asked)
-    if not (message := compose(*attached, asked)):
+    if not (message := user_message(attached, check_text(asked, "The message")))["content"]:
         raise click.UsageError('There is no prompt. Give one, as in `minicpm-edge run "Hello"`, or pipe text in.')
     with closing(Toolbox(settings)) as toolbox, settings.load_engine() as engine:
         options, chat = settings.request | toolbox.options(engine), None

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from minicpm_edge.cli.flags import Command, flags
+from minicpm_edge.cli.flags import Decorated, flags
+from minicpm_edge.cli.help import HelpfulCommand
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.options import HISTORY, LOADING, REQUEST, SERVING, SYSTEM
 
@@ -24,12 +25,13 @@ _ONE_VALUE = {
     "--tp-size": ("1",),
     "--tool-call-parser": ("minicpm5", "auto"),
 }
+COMMON_SERVER_FLAGS = ["model", "port", "host", "api_key", "allow_origin", "max_context", "idle_unload", "log_prompts"]
 _IGNORED = ("--reasoning-parser", "--dtype", "--mem-fraction-static", "--cuda-graph-max-bs")
 
 
-def _sglang_flags(command: Command) -> Command:
+def _sglang_flags(command: Decorated) -> Decorated:
     unseen: dict[str, Any] = {"hidden": True, "expose_value": False}
-    options: list[Callable[[Command], Command]] = [
+    options: list[Callable[[Decorated], Decorated]] = [
         *(click.option(flag, f"sglang_{name}", type=kind, hidden=True) for flag, (name, kind) in _ALIASES.items()),
         *(
             click.option(flag, type=click.Choice(values, case_sensitive=False), **unseen)
@@ -43,7 +45,7 @@ def _sglang_flags(command: Command) -> Command:
     return command
 
 
-def server_flags(command: Command) -> Command:
+def server_flags(command: Decorated) -> Decorated:
     return flags(SERVING, HISTORY, SYSTEM, REQUEST, LOADING, without=("raw", "trace"))(_sglang_flags(command))
 
 
@@ -54,11 +56,18 @@ def without_aliases(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-@click.command()
-@click.option("--exit-with-parent", is_flag=True, help="End when the process that started it does.")
+@click.command(
+    cls=HelpfulCommand,
+    examples=["minicpm-edge serve", "minicpm-edge serve --model demo --port 8080"],
+    common=COMMON_SERVER_FLAGS,
+)
+@click.option("--exit-with-parent", is_flag=True, help="Exit when the process that started it does.")
 @server_flags
 def serve(exit_with_parent: bool, **given: Any) -> None:
-    """Serve OpenAI's, Anthropic's and Ollama's APIs. SGLang's flags work too, and request flags set the defaults."""
+    """Serve the OpenAI, Anthropic and Ollama APIs over HTTP.
+
+    Flags such as --temperature set the defaults of requests. SGLang's flags work too.
+    """
     parent = os.getppid()
     from minicpm_edge.cli.serving import run_server
 

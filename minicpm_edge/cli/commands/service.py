@@ -12,12 +12,13 @@ import click
 
 from minicpm_edge import Error, ServiceError
 from minicpm_edge.api.remote.address import is_our_build, service_folder
-from minicpm_edge.cli.commands.serve import server_flags, without_aliases
+from minicpm_edge.cli.commands.serve import COMMON_SERVER_FLAGS, server_flags, without_aliases
 from minicpm_edge.cli.console import LoadDisplay, printable, say
+from minicpm_edge.cli.help import HelpfulCommand
 from minicpm_edge.cli.settings import Settings, with_whole_paths
 from minicpm_edge.files.sizes import human_size
 
-# As systemctl's status has it.
+# The exit code that `systemctl status` uses.
 _NOT_RUNNING = 3
 _CHANGED = ", as it was before its files changed. `service start` loads them again"
 
@@ -28,7 +29,7 @@ def service() -> None:
 
 
 def _flags(given: dict[str, Any]) -> dict[str, Any]:
-    """Checked now, along with config.toml, and good in any folder."""
+    """The flags, with absolute paths. They and config.toml are checked now, so that errors show in this terminal."""
     return with_whole_paths(Settings(without_aliases(given)).flags)
 
 
@@ -58,7 +59,10 @@ def _describe(status: dict[str, Any]) -> str:
 
 
 def _await_start(begin: Callable[[], Callable[[], bool] | None]) -> None:
-    """`begin` starts it, and gives a test of whether that has failed. Two terminals take turns at that."""
+    """`begin` starts the service, and returns a function that says whether it has failed.
+
+    A lock keeps two terminals from doing this at once.
+    """
     from filelock import FileLock
 
     from minicpm_edge.api.remote.session import RemoteSession
@@ -66,27 +70,32 @@ def _await_start(begin: Callable[[], Callable[[], bool] | None]) -> None:
 
     process.prepare_folders()
     with FileLock(service_folder() / "starting"):
-        logged = process.log_path().stat().st_size
+        process.failure_path().unlink(missing_ok=True)
         if has_ended := begin():
             process.wait_for_answer(has_ended)
     try:
         with closing(LoadDisplay()) as display:
             RemoteSession(report=display).close()
-    except ServiceError as error:
+    except ServiceError:
         process.wait_for_end()
-        why = process.log_path().read_bytes()[logged:].decode(errors="replace").strip()
-        raise ServiceError(f"The service could not start. {why.rpartition('Error: ')[2] or error}") from None
+        failure = process.failure_path()
+        why = failure.read_text("utf-8") if failure.exists() else "`minicpm-edge service logs` may say why."
+        raise ServiceError(f"The service could not start. {why}") from None
     except KeyboardInterrupt:
-        say("The service goes on starting. `minicpm-edge service stop` ends it.")
+        say("The service is still starting. `minicpm-edge service stop` ends it.")
         raise
     if status := process.status():
         click.echo(_describe(status))
 
 
-@service.command()
+@service.command(
+    cls=HelpfulCommand,
+    examples=["minicpm-edge service start", "minicpm-edge service start --model demo --port 30000"],
+    common=COMMON_SERVER_FLAGS,
+)
 @server_flags
 def start(**given: Any) -> None:
-    """Start it, with serve's flags, and return once it answers. It opens a port only if --port names one."""
+    """Start the service in the background. It opens a port only if you give --port."""
     from minicpm_edge.service import login, process
 
     flags = _flags(given)
@@ -107,7 +116,9 @@ def start(**given: Any) -> None:
         if status:
             why = "Its model's files have changed" if is_our_build(status["version"]) else "It is another version"
             if status["requests"]["running"]:
-                raise ServiceError(f"The service is at work. {why}. Wait, or run `minicpm-edge service stop`.")
+                raise ServiceError(
+                    f"The service is answering a request. {why}. Wait, or run `minicpm-edge service stop`."
+                )
             say(f"Replacing the service. {why}.")
             process.stop()
         child = process.spawn(login.as_stored(wanted))
@@ -118,7 +129,7 @@ def start(**given: Any) -> None:
 
 @service.command()
 def stop() -> None:
-    """End it. Replies that it is writing end with an error."""
+    """Stop the service. Replies that it is writing end with an error."""
     from minicpm_edge.service import process
 
     click.echo("The service has stopped." if process.stop() else "No service is running.")
@@ -141,8 +152,8 @@ def status(as_json: bool) -> int:
 
 
 @service.command()
-@click.option("--lines", "-n", type=click.IntRange(0), default=50, show_default=True, help="How many of the last.")
-@click.option("--follow", "-f", is_flag=True, help="Go on printing new ones.")
+@click.option("--lines", "-n", type=click.IntRange(0), default=50, show_default=True, help="Print this many lines.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing new lines.")
 def logs(lines: int, follow: bool) -> None:
     """Print the end of its log."""
     from minicpm_edge.service.process import log_path
@@ -159,26 +170,25 @@ def logs(lines: int, follow: bool) -> None:
             click.echo(printable(log.read().decode(errors="replace")), nl=False)
 
 
-@service.command()
+@service.command(cls=HelpfulCommand, examples=["minicpm-edge service install"], common=COMMON_SERVER_FLAGS)
 @server_flags
 def install(**given: Any) -> None:
-    """Start it now and at every login, with serve's flags."""
+    """Start the service now and at every login."""
     from minicpm_edge.service import login, process
 
     flags = _flags(given)
-    Settings(flags).fetch()  # Here, where a wrong name can be told and a download can be watched.
+    Settings(flags).fetch()  # It is done here, where the user can see an error or a download's progress.
 
     def begin() -> Callable[[], bool]:
-        logged = process.log_path().stat().st_size
         say(f"Wrote {login.install(flags)}.")
-        return lambda: b"Error: " in process.log_path().read_bytes()[logged:]
+        return process.failure_path().exists
 
     _await_start(begin)
 
 
 @service.command()
 def uninstall() -> None:
-    """Stop it, and no longer start it at login."""
+    """Stop the service, and no longer start it at login."""
     from minicpm_edge.service import login, process
 
     if login.uninstall():
@@ -191,7 +201,7 @@ def uninstall() -> None:
 @service.command(hidden=True)
 @click.argument("stored", type=click.File())
 def main(stored: IO[str]) -> None:
-    """The process itself. An error is no failure: launchd and systemd would start it again, for ever, and in vain."""
+    """The process itself. After an error of ours it exits with 0, or launchd and systemd would restart it for ever."""
     from minicpm_edge.cli.serving import run_server
     from minicpm_edge.service import login, process
 
@@ -199,5 +209,8 @@ def main(stored: IO[str]) -> None:
         try:
             flags = login.from_stored(stored.read(), stored.name)
             run_server(Settings(flags), listener, flags=flags) if listener else say("Another service is running.")
-        except Error as error:
+        except (Error, OSError) as error:
             say(f"Error: {error}")
+            process.failure_path().write_text(str(error), "utf-8", errors="replace")
+            if isinstance(error, OSError):  # This may be temporary, so launchd or systemd should try again.
+                raise click.exceptions.Exit(1) from None

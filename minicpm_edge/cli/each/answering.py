@@ -13,25 +13,27 @@ from minicpm_edge.cli.render.playback import telling_of_a_wait, why_cut
 from minicpm_edge.cli.settings import Settings
 from minicpm_edge.options import LOADING
 
-# Jobs that are asked ahead, for each that can run, so that one long answer does not leave the other places empty.
+# This many jobs are submitted for each slot, so that one long answer does not leave the other slots empty.
 _AHEAD = 8
 Outcome = Reply | Error | None
 
 
 @dataclass
-class Job:
+class AnswerJob:
     where: str
     label: dict[str, Any]  # what its result carries in JSON
     work: Stream | Error | None  # None for a row whose cell is empty
     row: Row | None = None
-    is_a_value: bool = False  # a label, a record or a cell, of which a part would be a wrong answer
+    # Whether the answer is a label, a record or a cell. A part of such an answer would be a wrong answer.
+    is_a_value: bool = False
 
 
-def _finished(job: Job, info: ModelInfo, is_first: bool) -> Outcome:
+def _finished(job: AnswerJob, info: ModelInfo, is_first: bool) -> Outcome:
     if not isinstance(job.work, Stream):
         return job.work
     try:
-        for _ in telling_of_a_wait(job.work) if is_first else ():  # Later jobs wait for our own earlier ones.
+        # Later jobs wait for our own earlier ones, which is not worth a message.
+        for _ in telling_of_a_wait(job.work) if is_first else ():
             pass
         reply = job.work.wait()
     except Error as error:
@@ -48,13 +50,17 @@ def _remarks(outcome: Outcome, info: ModelInfo) -> list[str]:
 
 
 def answer_each(
-    engine: Engine, settings: Settings, jobs: Iterator[Job], write: Callable[[Job, Outcome], None], total: int | None
+    engine: Engine,
+    settings: Settings,
+    jobs: Iterator[AnswerJob],
+    write: Callable[[AnswerJob, Outcome], None],
+    total: int | None,
 ) -> int:
-    """The exit code."""
+    """Answers all the jobs, and returns the exit code."""
     if not settings.request.get("raw"):
-        engine.count_tokens("", **settings.request)  # An option that is wrong is so for every line.
+        engine.count_tokens("", **settings.request)  # A wrong option would fail every line, so it fails here, once.
     places = settings.loading.get("max_concurrent", LOADING["max_concurrent"].default)
-    started: queue.Queue[Job | BaseException | None] = queue.Queue(_AHEAD * places)
+    started: queue.Queue[AnswerJob | BaseException | None] = queue.Queue(_AHEAD * places)
 
     def feed() -> None:
         try:

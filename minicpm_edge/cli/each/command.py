@@ -19,6 +19,7 @@ from minicpm_edge.cli.stdio import piped_bytes, piped_lines
 from minicpm_edge.documents.tables import table_of
 from minicpm_edge.files.records import MAX_DATA_BYTES
 from minicpm_edge.files.text import NAME_THE_ENCODING, decode, read_bytes, read_lines
+from minicpm_edge.text.prompt.attachments import Attachment
 
 
 def _table(source: str | None, columns: Sequence[str], encoding: str | None) -> Table:
@@ -46,7 +47,12 @@ def _lines(source: str | None, encoding: str | None) -> Iterator[str | InputErro
 
 
 def run_each(
-    settings: Settings, attached: Sequence[str], instruction: str, source: str | None, columns: Sequence[str], form: str
+    settings: Settings,
+    attached: Sequence[Attachment],
+    instruction: str,
+    source: str | None,
+    columns: Sequence[str],
+    form: str,
 ) -> int:
     is_given = {"code": form == "code", "trace": settings.request.get("trace"), **settings.flags}
     if name := next(filter(is_given.get, ("code", "trace", "functions", "mcp")), None):

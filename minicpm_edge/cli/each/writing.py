@@ -11,16 +11,16 @@ from typing import Any
 
 from minicpm_edge import Error, Reply, Table
 from minicpm_edge.cli.console import for_stdout, in_flags, printable, say
-from minicpm_edge.cli.each.answering import Job, Outcome
+from minicpm_edge.cli.each.answering import AnswerJob, Outcome
 from minicpm_edge.text.values import map_strings
 
 
-def write_text(job: Job, outcome: Outcome) -> None:
+def write_text(job: AnswerJob, outcome: Outcome) -> None:
     text = outcome.text if isinstance(outcome, Reply) else in_flags(f"error: {outcome}") if outcome else ""
     print(for_stdout(text.strip("\n")).replace("\n", "\\n"))
 
 
-def write_json(job: Job, outcome: Outcome) -> None:
+def write_json(job: AnswerJob, outcome: Outcome) -> None:
     failed = {"error": in_flags(str(outcome))} if isinstance(outcome, Error) else {"skipped": True}
     print(json.dumps(job.label | (asdict(outcome) if isinstance(outcome, Reply) else failed)))
 
@@ -31,7 +31,7 @@ class _Shown(io.StringIO):
 
 
 def _fields_of(schema: Any) -> list[str]:
-    """Only of a plain object, where they are all that an answer can hold."""
+    """The schema's field names, if it is a plain object whose answers can have no other fields."""
     is_plain = isinstance(schema, Mapping) and not schema.keys() & {"allOf", "anyOf", "oneOf", "patternProperties"}
     return list(schema.get("properties") or ()) if is_plain and not schema.get("additionalProperties") else []
 
@@ -53,10 +53,10 @@ class CsvWriter:
             return list(map(reply.parsed.get, self._fields)) if isinstance(reply.parsed, dict) else []
         return [reply.text.strip() if reply.parsed is None else reply.parsed]
 
-    def write(self, job: Job, outcome: Outcome) -> None:
+    def write(self, job: AnswerJob, outcome: Outcome) -> None:
         assert job.row
         values = self._values(outcome) if isinstance(outcome, Reply) else []
-        # A pipe often ends at a terminal, and nobody has seen the model's text yet.
+        # A pipe often ends at a terminal, so control characters in the model's text are replaced there too.
         self._add_row(job.row, *(values if self._is_a_file else map_strings(values, for_stdout)))
 
     def close(self) -> None:

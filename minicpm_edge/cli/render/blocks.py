@@ -33,14 +33,14 @@ class Prose:
 
 
 @dataclass(frozen=True)
-class Code:
+class CodeBlock:
     lines: tuple[str, ...]
     spaced: bool
     language: str
     earlier: tuple[str, ...]
 
 
-MarkdownBlock = Prose | Code
+MarkdownBlock = Prose | CodeBlock
 
 
 class BlockCutter:
@@ -78,7 +78,7 @@ class BlockCutter:
 
     def _block(self, lines: list[str]) -> MarkdownBlock:
         if self._closer:
-            return Code(tuple(lines), self._spaced, self._language, tuple(self._earlier))
+            return CodeBlock(tuple(lines), self._spaced, self._language, tuple(self._earlier))
         return Prose("\n".join(lines), self._spaced)
 
     def _finish_block(self) -> None:

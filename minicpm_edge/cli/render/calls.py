@@ -38,21 +38,25 @@ def _visible(text: str) -> str:
     return _SPACES.sub(lambda spaces: f"⟨{len(spaces[0]):,} spaces⟩", "".join(shown))
 
 
-def _spelled(call: ToolCall) -> str:
+def _call_text(call: ToolCall) -> str:
     """Whole, and with nothing invisible in it, since this is what the user agrees to."""
     return "→ " + _visible(f"{call.name} {json.dumps(call.arguments, ensure_ascii=False)}")
 
 
 def show_call(call: ToolCall) -> None:
-    say(_spelled(call))
+    say(_call_text(call))
 
 
 def show_result(result: ToolResult) -> None:
     """Each line is marked, so that none can pass for one of ours."""
     lines = result.text[:_RESULT_CHARACTERS].splitlines()[:_RESULT_LINES]
     if len("".join(lines)) < len("".join(result.text.splitlines())):
-        last = result.text.rpartition("\n")[2]
-        lines.append(f"… {last}" if last.startswith("[Cut: ") else f"… ({len(result.text):,} characters in all)")
+        cut = (
+            f"; {result.characters_cut:,} more were cut, and the model does not get them"
+            if result.characters_cut
+            else ""
+        )
+        lines.append(f"… ({len(result.text):,} characters in all{cut})")
     say("\n".join(f"  │ {line}" for line in lines or ["(nothing)"]), dim=result.status == "ok")
 
 
@@ -88,7 +92,7 @@ def _ask(terminal: int, call: ToolCall) -> Permission:
         os.get_terminal_size(terminal),
     )
     columns, rows = size.columns or 80, size.lines or 24
-    *pages, last = _pages(_spelled(call), columns, max(1, rows - 2 - len(question) // columns))
+    *pages, last = _pages(_call_text(call), columns, max(1, rows - 2 - len(question) // columns))
     for number, page in enumerate(pages, start=1):
         say(page)
         if _read_answer(terminal, f"That is page {number} of {len(pages) + 1}. [y] next page, [N] no: ") == "no":

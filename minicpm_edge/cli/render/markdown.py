@@ -38,12 +38,12 @@ def _parser() -> MarkdownIt:
 
 
 def highlight(code: str, language: str) -> list[Text]:
-    """One for each line. The theme uses the terminal's own colours, so it suits light and dark ones."""
+    """The highlighted text of each line. The theme uses the terminal's own colours, so it suits light and dark ones."""
     lines = Syntax("", language or "text", theme="ansi_dark", background_color="default").highlight(code + "\n")
     return list(lines.split("\n", allow_blank=True))[: code.count("\n") + 1]
 
 
-class _Code(CodeBlock):
+class _RenderedCode(CodeBlock):
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield from highlight(str(self.text).rstrip("\n"), self.lexer_name)
 
@@ -54,7 +54,7 @@ class _Heading(Heading):
         yield self.text
 
 
-class _Table(TableElement):
+class _RenderedTable(TableElement):
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for part in super().__rich_console__(console, options):
             if isinstance(part, Table):
@@ -64,7 +64,12 @@ class _Table(TableElement):
 
 
 class LiteralMarkdown(Markdown):
-    elements = Markdown.elements | {"fence": _Code, "code_block": _Code, "heading_open": _Heading, "table_open": _Table}
+    elements = Markdown.elements | {
+        "fence": _RenderedCode,
+        "code_block": _RenderedCode,
+        "heading_open": _Heading,
+        "table_open": _RenderedTable,
+    }
 
     def __init__(self, source: str) -> None:
         super().__init__("", hyperlinks=False, inline_code_theme="ansi_dark")
@@ -72,7 +77,7 @@ class LiteralMarkdown(Markdown):
         for token in self.parsed:
             for child in token.children or ():
                 if child.type == "softbreak":
-                    child.type = "hardbreak"  # A model's line breaks are meant, as in a poem or an address.
+                    child.type = "hardbreak"  # A model's line breaks are intended, as in a poem or an address.
 
 
 def shows_everything(source: str, shown: str) -> bool:

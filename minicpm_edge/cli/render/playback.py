@@ -1,4 +1,4 @@
-"""Shows a stream at a steady frame rate, and turns Ctrl-C into a cancel."""
+"""Shows a stream at a fixed frame rate, and turns Ctrl-C into a cancel."""
 
 import math
 import os
@@ -51,7 +51,10 @@ def _no_echo() -> Iterator[None]:
 
 
 def telling_of_a_wait(stream: Stream) -> Iterator[Event]:
-    """Its events. The first comes as soon as the request has a slot."""
+    """Yields the stream's events, and prints a message if the first is slow to come.
+
+    It comes as soon as the request has a slot.
+    """
     timer = threading.Timer(_MOMENT_SECONDS, say, ["Waiting for the model, which is busy or still loading…"])
     timer.daemon = True
     timer.start()
@@ -67,12 +70,12 @@ class _StuckError(Exception):
     pass
 
 
-class _Question(NamedTuple):
+class _ApprovalRequest(NamedTuple):
     call: ToolCall
     verdict: "queue.SimpleQueue[bool | str]"
 
 
-_Arrival = Event | _Question | BaseException | None  # None is a Ctrl-C
+_Arrival = Event | _ApprovalRequest | BaseException | None  # None is a Ctrl-C
 
 
 @contextmanager
@@ -85,7 +88,7 @@ def _on_interrupt(handler: Callable[..., object]) -> Iterator[None]:
 
 
 class Playback:
-    """Of one turn. The stream is read on another thread, and all that is drawn or asked happens on this one."""
+    """Shows one turn. The stream is read on another thread, and all drawing and asking happens on this one."""
 
     def __init__(
         self, open_view: Callable[[], View], trace: bool = False, gate: Gate | None = None, may_exit: bool = False
@@ -99,7 +102,7 @@ class Playback:
 
     def approve(self, call: ToolCall) -> bool | str:
         """The turn's hook. It waits until all that came before the call has been drawn."""
-        self._arrived.put(question := _Question(call, queue.SimpleQueue()))
+        self._arrived.put(question := _ApprovalRequest(call, queue.SimpleQueue()))
         return question.verdict.get()
 
     def play(self, stream: Stream) -> Reply:
@@ -134,7 +137,7 @@ class Playback:
                 self._interrupt(stream)
             began, events = time.perf_counter(), list[Event]()
             for item in batch:
-                if isinstance(item, _Question | ToolResult):
+                if isinstance(item, _ApprovalRequest | ToolResult):
                     self._view.show(events)
                     self._step_aside(item, stream)
                     began, events = time.perf_counter(), []
@@ -155,8 +158,8 @@ class Playback:
         self._interrupted = True
         stream.cancel()
 
-    def _step_aside(self, item: _Question | ToolResult, stream: Stream) -> None:
-        """The text so far is finished, and what follows the call is drawn anew."""
+    def _step_aside(self, item: _ApprovalRequest | ToolResult, stream: Stream) -> None:
+        """Finishes the text so far, so that what follows a tool call is drawn below it."""
         assert self._gate
         self._view.close()
         self._view = self._open_view()

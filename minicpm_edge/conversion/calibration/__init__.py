@@ -1,1 +1,1 @@
-"""Rounding that keeps a model's outputs, and not its weights, near the source's."""
+"""Quantization that keeps a model's outputs close to the source's, and not each weight close to the source's."""

@@ -24,7 +24,7 @@ def _best_grid(group: np.ndarray, energy: np.ndarray, bits: int, dtype: mx.Dtype
     cuts = [(below, above) for below, above in product(_CLIPS, repeat=2) if below + above < steps / 2]
     exact = np.array([(step * (1 - (below + above) / steps), low + step * below) for below, above in cuts])
     grids = np.array(mx.array(exact).astype(dtype).astype(mx.float32))
-    grids[:, 0][grids[:, 0] == 0] = 1  # Equal weights are all their bias.
+    grids[:, 0][grids[:, 0] == 0] = 1  # A group of equal weights has no range, and is represented by its bias alone.
     errors = [energy @ (_codes(group, scale, bias, bits) * scale + bias - group) ** 2 for scale, bias in grids]
     return np.asarray(np.choose(np.argmin(errors, axis=0), grids))
 
@@ -35,7 +35,7 @@ class Gptq:
     def __init__(self, hessian: np.ndarray, damping: float) -> None:
         """`hessian` is the inputs' X'X. Damping keeps a small sample's accidents from being fitted."""
         self._energy = hessian.diagonal() + (damping * hessian.diagonal().mean() or 1)
-        # The strongest input stands last and is rounded first, while most columns can still make up for it.
+        # The strongest input comes last and is rounded first, while most columns can still compensate for it.
         self._order = np.argsort(self._energy, kind="stable")
         ordered = hessian[np.ix_(self._order, self._order)]
         np.fill_diagonal(ordered, self._energy[self._order])
@@ -55,7 +55,8 @@ class Gptq:
             scale, bias = grids[column // size]
             codes[column] = _codes(wanted[at], scale, bias, bits)
             errors[at] = columns[column] - (codes[column] * scale + bias)
-            # Errors go on in blocks of 1, 2, 1, 4, 1, 2, 1, 8…, so that nearly all the arithmetic is in large products.
+            # Errors are propagated in blocks of 1, 2, 1, 4, 1, 2, 1, 8…, so that nearly all the arithmetic is in large
+            # products.
             block = done & -done
             rounded, following = slice(at, at + block), slice(max(at - block, 0), at)
             wanted[following] += self._feedback[rounded, following].T @ errors[rounded]

@@ -22,7 +22,7 @@ _ROWS_AT_ONCE = 8192
 Rounded = tuple[str, Matrix]
 
 
-class Calibration:
+class LayerCalibrator:
     def __init__(self, origin: Origin, plan: PackingPlan, samples: list[list[int]]) -> None:
         self._origin, self._config, self._plan = origin, origin.config, plan
         self._ids = mx.array([token for sample in samples for token in sample])
@@ -36,7 +36,7 @@ class Calibration:
         for table in display.track([table for table in TABLES if table in self._plan], "Calibrating the tables"):
             if table == head or self._config.tie_word_embeddings:
                 gptq = self._fitted(self._normed(x, "model.norm"), table)
-            else:  # It is only looked up, so all its columns count alike.
+            else:  # The embedding is only looked up, so all its columns count equally.
                 gptq = Gptq(np.eye(x.shape[1], dtype=np.float32), 0)
             yield table, self._rounded(table, gptq)
 

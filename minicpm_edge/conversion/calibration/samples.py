@@ -9,9 +9,9 @@ from minicpm_edge.conversion.job import ProgressDisplay
 from minicpm_edge.errors import InputError
 from minicpm_edge.files.records import MAX_DATA_BYTES, each_read, holds_json, json_records
 from minicpm_edge.files.text import read_text
-from minicpm_edge.text.call_order import for_template
-from minicpm_edge.text.messages import Message
-from minicpm_edge.text.template import Template
+from minicpm_edge.text.prompt.call_order import for_template
+from minicpm_edge.text.prompt.messages import Message
+from minicpm_edge.text.prompt.template import Template
 from minicpm_edge.text.tokenizer import Tokenizer
 from minicpm_edge.text.values import valid_text
 
@@ -23,7 +23,7 @@ Passage = str | list[Message]
 
 
 def _passages(record: Any) -> list[Passage]:
-    """From the layouts that mlx-lm trains on."""
+    """Reads the file formats that mlx-lm trains on."""
     record = record if isinstance(record, dict) else {"text" if isinstance(record, str) else "messages": record}
     if record.keys() >= {"prompt", "completion"}:
         said = zip(("user", "assistant"), (record["prompt"], record["completion"]), strict=True)
@@ -46,7 +46,7 @@ def read_passages(path: Path) -> list[Passage]:
 
 
 def sampled(passages: list[Passage], tokenizer: Tokenizer, template: Template) -> list[list[int]]:
-    """Spread over the whole file, where it has more than is needed."""
+    """Takes samples from all over the file, if it has more than is needed."""
     samples, tokens = [], 0
     for at in sorted(range(len(passages)), key=lambda at: f"{at:032b}"[::-1]):  # 0, a half, a quarter, three quarters…
         passage = passages[at]

@@ -1,4 +1,7 @@
-"""AWQ, GPTQ and compressed-tensors, told apart by their tensors' shapes. All keep their codes."""
+"""Reads AWQ, GPTQ and compressed-tensors, which it detects by their tensors' shapes.
+
+Their quantization codes are kept.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast

@@ -1,4 +1,4 @@
-"""A GGUF's header, stepped over. The `gguf` package trusts each length, and would read the weights as a list."""
+"""Checks a GGUF's header. The `gguf` package trusts each length in it, and could read the weights as one huge list."""
 
 import os
 import struct

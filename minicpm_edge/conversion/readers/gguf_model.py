@@ -41,7 +41,7 @@ _IDLE = ("vocab_size", "tensor_data_layout", "rope.scaling.original_context_leng
 
 
 class _Kept(NamedTuple):
-    """A type whose codes MLX can hold. With this header in place of its own, a block dequantizes to its codes."""
+    """A type whose codes MLX can hold. With this header in place of its own, a block dequantizes to its raw codes."""
 
     bits: int
     unit_header: bytes
@@ -138,7 +138,7 @@ class GgufModel:
             if isinstance(value, list) and value and value.count(value[0]) == len(value):  # one for each layer
                 values[name] = value[0]
         if isinstance(values.get("rms_norm_eps"), float):
-            values["rms_norm_eps"] = float(f"{values['rms_norm_eps']:.7g}")  # as it was before float32 rounded it
+            values["rms_norm_eps"] = float(f"{values['rms_norm_eps']:.7g}")  # The value before float32 rounded it.
         embedding = self._tensors.get("token_embd.weight")
         tables = {
             "vocab_size": embedding and embedding.shape[0],
@@ -147,7 +147,7 @@ class GgufModel:
         return {"architectures": ["LlamaForCausalLM"], "model_type": "llama"} | values | tables
 
     def _refuse_other_settings(self) -> None:
-        """Any other is neutral at 0, and a scale at 1 too."""
+        """Any other setting must be 0, or 1 if it is a scale."""
         head, unscaled = self.config.head_dim, self._metadata.get("llama.rope.scaling.type") == "none"
         usual = {"rope.dimension_count": head, "attention.value_length": head, "attention.causal": True}
         for key, value in self._metadata.items():
@@ -182,7 +182,7 @@ class GgufModel:
         return matched
 
     def packing_of(self, module: str) -> Packing | None:
-        """How it is best kept. Codes that MLX cannot hold are made again, with bits to spare."""
+        """The best way to store a matrix. Codes that MLX cannot hold are quantized again, with extra bits."""
         tensor = self._by_name[f"{module}.weight"]
         if tensor.type in _FLOATS or tensor.type in _KEPT:
             return Packing(32, _KEPT[tensor.type].bits) if tensor.type in _KEPT else None
@@ -196,7 +196,7 @@ class GgufModel:
         return None if kind in _FLOATS else kind.name
 
     def _rows(self, tensor: _Tensor, step: int) -> Iterator[np.ndarray]:
-        """By reading, since pages of a mapped file would count as our memory."""
+        """It reads the file and does not map it, because mapped pages would count as our memory."""
         row_bytes = tensor.nbytes // (tensor.shape[0] if len(tensor.shape) == 2 else 1)
         for start in range(0, tensor.nbytes, step * row_bytes):
             count = min(step * row_bytes, tensor.nbytes - start)

@@ -16,7 +16,8 @@ _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
 _LETTERS_AND_MARKS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# A file only names its way of splitting text. For each: the patterns, and whether a whole word needs no merges.
+# A GGUF only names its pre-tokenizer. For each name: the patterns, and whether a word in the vocabulary skips the
+# merges.
 _SPLITS: dict[str, tuple[list[str | None], bool]] = {
     "minicpm5": ([r"\p{N}{1,3}", _LETTERS_AND_MARKS % r"\p{N}+"], True),
     "llama-bpe": ([_LETTERS_AND_MARKS % r"\p{N}{1,3}"], True),
@@ -78,7 +79,7 @@ def text_files(metadata: dict[str, Any], path: Path, given: Mapping[str, Any]) -
         tokenizer.post_processor = processors.TemplateProcessing(
             [named["bos_token"], "$A"], special_tokens=[(named["bos_token"], ids["bos"])]
         )
-    # The file has room for one such id, and MiniCPM5 has two.
+    # A GGUF holds only one such id, and MiniCPM5 has two.
     by_name = [tokenizer.token_to_id(text) for text in ("<|im_end|>", "</s>")[: 1 + minicpm5]]
     ends = sorted({token for token in (ids.get("eos"), ids.get("eot"), *by_name) if token is not None})
     sampling = {"temperature": 1.0, "top_p": 0.95} if minicpm5 else {}

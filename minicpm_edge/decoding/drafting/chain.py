@@ -1,4 +1,4 @@
-"""The draft's exact way, as it was trained: each token is chosen over the whole vocabulary."""
+"""Drafts tokens exactly as the draft was trained to: each is chosen from the whole vocabulary, left to right."""
 
 from dataclasses import dataclass
 from typing import cast
@@ -26,13 +26,13 @@ class Chain:
 
 
 def _noise(sequence: Sequence, shape: tuple[int, ...]) -> mx.array | None:
-    """In the units of logits."""
+    """The noise to add to the draft's logits, already multiplied by the temperature."""
     sampler, position = sequence.sampler, sequence.context.length + 1
     if sampler.settings.greedy:
         return None
     temperature: float = sampler.settings.temperature
     if sampler.rejection:
-        # Its proof needs draws that are fresh in each round, and apart from the target's.
+        # Rejection sampling is exact only if the draft's noise is new in each round, and independent of the target's.
         return sampler.kernels.gumbel(random_key(sampler.seed, "draft", position), *shape) * temperature
     return sampler.noise.rows(position, shape[0]) * temperature
 

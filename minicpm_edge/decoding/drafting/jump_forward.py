@@ -5,16 +5,18 @@ from minicpm_edge.decoding.drafting.whitespace import WhitespacePredictor
 from minicpm_edge.decoding.proposal import CERTAIN, MAX_PROPOSAL, NOTHING, Proposal, sigmoid
 from minicpm_edge.decoding.sampling.guide import GrammarState
 
-# The device is idle while the grammar is walked, so the walk stops where the path is this unlikely.
+# The device is idle while the host walks the grammar, so the walk stops once the path is this unlikely.
 _LEAST_SURVIVAL = 0.25
-# A lookup with these log odds is taken without asking the predictor, which would need a mask.
+# A lookup token with these log odds is taken without asking the whitespace predictor, which needs a costly mask.
 _SURE_LOOKUP = 2.0
-# A value is often lifted from the prompt, so one token is match enough, and has at least these log odds.
+# Values are often copied from the prompt. So a match of one token is enough here, and gets at least these log odds.
 _LIFTED_VALUE = 0.5
 
 
 def jump_forward(start: GrammarState, lookup: PromptLookup, whitespace: WhitespacePredictor) -> Proposal:
-    """Each token is forced, or else the likelier of the usual whitespace and the lookup's token."""
+    """Each token is the one that the grammar forces, or else the likelier of the usual whitespace and the lookup's
+    token.
+    """
     found = lookup.propose(any_match=not start.after_layout)
     tokens, confidences, survival = list[int](), list[float](), 1.0
     state: GrammarState | None = start
@@ -33,5 +35,6 @@ def jump_forward(start: GrammarState, lookup: PromptLookup, whitespace: Whitespa
         confidences.append(confidence)
         survival *= sigmoid(confidence)
         state = state.after(token)
-    # After a space or a mark, a key or a value that can be proposed is usually next.
+    # After whitespace or punctuation there is usually something to propose next, so the proposal names its source even
+    # if it is empty.
     return Proposal("grammar", tokens, confidences) if tokens or start.after_layout else NOTHING

@@ -1,4 +1,4 @@
-"""The draft's quick way: the Markov head sees only a few hundred candidates a row, and the host picks the path."""
+"""Drafts tokens faster: the Markov head scores only a few hundred candidates in each row, and the host picks a path."""
 
 import math
 from typing import NamedTuple
@@ -12,18 +12,20 @@ from minicpm_edge.decoding.sequence import Sequence
 from minicpm_edge.models.draft import Draft
 
 _CANDIDATES = 256
-# The draft is less sure than the target, so its logits count for this much more against the noise that they share.
+# The draft's distribution is flatter than the target's. Sharpening it by this factor makes their samples agree more
+# often.
 _SHARPNESS = 1.6
-# The search for a token that a grammar allows gives up after this many that it forbids.
+# The search for a candidate that the grammar allows gives up after this many forbidden ones.
 _MAX_FORBIDDEN = 6
-# The device is idle while the host picks, so it stops where the path is this unlikely.
+# The device is idle while the host picks the path, so the host stops once the path is this unlikely.
 _LEAST_SURVIVAL = 0.03
 
 
 class Lattices(NamedTuple):
-    """The `n before` are the candidates of the row before, and then one for any other token, such as a forced one.
+    """The score of each candidate after each token that could come before it.
 
-    The CPU kernels give only one: the best token of the row before, which then stands for all.
+    Those `n before` tokens are the candidates of the previous row, and one more that stands for any other token, such
+    as a forced one. The CPU kernels give only one: the best token of the previous row.
     """
 
     candidates: mx.array  # [sequences * block, n] token ids
@@ -54,7 +56,7 @@ def start_lattices(draft: Draft, hidden: mx.array, sequences: list[Sequence]) ->
 
 
 def draft_confidence(odds: float, head: float) -> float:
-    """A blend of a token's log odds among the candidates, which know the noise, and the confidence head's."""
+    """Blends a token's log odds among the candidates, which include the noise, with the confidence head's logit."""
     return -0.4 + 0.7 * bounded(odds) + 0.25 * bounded(head)
 
 
@@ -70,7 +72,10 @@ def _best_allowed(candidates: np.ndarray, scores: np.ndarray, state: GrammarStat
 
 
 def read_lattice(lattices: Lattices, index: int, state: GrammarState | None) -> Proposal:
-    """The best token after each, from left to right. Under a grammar, forced tokens take their rows."""
+    """Picks the best token of each row, given the one before it.
+
+    Tokens that a grammar forces take the place of rows.
+    """
     mx.eval(lattices[:3])
     rows = slice(index * lattices.block_size, (index + 1) * lattices.block_size)
     candidates, scores, head = (np.asarray(array)[rows] for array in lattices[:3])

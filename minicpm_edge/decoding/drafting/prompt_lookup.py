@@ -7,26 +7,27 @@ from collections.abc import Iterable, Iterator, Sequence
 from minicpm_edge.decoding.proposal import MAX_PROPOSAL, NOTHING, Proposal
 
 _LONGEST_MATCH = 64
-# The long key finds the right place among many that end alike; the short one finds any.
+# The numbers of last tokens to search for. A long key finds the best of many similar places, and a short one finds any.
 _KEY_LENGTHS, _SHORT_KEYS = (8, 3), (2, 1)
-# When the text leaves a match of at least this length, as at an edit, it may rejoin it this near, and this soon.
+# When the text departs from a match of at least 6 tokens, as at an edit, it often returns to it. We look up to 12
+# tokens further on in the source, for the next 12 tokens of the text.
 _WORTH_REJOINING, _NEAR, _PATIENCE = 6, 12, 12
 _RECENT_TOKENS = 16384
 _BETWEEN = chr(sys.maxunicode)
 
 
 def _confidence(matched: int, rejoins: bool) -> float:
-    """The longer the match, the likelier that it goes on."""
+    """The longer the match, the likelier it is to continue."""
     return (2.9 if rejoins else 1.4) + 1.3 * math.log(min(matched, _LONGEST_MATCH) / 8)
 
 
 def _as_string(tokens: Iterable[int]) -> str:
-    """A character for each token, so that the string search of the standard library is the index."""
+    """One character for each token, so that Python's string search can serve as the index."""
     return "".join(map(chr, tokens))
 
 
 class RecentReplies:
-    """An agent repeats itself from one request to the next."""
+    """The tokens of recent replies, to search too. An agent often repeats itself from one request to the next."""
 
     def __init__(self) -> None:
         self.text = ""
@@ -38,7 +39,8 @@ class RecentReplies:
 class PromptLookup:
     def __init__(self, tokens: Iterable[int], recent: RecentReplies | None = None) -> None:
         self._text = (recent.text if recent else "") + _as_string(tokens)
-        self._followed: tuple[int, int] | None = None  # the last long match: where its source ended, and where it did
+        # For the last long match: where it ended in its source, and where it ended in the reply.
+        self._followed: tuple[int, int] | None = None
 
     def extend(self, new: Iterable[int]) -> None:
         self._text += _as_string(new)
@@ -53,7 +55,7 @@ class PromptLookup:
         return matched
 
     def _rejoined(self) -> int | None:
-        """Where the text picks up the source that it was following, or has just left."""
+        """The place in the last long match's source from which the text continues, if it does."""
         if not self._followed:
             return None
         text, (source, here) = self._text, self._followed
@@ -80,7 +82,7 @@ class PromptLookup:
         rejoins = source == rejoined and self._followed is not None and self._followed[1] < len(text)
         if matched >= _WORTH_REJOINING:
             self._followed = source, len(text)
-        # A match that reaches the present goes round again, as the text that it predicts would.
+        # If the match runs up to the end of the text, the text is periodic, so the proposal repeats the period.
         ahead = (text[source : source + MAX_PROPOSAL] * MAX_PROPOSAL)[:MAX_PROPOSAL].partition(_BETWEEN)[0]
         confidences = [_confidence(matched + index, rejoins) for index in range(len(ahead))]
         return Proposal("lookup", list(map(ord, ahead)), confidences) if ahead else NOTHING

@@ -1,4 +1,4 @@
-"""Which spaces and marks the model writes where a grammar leaves it the choice, learned from reply to reply."""
+"""Learns which whitespace and punctuation the model writes where a grammar leaves it the choice."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,7 +7,8 @@ from minicpm_edge.decoding.drafting.prompt_lookup import PromptLookup
 from minicpm_edge.decoding.sampling.guide import GrammarState
 
 _MAX_SITUATIONS = 512
-# What is kept of a count at each use. An indent changes for good, but a stray mark inside a value changes nothing.
+# How much of the old counts remains after each use. Between values they fade fast, because a new indent is likely to
+# stay. Inside a value they fade slowly, because one stray comma says little.
 _KEPT_BETWEEN_VALUES, _KEPT_IN_A_VALUE, _KEPT_OF_THE_SCORE = 0.4, 0.8, 0.95
 _FORGOTTEN = 0.05
 _RECENT_TRIED, _RECENT_ODDS = 48, 1.5
@@ -16,7 +17,7 @@ _RECENT_TRIED, _RECENT_ODDS = 48, 1.5
 @dataclass
 class _Usual:
     uses: dict[int, float] = field(default_factory=dict)
-    token: int | None = None  # the most used
+    token: int | None = None  # the token with the most uses
     right: float = 0.0
     wrong: float = 0.0
 
@@ -39,7 +40,10 @@ class WhitespacePredictor:
             usual.token = max(usual.uses, key=usual.uses.__getitem__)
 
     def predict(self, state: GrammarState, lookup: PromptLookup) -> list[tuple[float, int]]:
-        """At most one token, after its log odds: the usual one here, or in a new situation the latest that fits."""
+        """Up to one pair of log odds and token.
+
+        It is the usual token in this situation or, in a new situation, the most recent one that the grammar allows.
+        """
         if usual := self._usual.get(state.situation):
             odds = math.log((usual.right + 0.3) / (usual.wrong + 0.3))
             return [(odds, usual.token)] if usual.token is not None and state.after(usual.token) else []

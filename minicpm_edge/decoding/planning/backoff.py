@@ -1,14 +1,15 @@
-"""Pauses the draft of a lone sequence while it costs more than it yields. Time is in plain steps.
+"""Pauses the draft of a single sequence while it costs more than it gains. Time is counted in plain steps.
 
-A drafted round earns credit by its tokens and spends it by its cost, so credit is the lead over plain decoding.
+A drafted round adds its tokens to the credit and subtracts its cost. So the credit is the lead over plain decoding, and
+the draft is paused when that runs out.
 """
 
 # The credit at the start, after a long pause, and at most.
 _FIRST_CREDIT, _PROBE_CREDIT, _CREDIT_CAP = 3.0, 0.1, 8.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 3, 64
-# A draft that has lost this much over its whole life is not merely in a bad stretch, and may rest for longer.
+# A draft that has lost this much in total is not just in a bad stretch, so its pauses may be longer.
 _HOPELESS_LOSS, _LONGEST_PAUSE_IF_HOPELESS = 8.0, 512
-# A pause lasts so long that probing a losing draft costs about this share of the time.
+# Pauses are long enough that retrying a losing draft costs about this share of the time.
 _PROBE_SHARE = 0.01
 _MEMORY = 10
 
@@ -22,11 +23,11 @@ class Backoff:
 
     @property
     def rate(self) -> float:
-        """The tokens that a step's worth of time has been yielding."""
+        """The tokens that have recently been written in the time of one plain step."""
         return 1.0 if self.pause else max(1.0, self._tokens / self._cost)
 
     def begin_reply(self) -> None:
-        """A losing draft sits out the rest of its pause, or short replies would each pay for a probe."""
+        """A losing draft stays paused in a new reply. Otherwise every short reply would pay for trying it again."""
         if self._tokens > self._cost:
             self.pause, self._credit = 0, max(self._credit, _FIRST_CREDIT)
 
@@ -38,7 +39,10 @@ class Backoff:
         self.pause = max(0, self.pause - tokens)
 
     def drafted(self, tokens: int, cost: float, promising: bool) -> None:
-        """`promising`: its first token was right, verified or not. That excuses all but a hopeless draft."""
+        """Counts a drafted round.
+
+        It is `promising` if its first token was right, which avoids a pause unless the draft is hopeless.
+        """
         self._rounds += 1
         self._saved += tokens - cost
         weight = 1 / min(self._rounds + 1, _MEMORY)

@@ -1,16 +1,19 @@
-"""From a source's confidence to the chance of being right, by how that source has been doing."""
+"""Turns a source's confidence into the probability of being right, by how often that source has been right."""
 
 from minicpm_edge.decoding.proposal import Proposal, sigmoid
 from minicpm_edge.events import Source
 
-# The variance of each bias at the start. A draft may be far off, while lookups behave alike for all models.
+# The initial variance of each bias. A draft's confidence may be far off, while lookups behave alike for all models.
 _PRIOR_VARIANCE: dict[Source, float] = {"none": 0, "draft": 3.0, "lookup": 0.4, "grammar": 0.4}
-# It grows by this in each round, so that a bias follows a change of subject.
+# The variance grows by this in each round, so that a bias can follow a change of subject.
 _DRIFT = 0.001
 
 
 class Calibration:
-    """One bias for each source, added to its log odds: Bayesian logistic regression, by a Newton step a round."""
+    """One bias for each source, added to its log odds.
+
+    It is a Bayesian logistic regression, with one Newton step per round.
+    """
 
     def __init__(self) -> None:
         self._biases = {source: (0.0, variance) for source, variance in _PRIOR_VARIANCE.items()}

@@ -1,7 +1,8 @@
-"""What a pass costs on this machine, by its rows and its shape, learned from the rounds that run.
+"""Learns what a pass costs on this machine from the rounds that run. The width of a pass is its number of rows.
 
-A Kalman filter over log seconds. Widths share a level that drifts, so that throttling seen at one width
-moves all of them, and neighbouring widths inform each other, so that few need to be tried.
+It is a Kalman filter over the log of the seconds, with one slot for each width and each number of drafts. All slots
+share a drifting level, so throttling that is seen at one width moves them all. Neighbouring widths are correlated, so
+few of them need to be tried.
 """
 
 import math
@@ -10,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-# The rows that a pass may have. Past 8, costs rise in steps, and only the top of a step is worth taking.
+# The widths that the planner chooses from. Past 8 rows the cost rises in steps, so only the top of each step is worth
+# taking.
 WIDTHS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64)
-# The drafts that may run together, likewise.
+# The numbers of sequences in a pass of the draft that have a slot of their own.
 _DRAFTS = (1, 2, 4, 8)
 _SLOTS = len(WIDTHS) + len(_DRAFTS)
 
@@ -20,12 +22,14 @@ _SLOTS = len(WIDTHS) + len(_DRAFTS)
 _PRIOR = np.array((1, 1.1, 1.2, 1.27, 1.33, 1.38, 1.42, 1.45, 2.0, 2.2, 3.2, 3.5, 5.0, 6.4))
 _STEP_DEVIATION = (0, 0.25, 0.12, 0.12, 0.1, 0.08, 0.08, 0.08, 0.2, 0.12, 0.2, 0.12, 0.12, 0.1)
 _DRAFT_PRIOR, _DRAFT_DEVIATION = (0.3, 0.5, 0.85, 1.55), (0.6, 0.2, 0.15, 0.15)
-# Of the slope of cost against rows. Where a few rows prove dear, a wide pass is priced dear without being tried.
+# The standard deviation of the slope of cost against width. If narrow passes prove costly, this raises the estimate for
+# wide ones without trying them.
 _SLOPE_DEVIATION = 0.5
 # What each further sequence adds to a pass, in plain steps.
 _SEQUENCE_PRIOR, _SEQUENCE_DEVIATION = 0.04, 0.04
 _NOISE, _LEVEL_DRIFT, _SHAPE_DRIFT = 0.1, 0.02, 0.003
-# A width looks this much cheaper until it has been timed, or an estimate that was too high would never be corrected.
+# A width looks this much cheaper until it has been timed. Otherwise an estimate that is too high would never be
+# corrected.
 _EXPLORATION_BONUS = 0.08
 _VISIT_DECAY = 0.998
 
@@ -37,7 +41,9 @@ class PassShape(NamedTuple):
 
 @cache
 def _blend(count: int, knots: tuple[int, ...], first_slot: int) -> tuple[np.ndarray, float]:
-    """The slots that a count lies between, and the log of how far it lies beyond the last."""
+    """The weights that interpolate a count between two slots, and the log of the factor by which it exceeds the last
+    slot.
+    """
     weights = np.zeros(_SLOTS)
     for slot, unit in enumerate(np.eye(len(knots)), start=first_slot):
         weights[slot] = np.interp(count, knots, unit)
@@ -46,13 +52,19 @@ def _blend(count: int, knots: tuple[int, ...], first_slot: int) -> tuple[np.ndar
 
 @cache
 def _widths(rows: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each of these widths: its slots, its excess, and how much a plain step added to it adds to its log."""
+    """For each width: the two results of `_blend`, and how much adding one plain step to its cost adds to the log of
+    that cost.
+    """
     weights, beyond = map(np.array, zip(*(_blend(count, WIDTHS, 0) for count in rows), strict=True))
     return weights, beyond, np.exp(-weights[:, : len(WIDTHS)] @ np.log(_PRIOR) - beyond)
 
 
 def _prior() -> tuple[np.ndarray, np.ndarray]:
-    """Each slot's log seconds with no context, then how fast each rises with the context, then a sequence's cost."""
+    """The filter's initial mean and covariance.
+
+    The state has each slot's log seconds with no context, then how fast each of them rises with the context, and then
+    the cost of one more sequence.
+    """
     size, widths = 2 * _SLOTS + 1, len(WIDTHS)
     covariance, rows = np.zeros((size, size)), np.log(WIDTHS)
     for first, deviations in ((0, _STEP_DEVIATION), (widths, _DRAFT_DEVIATION)):
@@ -82,7 +94,7 @@ class Costs:
 
     @property
     def step_seconds(self) -> float | None:
-        """A plain step with no context, once anything has been timed."""
+        """The time of a plain step with no context. It is None until something has been timed."""
         return math.exp(self._state[0]) if self._visits.any() else None
 
     def _in_steps(self, length: int) -> np.ndarray:
@@ -91,7 +103,7 @@ class Costs:
         return steps
 
     def passes(self, rows: tuple[int, ...], shape: PassShape, explore: bool = False) -> list[float]:
-        """The cost of a pass of each of these widths, in lone plain steps."""
+        """The cost of a pass of each of these widths, in plain steps of a single sequence."""
         weights, beyond, dilution = _widths(rows)
         logs = weights @ self._in_steps(shape.length) + beyond
         costs = np.exp(logs + dilution * (max(self._state[-1], 0) * (shape.sequences - 1)))
@@ -114,7 +126,7 @@ class Costs:
         return self.draft(shape.length, drafts) + self.passes((rows,), shape)[0]
 
     def seconds(self, rows: int, sequences: int) -> float:
-        """Of a pass with no context, or of a plain step where there are no rows."""
+        """The time of a pass with no context. With no rows, it is the time of a plain step."""
         return (self.step_seconds or 0) * self.round(max(1, rows), PassShape(0, max(1, sequences)))
 
     @property

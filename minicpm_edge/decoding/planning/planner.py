@@ -1,4 +1,4 @@
-"""Which draft tokens of which sequences are worth a row of the target's pass. Values in, decisions out."""
+"""Decides which proposed tokens are worth a row of the target's pass. It works on plain values, with no model."""
 
 import copy
 from collections import Counter

@@ -12,11 +12,11 @@ class Alternative(NamedTuple):
     """One pass that could be run."""
 
     verified: int  # draft tokens, of all sequences
-    tokens: float  # that it is expected to yield
+    tokens: float  # expected
     cost: float  # in plain steps
 
     def profit(self, rate: float) -> float:
-        """Its tokens, less those that its time would yield at `rate` tokens a step."""
+        """Its expected tokens, minus the tokens that the same time would give at the usual `rate` per plain step."""
         return self.tokens - rate * self.cost
 
 
@@ -35,7 +35,10 @@ def survival_of(offer: Offer) -> list[float]:
 
 
 def alternatives(prices: list[tuple[int, float]], sequences: int, survival: list[float]) -> list[Alternative]:
-    """For each width with a price: the narrowest has no draft tokens, and the others have the first of `survival`."""
+    """One alternative for each width in `prices`.
+
+    The narrowest has no draft tokens, and wider ones add them in the order of `survival`.
+    """
     expected, least = list(accumulate(survival, initial=float(sequences))), prices[0][0]
     return [
         Alternative(rows - least, expected[rows - least], cost)
@@ -45,7 +48,7 @@ def alternatives(prices: list[tuple[int, float]], sequences: int, survival: list
 
 
 def most_profitable(options: list[Alternative], rate: float) -> Alternative:
-    """Choosing so in every round gives the most tokens a second over a whole reply."""
+    """Choosing this in every round gives the most tokens per second over a whole reply."""
     return max(options, key=lambda option: option.profit(rate))
 
 
@@ -54,12 +57,12 @@ def best_rate(options: list[Alternative], draft_cost: float) -> float:
 
 
 def unbiased_length(survival: list[float], costs: Costs, shape: PassShape, rate: float) -> int:
-    """Stop at the first token whose survival is below a threshold that no token had a say in.
+    """Stops at the first token whose survival is below a threshold. The threshold does not depend on any token.
 
-    A confidence depends on the token before it, so under rejection sampling, picking the best length
-    after seeing them all would bias the text.
+    A confidence depends on the token before it. So under rejection sampling, choosing the best length after seeing all
+    the confidences would bias the text.
     """
-    # Its share of a pass in which every sequence has as many rows.
+    # One sequence's share of the cost of a pass in which all sequences have the same number of rows.
     widths = tuple(shape.sequences * rows for rows in range(1, len(survival) + 2))
     shares = [cost / shape.sequences for cost in costs.passes(widths, shape, explore=True)]
     for index, chance in enumerate(survival):

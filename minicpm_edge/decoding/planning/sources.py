@@ -11,24 +11,25 @@ from minicpm_edge.decoding.planning.selection import (
 from minicpm_edge.decoding.planning.values import Offer
 from minicpm_edge.events import Source
 
-# Speculation must promise this much more than plain batching, which gains by running ahead.
+# Speculation must promise this much more than plain batching, because plain steps also gain from running ahead.
 _MARGIN = 1.03
-# Until plain batching has been timed its cost is an estimate, and one that was too high would never be corrected.
+# Until plain batching has been timed, it is favoured more. Otherwise too high an estimate of its cost would never be
+# corrected.
 _MARGIN_UNTIMED = 1.4
 
 
 def lone_rate(offer: Offer) -> float:
-    """The tokens that a lone sequence usually writes in the time of a plain step."""
+    """The tokens that a single sequence usually writes in the time of a plain step."""
     return offer.speculation.backoff.rate if offer.can_draft else 1.0
 
 
 def _without_speculation(offer: Offer) -> Source:
-    """A grammar's tokens are often certain, so the plan always gets to see them."""
+    """A grammar's tokens are often certain, so they are offered even when the draft and prompt lookup are not."""
     return "grammar" if offer.proposal.source == "grammar" else "none"
 
 
 def source_alone(offer: Offer, costs: Costs) -> Source:
-    """The free proposal if it promises more than the usual rate, and otherwise the draft unless that is paused."""
+    """Takes the free proposal if it promises more than the usual rate, and otherwise the draft if it is not paused."""
     if offer.proposal.tokens:
         options = alternatives(costs.prices(1, shape_of([offer])), 1, survival_of(offer))
         best = most_profitable(options, lone_rate(offer))
@@ -39,7 +40,7 @@ def source_alone(offer: Offer, costs: Costs) -> Source:
 
 
 def sources_in_a_batch(offers: list[Offer], costs: Costs) -> list[Source]:
-    """Draft for none, for the more promising half or for all, whichever is expected to write the fastest."""
+    """Drafts for no sequence, for the more promising half or for all, whichever is expected to write the fastest."""
     shape = shape_of(offers)
     prices = costs.prices(len(offers), shape)
     free, drafted = [survival_of(offer) for offer in offers], [offer.speculation.survival for offer in offers]

@@ -1,4 +1,7 @@
-"""Which tokens may come next: under a grammar, and while a cut token is being healed."""
+"""Which tokens may come next: under a grammar, and during token healing.
+
+Healing takes back a prefix's last tokens, which may be a word cut short, and lets the model choose them again.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -9,7 +12,7 @@ import numpy as np
 from minicpm_edge.errors import InputError
 
 
-class Spellings(Protocol):
+class TokenBytes(Protocol):
     size: int
     end_ids: frozenset[int]
 
@@ -29,10 +32,13 @@ def _has(bits: np.ndarray, token: int) -> bool:
 
 
 class _Cursor:
-    """One matcher serves every path, by rolling back and going forward. A copy would cost its whole history."""
+    """One matcher serves every path, by rolling back and then advancing.
 
-    def __init__(self, matcher: Any, spellings: Spellings) -> None:
-        self.matcher, self.end_ids, self.layout = matcher, spellings.end_ids, spellings.layout
+    Copying it would cost as much as its whole history.
+    """
+
+    def __init__(self, matcher: Any, vocabulary: TokenBytes) -> None:
+        self.matcher, self.end_ids, self.layout = matcher, vocabulary.end_ids, vocabulary.layout
         self.path: list[GrammarState] = []  # the states that it has passed, by depth
 
     def move_to(self, state: "GrammarState") -> Any:
@@ -50,7 +56,10 @@ class _Cursor:
 
 
 class GrammarState:
-    """The grammar after some path of tokens. What it works out is kept, for the proposal and the masks to share."""
+    """The state of the grammar after some tokens.
+
+    It caches what it computes, because both proposing and masking need that.
+    """
 
     def __init__(self, cursor: _Cursor, parent: "GrammarState | None" = None, token: int = 0) -> None:
         self._cursor, self.parent, self.token = cursor, parent, token
@@ -73,7 +82,7 @@ class GrammarState:
         if token not in self._next:
             state = GrammarState(self._cursor, self, token)
             if self._forced:
-                # In forced text the matcher accepts any spelling, and the mask only one.
+                # In forced text the matcher accepts any tokenization, but the mask allows only one.
                 fits, state._forced = token == self._forced[0], self._forced[1:] or None
             elif token in self._cursor.end_ids:
                 fits = False
@@ -97,7 +106,7 @@ class GrammarState:
         return _has(self.mask, token)
 
     def is_layout(self, token: int) -> bool:
-        """Whether it is only spaces and marks."""
+        """Whether the token is only whitespace and punctuation."""
         return _has(self._cursor.layout, token)
 
     @property
@@ -106,56 +115,58 @@ class GrammarState:
 
     @property
     def in_free_text(self) -> bool:
-        """As inside a string, where most of the vocabulary is allowed."""
+        """Whether most of the vocabulary is allowed, as it is inside a string."""
         return int(np.count_nonzero(self.mask)) > len(self.mask) / 2
 
     @property
     def situation(self) -> int:
-        """The same for all places that allow the same layout, such as those after a comma or inside a last string."""
+        """A hash that is equal for all states that allow the same whitespace and punctuation, such as those after a
+        comma.
+        """
         if self._situation is None:
             layout = self._cursor.layout
             self._situation = hash(((self.mask[: len(layout)] & layout).tobytes(), self.after_layout))
         return self._situation
 
     def commit(self, token: int) -> "GrammarState":
-        """The state after a token that is committed. This one is never asked again, and lets go of what it knows."""
+        """The state after a committed token. This state is never used again, so it drops what it has cached."""
         following = self._next.get(token) or GrammarState(self._cursor, self, token)
         self._next, self._mask = {}, None
         return following
 
 
 class Guide:
-    def __init__(self, spellings: Spellings, matcher: Any, to_spell: list[int]) -> None:
-        """The reply must first spell the text of the tokens `to_spell`, with these or with longer ones."""
-        self._spellings = spellings
+    def __init__(self, vocabulary: TokenBytes, matcher: Any, to_heal: list[int]) -> None:
+        """The reply must start with the text of the tokens `to_heal`, written with those tokens or with longer ones."""
+        self._vocabulary = vocabulary
         self._matcher = matcher
-        self.state = GrammarState(_Cursor(matcher, spellings)) if matcher else None
-        self._usual, self._unspelled = to_spell, b"".join(spellings.tokens[token] for token in to_spell)
+        self.state = GrammarState(_Cursor(matcher, vocabulary)) if matcher else None
+        self._usual, self._unhealed = to_heal, b"".join(vocabulary.tokens[token] for token in to_heal)
 
     @property
     def healing(self) -> bool:
-        return bool(self._unspelled)
+        return bool(self._unhealed)
 
     def check(self, tokens: Sequence[int]) -> None:
-        """Raises if the grammar cannot vouch for these tokens, which the target has chosen."""
+        """Raises unless the grammar allows these tokens, which the target has chosen."""
         if not self.state:
             return
         for state, token in zip(self._states(tokens[:-1]), tokens, strict=True):
-            # A matcher that has failed allows only the end of the turn, which would pass for a clean stop.
+            # A matcher that has failed allows only the end of the turn, which would look like a normal stop.
             if not (state and state.allows(token)) or self._matcher.is_error():
                 cause = " ".join(self._matcher.get_error().split())[:200] or "no token fits"
                 raise InputError(f"Its grammar could not be followed ({cause}). Simplify the schema or grammar.")
 
     def follow(self, token: int) -> None:
-        if self._unspelled:
-            self._unspelled = self._unspelled[len(self._spellings.tokens[token]) :]
+        if self._unhealed:
+            self._unhealed = self._unhealed[len(self._vocabulary.tokens[token]) :]
             self._usual = self._usual[1:] if self._usual[:1] == [token] else []
         if self.state:
             self.state = self.state.commit(token)
 
     def masks(self, drafted: Sequence[int]) -> np.ndarray | None:
         """[1 + drafted, bytes]. The rows after a forbidden token are never reached, so any mask will do for them."""
-        if self._unspelled:
+        if self._unhealed:
             return self._healing_mask()[None]
         if not self.state:
             return None
@@ -165,9 +176,9 @@ class Guide:
         return list(accumulate(tokens, lambda state, token: state and state.after(token), initial=self.state))
 
     def _healing_mask(self) -> np.ndarray:
-        spellings, allowed = self._spellings, np.zeros(-(-self._spellings.size // 32) * 32, bool)
-        allowed[spellings.starting_with(self._unspelled)] = True
-        # Left to choose among all the shorter tokens, a model takes a common one and spells the rest badly.
-        allowed[self._usual[:1] if self._usual and not self.state else spellings.starts_of(self._unspelled)] = True
+        vocabulary, allowed = self._vocabulary, np.zeros(-(-self._vocabulary.size // 32) * 32, bool)
+        allowed[vocabulary.starting_with(self._unhealed)] = True
+        # If all shorter tokens were allowed, the model would take a common one, and then tokenize the rest unnaturally.
+        allowed[self._usual[:1] if self._usual and not self.state else vocabulary.starts_of(self._unhealed)] = True
         mask = np.packbits(allowed, bitorder="little")
         return mask & self.state.mask[: len(mask)] if self.state else mask

@@ -1,4 +1,4 @@
-"""The model's own odds of the tokens that it wrote, before any option changed them."""
+"""The model's own log probabilities of the tokens that it wrote, before penalties, masks and the temperature."""
 
 from collections.abc import Sequence
 from typing import Any

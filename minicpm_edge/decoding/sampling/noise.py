@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from minicpm_edge.kernels.interface import Kernels
 
-# Positions are drawn a page at a time, so that a round's rows are a slice and not eight draws.
+# Noise is drawn for this many positions at a time, so that a round needs one slice and not eight draws.
 _PAGE = 8
 
 

@@ -19,7 +19,7 @@ def _masked(logits: mx.array, masks: mx.array) -> mx.array:
 
 
 class Sampler:
-    """The coupled rule: the token is argmax(filtered logits / T + noise), whatever was drafted."""
+    """Coupled sampling: the token is argmax(filtered logits / T + noise), whatever was drafted."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Sampler:
 
     @property
     def rejection(self) -> bool:
-        return self._rejection and not self.settings.greedy  # With no noise the two rules are one.
+        return self._rejection and not self.settings.greedy  # Without noise, the two rules are the same.
 
     @property
     def step_by_step(self) -> bool:
@@ -71,7 +71,7 @@ class Sampler:
         return self.kernels.sample(logits, self.noise.rows(position, 1 + len(drafted)), self.settings)
 
     def processed(self, logits: mx.array, drafted: Sequence[int] = ()) -> mx.array:
-        """After the penalties, the biases and a grammar's masks."""
+        """The logits after the penalties, the biases and a grammar's masks."""
         logits = biased(penalized(logits, self.settings, self._reply, self._uses, drafted), self.settings.logit_bias)
         masks = self.guide.masks(drafted) if self.guide else None
         return logits if masks is None else _masked(logits, mx.array(masks))

@@ -20,14 +20,14 @@ import platformdirs
 
 SOURCES = Path(__file__).parent / "src"
 _ARM = platform.machine() == "aarch64"
-# The narrower ones are for testing their paths on a CPU that has more.
+# The older instruction sets can be chosen to test their code on a newer CPU.
 INSTRUCTIONS = {
     "native": "-mcpu=native" if _ARM else "-march=native",
     "avx2": "-march=haswell",
     "portable": "-march=armv8-a" if _ARM else "-march=x86-64",
 }
-# A multiply and an add that the compiler fused in one place and not in another would make rows differ by pass.
-# MLX's headers lay out its classes by NDEBUG.
+# If the compiler fused a multiply and an add in one place but not in another, a row's result would depend on its pass.
+# The layout of MLX's classes depends on NDEBUG.
 FLAGS = ["-std=c++20", "-ffp-contract=off", "-DNDEBUG", "-pthread"]
 _MODULE, _BINDING = "edge_kernels", "module.cpp"
 _GET_A_COMPILER = "Install g++ 11 or later (`apt install g++`, `dnf install gcc-c++`), or name a compiler in CXX."
@@ -35,7 +35,7 @@ MATCH_VERSIONS = "Upgrade minicpm-edge, or run `pip install 'mlx[cpu]==0.32.5' '
 
 
 class BuildError(Exception):
-    """Its message gives the cause, and then the cure."""
+    """Its message gives the cause, and then what to do."""
 
 
 def cache_folder() -> Path:
@@ -68,7 +68,10 @@ def _key(instructions: str) -> str:
 
 
 def core_source() -> str:
-    """All but the binding, as one unit: most of the time for each file would go on the same headers."""
+    """All sources but the binding, as one translation unit.
+
+    Compiled one by one, they would spend most of the time on the same headers.
+    """
     return "".join(f'#include "{file.name}"\n' for file in sorted(SOURCES.glob("*.cpp")) if file.name != _BINDING)
 
 
@@ -135,7 +138,7 @@ def _cached(key: str) -> ModuleType | None:
 
 
 def _keep(built: Path, key: str) -> None:
-    """A cache that is read-only or full costs only the next start its time."""
+    """Stores the library in the cache. If the cache is read-only or full, the next start just compiles again."""
     with suppress(OSError):
         partial = cache_folder() / f"{key}.partial"
         shutil.copyfile(built, partial)

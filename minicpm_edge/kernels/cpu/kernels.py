@@ -1,4 +1,4 @@
-"""The set as a whole. Activations are float32, and a layer is one node of MLX's graph."""
+"""Our CPU kernels behind the `Kernels` interface. Activations are float32, and a layer is one node of MLX's graph."""
 
 from collections.abc import Sequence
 from types import ModuleType
@@ -47,7 +47,7 @@ class _CpuPass:
     def write_context(self, projected: mx.array, k_norm: mx.array, layers: int) -> None:
         before = [buffer for index in range(layers) for buffer in self._buffers(index)]
         buffers, count = self._native.write_context(projected, k_norm, before), 2 * len(self._caches)
-        mx.async_eval(buffers)  # Or else a draft that is paused would hold on to all its inputs.
+        mx.async_eval(buffers)  # Otherwise a paused draft would keep all its inputs alive.
         for index in range(layers):
             self._replace(index, buffers[index * count : (index + 1) * count])
 
@@ -60,8 +60,8 @@ class _CpuPass:
 
 
 class CpuKernels:
-    as_float32 = False
-    # Rescoring its candidates from the tiles of the true head costs as much as it saves.
+    as_float32, fallback = False, ""
+    # Here, rescoring the candidates with the full head would cost as much as a 4-bit copy of the head saves.
     uses_rough_head = False
 
     def __init__(self, native: ModuleType, threads: int | None) -> None:

@@ -1,1 +1,1 @@
-"""The kernels as MLX's own operations: what a Mac runs, and in float32 the oracle for the others."""
+"""The kernels as MLX's own operations. A Mac runs these, and in float32 they are the reference for our CPU kernels."""

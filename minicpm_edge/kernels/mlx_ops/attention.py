@@ -7,11 +7,12 @@ import mlx.core as mx
 
 from minicpm_edge.kernels.interface import Segment
 
-# The vector kernel takes this many rows with any number of keys.
+# Metal's vector kernel takes up to this many rows, with any number of keys.
 VECTOR_ROWS = 4
-# The split kernel takes this many with no array mask, given enough keys.
+# Its split kernel takes up to this many rows, if there are this many keys and no array mask.
 SPLIT_ROWS, SPLIT_KEYS = 8, 128
-# Wider calls do not split over keys. From here on, two split calls cost less than one of those, and three do not.
+# A call with more rows is not parallel over the keys. From this many keys on, two calls of the split kernel cost less
+# than one such call, but three cost more.
 LONG_CONTEXT = 2048
 
 
@@ -41,7 +42,7 @@ def attend_to_all(queries: mx.array, keys: mx.array, values: mx.array) -> mx.arr
 
 
 class CausalAttention:
-    """Of one segment's rows, each to the cache and the rows before it."""
+    """One segment's rows attend to the cache, and to the rows before them."""
 
     def __init__(self, segment: Segment) -> None:
         self._cache, rows = segment.cache, segment.rows
@@ -62,7 +63,7 @@ class CausalAttention:
 
 
 def positions_of(segments: Sequence[Segment]) -> mx.array:
-    """For RoPE: the first position of a lone one, or else one for each row."""
+    """The offsets for RoPE: the first position if there is only one segment, and otherwise a position for each row."""
     if len(segments) == 1:
         return mx.array(segments[0].start)
     return mx.array([segment.start + row for segment in segments for row in range(segment.rows)])

@@ -1,4 +1,4 @@
-"""The set as a whole."""
+"""MLX's own operations behind the `Kernels` interface."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -29,10 +29,11 @@ class _SideBySide(NamedTuple):
 
 
 class MlxKernels:
-    def __init__(self, as_float32: bool = False, deterministic: bool = False) -> None:
+    def __init__(self, as_float32: bool = False, deterministic: bool = False, fallback: str = "") -> None:
         """`deterministic` kernels follow no timings, so that 16-bit rounding repeats from run to run."""
         self.name = "MLX in float32" if as_float32 else "MLX"
         self.as_float32, self.uses_rough_head = as_float32, not as_float32
+        self.fallback = fallback
         self.threads: int | None = None
         self.wide = WideProducts(follows_timings=not deterministic)
 

@@ -9,7 +9,10 @@ from minicpm_edge.kernels.interface import DraftHeads
 
 
 def group_maxima(scores: mx.array, groups: int) -> mx.array:
-    """[rows, groups] ids of high scores, with no sort. Common tokens have neighbouring ids, so groups stride."""
+    """[rows, groups] ids of high scores, found without sorting.
+
+    Common tokens have neighbouring ids, so the groups are interleaved.
+    """
     rows, vocab_size = scores.shape
     if vocab_size % groups:
         scores = mx.pad(scores, [(0, 0), (0, -vocab_size % groups)], constant_values=-mx.inf)
@@ -34,5 +37,5 @@ def lattice(
     previous = heads.markov_w1.rows(mx.concatenate(before)).astype(mx.float32)
     previous = mx.pad(previous, [(0, 0), (0, 1), (0, 0)])  # [rows, candidates + 1, rank]
     scores = mx.addmm(base[:, None], previous, heads.markov_w2.rows(candidates).astype(mx.float32).swapaxes(1, 2))
-    # No softmax: the host reads seven of these rows, and there are nearly 2,000.
+    # There is no softmax here, because the host reads only seven of these nearly 2,000 rows.
     return candidates, scores - scores.max(-1, keepdims=True), previous

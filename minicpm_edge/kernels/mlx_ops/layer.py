@@ -1,4 +1,4 @@
-"""A layer as the two stretches on either side of its attention."""
+"""The layer of models/layer.py as two compiled functions: the part before attention, and the part after it."""
 
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ def rope(x: mx.array, theta: float, offset: mx.array | int) -> mx.array:
 
 def _before_attention(w: AttentionInput, x: mx.array, positions: mx.array) -> QueriesKeysValues:
     qkv = project(w.qkv_proj, mx.fast.rms_norm(x, w.input_layernorm, w.eps))
-    # RoPE takes one offset for each batch entry, so the rows of a tree or of several requests go on the batch axis.
+    # RoPE takes one offset for each batch entry, so the rows of several requests go on the batch axis.
     by_row = positions.ndim == 1
     rows = x.shape[0]
     qkv = qkv.reshape(rows, -1, 1, w.head_dim) if by_row else qkv.reshape(1, rows, -1, w.head_dim).swapaxes(1, 2)
@@ -76,7 +76,7 @@ class MlxLayer(NamedTuple):
         )
 
     def unpacked(self) -> "MlxLayer":
-        """With dense matrices, which are made when they are used and then dropped."""
+        """This layer with dense matrices. They are lazy, so each exists only while it is used."""
         before, after = self
         qkv, gate_up = (
             tuple(Matrix(matrix.dense()) for matrix in fused) for fused in (before.qkv_proj, after.gate_up_proj)
@@ -85,9 +85,9 @@ class MlxLayer(NamedTuple):
         return MlxLayer(before._replace(qkv_proj=qkv), after._replace(o_proj=o, gate_up_proj=gate_up, down_proj=down))
 
     def before_attention(self, x: mx.array, positions: mx.array) -> QueriesKeysValues:
-        """[rows, hidden] to queries, keys and values, each [1, heads, rows, head_dim].
+        """From [rows, hidden] to queries, keys and values, each [1, heads, rows, head_dim].
 
-        `positions` is the first row's position for a lone chain, and otherwise one position a row.
+        `positions` is the first row's position for a single segment, and otherwise one position for each row.
         """
         stretch = _compiled_before if x.shape[0] <= MAX_COMPILED_ROWS else _before_attention
         return stretch(self.before, x, positions)

@@ -1,7 +1,8 @@
-"""Top-p with no sort of the vocabulary.
+"""Top-p sampling without sorting the vocabulary.
 
-Take the best perturbed token. If the mass above it puts it outside the nucleus, so is everything below
-it: try again among the tokens above it, with the same noise. The result is that of sorted top-p.
+Take the best token after adding the noise. If the likelier tokens already add up to p, it is outside the nucleus, and
+so is every less likely token. Then try again among the likelier ones, with the same noise. The result is the same as
+with sorting.
 """
 
 import math
@@ -23,7 +24,7 @@ def tries_for(top_p: float) -> int:
 
 @mx.compile
 def try_nucleus(scores: mx.array, perturbed: mx.array, top_p: mx.array, tries: int) -> list[mx.array]:
-    """Each row's token, whether that is still outside the nucleus, and the scores to go on from."""
+    """Each row's token, whether it is still outside the nucleus, and the noisy scores for further tries."""
     probabilities = mx.softmax(scores, axis=-1)
     for _ in range(tries):
         tokens = mx.argmax(perturbed, axis=-1, keepdims=True)

@@ -30,7 +30,7 @@ class CausalPass:
         self._segments, self._wide, self._cuts = segments, wide, _cuts(segments)
         self._attentions, self._positions = [CausalAttention(s) for s in segments], positions_of(segments)
         self._unpacks = False
-        # A pass in flight keeps the GPU busy anyway, and still holds the caches, which an early write would copy.
+        # A running pass keeps the GPU busy anyway. It also still holds the caches, so an early write would copy them.
         self._start_after = () if segments[0].runs_ahead else _START_AFTER_LAYERS
 
     def layer(self, index: int, layer: MlxLayer, x: mx.array, wanted_only: bool = False) -> mx.array:
@@ -77,7 +77,9 @@ def write_context(heads: AttentionShape, segments: Sequence[Segment], projected:
     by_head = projected.reshape(1, projected.shape[0], -1, heads.size).swapaxes(1, 2)
     keys, values = mx.split(by_head, 2, axis=1)  # each [1, layers * key heads, rows, head_dim]
     keys = mx.fast.rms_norm(keys, None, heads.eps) * k_norm
-    mx.async_eval(keys)  # Not the buffers: one that is being waited for cannot be written in place.
+    # This evaluates the keys and not the cache's buffers, because a buffer that is being evaluated cannot be written in
+    # place.
+    mx.async_eval(keys)
     for segment, own_keys, own_values in zip(segments, split_rows(keys, cuts), split_rows(values, cuts), strict=True):
         rotated = rope(own_keys, heads.rope_theta, segment.start)
         by_layer = (mx.split(both, layers, axis=1) for both in (rotated, own_values))

@@ -21,7 +21,10 @@ def _seconds(product: Callable[[], mx.array]) -> float:
 
 
 class WideProducts:
-    """It differs by chip, so it is timed where it runs, once for each doubling of the rows."""
+    """Which way is faster depends on the chip.
+
+    So both are timed on this machine, once for each doubling of the rows.
+    """
 
     def __init__(self, follows_timings: bool) -> None:
         self._unpacks: dict[int, bool] = {}

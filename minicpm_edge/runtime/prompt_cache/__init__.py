@@ -1,1 +1,1 @@
-"""Warm contexts on disk. docs/prompt-cache.md gives the format."""
+"""Cached contexts on disk. docs/development.md gives the format."""

@@ -1,4 +1,7 @@
-"""A context on disk is a chain of blocks, each named after the one before it and after its own tokens. No MLX."""
+"""A context on disk is a chain of blocks.
+
+Each block's name is made from the previous block's and from its own tokens.
+"""
 
 import hashlib
 import zlib
@@ -73,7 +76,7 @@ def up_to(links: list[Link], end: int) -> list[Link]:
 
 
 def _checksum(name: str, tensors: dict[str, np.ndarray]) -> int:
-    """With the name, so that no block passes for another."""
+    """It covers the name too, so that one block cannot be taken for another."""
     checksum = zlib.crc32(name.encode())
     for key in sorted(tensors):
         checksum = zlib.crc32(
@@ -88,13 +91,13 @@ def packed(link: Link, caches: list[np.ndarray]) -> bytes:
 
 
 def read(folder: CacheFolder, link: Link) -> list[np.ndarray] | None:
-    """The block's caches; or None, and it is gone, if it is anything but what was written."""
+    """The block's caches. If the block is not exactly what was written, this deletes it and returns None."""
     try:
         tensors = load((folder.path / link.name).read_bytes())
         whole = tensors.pop("checksum").tolist() == [_checksum(link.name, tensors)]
         if whole and tensors["tokens"][: len(link.tokens)].tolist() == link.tokens:
             return [tensors[key] for key in ("target", "draft") if key in tensors]
-    except Exception:  # As above.
+    except Exception:  # Whatever is wrong with it, it can be computed again.
         pass
     folder.remove([link.name])
     return None

@@ -33,7 +33,7 @@ def _chat_key(path: str | os.PathLike[str]) -> str:
 
 
 def _holder(name: str) -> str:
-    """The owner that a record is of, or the process that is writing a partial file."""
+    """The owner that a record belongs to, or the process that is writing a partial file."""
     return name.partition(".")[0].rpartition("-")[2]
 
 
@@ -82,14 +82,19 @@ class CacheFolder:
             self.remove([partial.name])
 
     def touch(self, chain: list[str]) -> None:
-        """A block is useless without those before it, so they look the more recently used."""
+        """Marks a chain as used.
+
+        A block is useless without those before it, so the earlier ones get the later times.
+        """
         now = time.time_ns()
         for index, name in enumerate(chain):
             with suppress(OSError):
                 os.utime(self.path / name, ns=(now, now - 1000 * index))
 
-    def make_room(self, needed: int, budget: int, spared: Set[str]) -> int:
-        """Remove the least recently used until `needed` more bytes fit, and give the bytes that now do."""
+    def evict(self, needed: int, budget: int, spared: Set[str]) -> int:
+        """Removes the least recently used blocks until `needed` more bytes fit, and returns the bytes that are now
+        free.
+        """
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._remove_unfinished()
         names = self.names()
@@ -104,7 +109,7 @@ class CacheFolder:
         return free
 
     def _drop_old_records(self, records: list[str]) -> None:
-        """With what only they claim, which nothing could find to delete afterwards."""
+        """Also removes the blocks that only those records claim, because no deletion could find them afterwards."""
         old = [name for _, _, name in self._oldest_first(records)[: _MAX_RECORDS // 4]]
         self.forget({_holder(name) for name in old})
 
@@ -119,7 +124,7 @@ class CacheFolder:
         self.write(f"{owner}{_CLAIM}", "\n".join(sorted({*kept, *blocks})).encode())
 
     def link(self, owner: str, chat: str | os.PathLike[str]) -> None:
-        """Note that this owner's chat is saved in that file, if it has anything here."""
+        """Records that this owner's chat is saved in that file, if the owner has any blocks here."""
         with suppress(OSError):
             (self.path / f"{owner}{_CLAIM}").stat()
             self.write(f"{_chat_key(chat)}-{owner}{_CHAT}", b"")
@@ -129,11 +134,11 @@ class CacheFolder:
         return {_holder(name) for name in self.names(_CHAT) if name.startswith(key)}
 
     def forget(self, owners: set[str]) -> None:
-        """Delete what these owners used, but for what another saved chat uses too."""
+        """Deletes the blocks that these owners used, except those that another saved chat uses too."""
         self._remove_unless_saved(set[str]().union(*map(self._claimed, owners)), owners)
 
     def forget_chat(self, owner: str, files: Iterable[str]) -> None:
-        """With other chats that were opened from the same files."""
+        """Forgets a chat, and other chats that were opened from the same files."""
         self.forget({owner}.union(*map(self.owners_of, files)))
 
     def forget_unsaved(self) -> None:

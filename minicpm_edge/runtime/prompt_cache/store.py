@@ -27,10 +27,13 @@ _HEADER_BYTES = 1024
 
 class Store:
     def __init__(self, folder: CacheFolder, budget: int, identity: str, memory: int) -> None:
-        """A context that waits to be written stays in memory, evicted or not. Together they may take `memory`."""
+        """A context that waits to be written stays in memory, even if the pool evicts it.
+
+        `memory` limits their total size.
+        """
         self._folder, self._budget, self._memory = folder, budget, memory
         self._identity = f"{identity}/{mx.default_device()}/{getattr(mx, '__version__', '')}"
-        self._nobody = Owner()  # of what no chat owns
+        self._nobody = Owner()  # the owner of contexts that belong to no chat
         self._token_seconds = 0.0
         self.waiting: list[Context] = []
 
@@ -65,8 +68,8 @@ class Store:
 
     def save(self, context: Context, owner: Owner | None) -> None:
         held = sum(waiting.nbytes for waiting in {*self.waiting, context})
-        has_room = not self.waiting or (held <= self._memory and len(self.waiting) < _MAX_WAITING)
-        if context.length >= _SHORTEST_STORED and has_room:
+        has_space = not self.waiting or (held <= self._memory and len(self.waiting) < _MAX_WAITING)
+        if context.length >= _SHORTEST_STORED and has_space:
             with suppress(Error):  # The process is exiting.
                 drafted = context.draft_length == context.length
                 DISK_THREAD.post(
@@ -96,7 +99,8 @@ class Store:
             assert first_new is not None
             shared = common_prefix(other.tokens, links[first_new].tokens)
             if shared == len(links[first_new].tokens):
-                # It holds more than this context, so it is not claimed: that would keep it past its own chat.
+                # The stored block holds more tokens than this context does. Claiming it would keep those tokens after
+                # their own chat is deleted.
                 del links[first_new:]
                 break
             if shared == len(other.tokens):
@@ -104,7 +108,7 @@ class Store:
         whole, new = [link.name for link in links], [link for link in links if link.name not in names]
         sizes = [len(link.tokens) * (token_bytes + 4) + _HEADER_BYTES for link in new]
         record = sum(map(len, whole)) + len(whole)
-        free = folder.make_room(min(sum(sizes) + record, self._budget), self._budget, set(whole)) - record
+        free = folder.evict(min(sum(sizes) + record, self._budget), self._budget, set(whole)) - record
         if free < 0:
             return
         folder.claim(owner.name, whole)

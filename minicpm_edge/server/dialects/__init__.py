@@ -1,1 +1,1 @@
-"""One file a dialect. Each translates to and from the API, and decodes nothing itself."""
+"""One file for each HTTP API, or dialect. Each translates requests and replies to and from our own API."""

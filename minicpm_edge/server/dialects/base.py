@@ -12,22 +12,22 @@ from minicpm_edge import Event, Reply, TokenLogprob
 from minicpm_edge.options import REQUEST
 from minicpm_edge.server.fields import Body, checked, read_fields
 from minicpm_edge.server.refusal import RefusalError
-from minicpm_edge.server.service import Service
+from minicpm_edge.server.state import ServerState
 from minicpm_edge.system_prompt import default_system, prepend_system
 
 T = TypeVar("T")
 MAX_CHOICES = 32
-# It differs between conversations, so with it no prefix would ever be warm.
+# Claude Code's billing line differs between conversations. If it stayed in the prompt, no prefix could be reused.
 _BILLING = "x-anthropic-billing-header:"
 
 
-class Ask(NamedTuple):
+class EngineRequest(NamedTuple):
     prompt: Any
     options: dict[str, Any]
 
 
 def field(holder: Body, name: str, kind: type[T], default: T) -> T:
-    """Of an object inside a request, such as a tool."""
+    """Reads and checks a field of an object inside a request, such as a tool."""
     return default if holder.get(name) is None else cast(T, checked(name, kind, holder[name]))
 
 
@@ -43,7 +43,7 @@ def answer_logprobs(reply: Reply) -> list[TokenLogprob]:
 
 
 def odds(entry: TokenLogprob) -> Body:
-    """As OpenAI's chat and Ollama give a token's."""
+    """A token's log probabilities, in the form of OpenAI's chat API and of Ollama."""
 
     def own(entry: TokenLogprob) -> Body:
         return {"token": entry.text, "logprob": max(entry.logprob, -9999.0), "bytes": entry.bytes}
@@ -56,7 +56,7 @@ def frame(data: Body | str, event: str | None = None) -> str:
 
 
 def timings(replies: list[Reply]) -> Body:
-    """The first reply's speed, and how its draft fared, by llama-server's names."""
+    """The first reply's speed and draft acceptance, under llama-server's names."""
     stats = replies[0].stats
     read = stats.prompt_tokens - stats.cached_tokens
     figures = {
@@ -78,18 +78,18 @@ def new_id(prefix: str) -> str:
 
 
 class Dialect(ABC):
-    """One request. Its frames are always made, and for a reply that is not streamed only `whole` is sent."""
+    """Translates one request. The frames of a stream are always made, but without streaming only `whole` is sent."""
 
     path: ClassVar[str]
-    lacking: ClassVar[frozenset[str]]  # what fields may ask for, and this route cannot do
+    lacking: ClassVar[frozenset[str]]  # the features that fields can ask for, but this route lacks
     media_type, only_our_model = "text/event-stream", False
     keep_alive_seconds: float | None = None
 
-    def __init__(self, body: Body, service: Service, client: str = "") -> None:
-        self.body, self.service, self.created, self._client = body, service, int(time.time()), client
+    def __init__(self, body: Body, state: ServerState, client: str = "") -> None:
+        self.body, self.state, self.created, self._client = body, state, int(time.time()), client
         self.asked, self.unknown = read_fields(body, self.lacking, self.path)
-        self.model: str = self.asked.get("model", "")[:200] or service.name
-        service.check_model(self.model, self.only_our_model)
+        self.model: str = self.asked.get("model", "")[:200] or state.name
+        state.check_model(self.model, self.only_our_model)
         self.streamed: bool = self.asked.get("stream", False)
         self.one_call: bool = self.asked.get("one_call", False)
         self.asks = self.translate()
@@ -102,24 +102,24 @@ class Dialect(ABC):
     def options(self, **own: Any) -> Body:
         """The server's defaults, then the request's fields, then the dialect's own reading of some."""
         asked = {name: value for name, value in self.asked.items() if name in REQUEST}
-        return self.service.options({"deltas": self.streamed, "client": self._client} | asked | own)
+        return self.state.options({"deltas": self.streamed, "client": self._client} | asked | own)
 
     def with_system(self, messages: list[Body]) -> list[Body]:
         given = self.asked.get("system", [])
         texts = [given] if isinstance(given, str) else [field(block, "text", str, "") for block in given]
         kept = [text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts]
-        return default_system(prepend_system(messages, kept if any(kept) else None), self.service.system)
+        return default_system(prepend_system(messages, kept if any(kept) else None), self.state.system)
 
-    def several(self, prompts: list[Any], options: Body) -> list[Ask]:
-        """`n` for each prompt. With a seed they differ from one another, and repeat from request to request."""
+    def several(self, prompts: list[Any], options: Body) -> list[EngineRequest]:
+        """`n` requests for each prompt. With a seed, they differ from each other but are the same each time."""
         count, seed = self.asked.get("n", 1), options.get("seed")
         if not 1 <= count * len(prompts) <= MAX_CHOICES:
             raise RefusalError(f"n, times the number of prompts, must be from 1 to {MAX_CHOICES}.", param="n")
         seeds = [None if seed is None else (seed + n) % 2**64 for n in range(count)]
-        return [Ask(prompt, options | {"seed": own}) for prompt in prompts for own in seeds]
+        return [EngineRequest(prompt, options | {"seed": own}) for prompt in prompts for own in seeds]
 
     @abstractmethod
-    def translate(self) -> list[Ask]: ...
+    def translate(self) -> list[EngineRequest]: ...
 
     @abstractmethod
     def opening(self) -> Iterator[str]: ...

@@ -7,19 +7,19 @@ from collections.abc import Iterator
 from minicpm_edge import Event, Reasoning, Text, ToolCall, ToolCallDelta
 from minicpm_edge.server.dialects.base import Dialect
 from minicpm_edge.server.fields import Body
-from minicpm_edge.server.service import Service
+from minicpm_edge.server.state import ServerState
 
-Run = type[Text] | type[Reasoning]
+TextKind = type[Text] | type[Reasoning]
 
 
 class BlockDialect(Dialect):
     """A run stays open until something of another kind comes, or the reply ends."""
 
-    def __init__(self, body: Body, service: Service, client: str = "") -> None:
+    def __init__(self, body: Body, state: ServerState, client: str = "") -> None:
         self.blocks: list[Body] = []
-        self._open: Run | str | None = None  # or a call's id
+        self._open: TextKind | str | None = None  # or a call's id
         self._texts: list[str] = []
-        super().__init__(body, service, client)
+        super().__init__(body, state, client)
 
     def event(self, index: int, event: Event) -> Iterator[str]:
         if isinstance(event, Text | Reasoning):
@@ -52,13 +52,13 @@ class BlockDialect(Dialect):
             yield from self.run_closed(kind, "".join(self._texts), complete)
 
     @abstractmethod
-    def run_opened(self, kind: Run) -> Iterator[str]: ...
+    def run_opened(self, kind: TextKind) -> Iterator[str]: ...
 
     @abstractmethod
-    def run_grew(self, kind: Run, text: str) -> str: ...
+    def run_grew(self, kind: TextKind, text: str) -> str: ...
 
     @abstractmethod
-    def run_closed(self, kind: Run, text: str, complete: bool) -> Iterator[str]: ...
+    def run_closed(self, kind: TextKind, text: str, complete: bool) -> Iterator[str]: ...
 
     @abstractmethod
     def call_opened(self, call_id: str, name: str) -> str: ...

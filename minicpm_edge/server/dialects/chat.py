@@ -7,8 +7,8 @@ from typing import Any
 
 from minicpm_edge import Done, Event, Reasoning, Reply, Text, TokenLogprob, ToolCall, ToolCallDelta
 from minicpm_edge.server.dialects.base import (
-    Ask,
     Dialect,
+    EngineRequest,
     answer_logprobs,
     field,
     frame,
@@ -31,7 +31,7 @@ def _logprobs(entries: list[TokenLogprob]) -> Body:
 
 
 def allowed(tools: list[Body], choice: Any) -> tuple[list[Body], Any]:
-    """OpenAI's way of narrowing the tools. A choice of a hosted tool, which is dropped, leaves the model free."""
+    """Applies OpenAI's `allowed_tools`. We drop hosted tools, so choosing one of those leaves the model free."""
     if not isinstance(choice, dict) or choice.get("type") == "function":
         return tools, choice
     narrowing = field(choice, "allowed_tools", dict, choice)
@@ -84,7 +84,7 @@ class ChatCompletions(Choices):
     path, lacking = "/v1/chat/completions", frozenset({"prompt", "echo"})
     id_prefix, kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def translate(self) -> list[Ask]:
+    def translate(self) -> list[EngineRequest]:
         messages = self.required("messages")
         self.begin()
         self._calls = defaultdict[int, list[str]](list)  # each choice's ids

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from minicpm_edge import Done, Event, Reply, Text, TokenLogprob
 from minicpm_edge.server.dialects.base import (
-    Ask,
+    EngineRequest,
     answer_logprobs,
 )
 from minicpm_edge.server.dialects.chat import Choices
@@ -31,7 +31,7 @@ class Completions(Choices):
     path, lacking = "/v1/completions", frozenset({"system", "continues", "tools", "think", "truncate"})
     id_prefix, kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
-    def translate(self) -> list[Ask]:
+    def translate(self) -> list[EngineRequest]:
         given = self.required("prompt")
         self.begin()
         self._echo, self._offsets = "echo" in self.asked, Counter[int]()
@@ -43,7 +43,7 @@ class Completions(Choices):
 
     def _echoed(self, index: int) -> str:
         prompt = self.asks[index].prompt
-        return "" if not self._echo else prompt if isinstance(prompt, str) else self.service.engine.detokenize(prompt)
+        return "" if not self._echo else prompt if isinstance(prompt, str) else self.state.engine.detokenize(prompt)
 
     def opening(self) -> Iterator[str]:
         return (self.chunk(index, text=self._echoed(index)) for index in range(len(self.asks)) if self._echo)

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from minicpm_edge import Event, Prefill, Reasoning, Reply, Stats, Text, ToolCall
-from minicpm_edge.server.dialects.base import Ask, field, frame, new_id, timings
-from minicpm_edge.server.dialects.blocks import BlockDialect, Run
+from minicpm_edge.server.dialects.base import EngineRequest, field, frame, new_id, timings
+from minicpm_edge.server.dialects.blocks import BlockDialect, TextKind
 from minicpm_edge.server.fields import Body
 from minicpm_edge.server.refusal import RefusalError
 
-_BLOCK: dict[Run, str] = {Text: "text", Reasoning: "thinking"}
+_BLOCK: dict[TextKind, str] = {Text: "text", Reasoning: "thinking"}
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-# Clients want one, and send it back. Nothing here checks it.
+# Clients expect a signature on thinking, and send it back. Nothing here checks it.
 _SIGNATURE = "unsigned"
 
 
@@ -39,7 +39,7 @@ def _ending(reply: Reply) -> Body:
 class Messages(BlockDialect):
     path, lacking = "/v1/messages", frozenset({"prompt", "echo", "n", "logprobs"})
 
-    def translate(self) -> list[Ask]:
+    def translate(self) -> list[EngineRequest]:
         messages, think = self.required("messages"), self.asked.get("think")
         self._id, self._known = new_id("msg_"), Stats()
         offered, choice = self.asked.get("tools", []), field(self.asked, "tool_choice", dict, Body())
@@ -53,7 +53,7 @@ class Messages(BlockDialect):
         if kind not in _CHOICES and not (kind == "tool" and any(t.get("name") == choice.get("name") for t in offered)):
             raise RefusalError("tool_choice must be auto, any, none, or one of the tools.", param="tool_choice")
         options = self.options(think=think, tools=tools, tool_choice=_CHOICES.get(kind, named) if tools else None)
-        return [Ask(self.with_system(messages), options)]
+        return [EngineRequest(self.with_system(messages), options)]
 
     def _message(self, stats: Stats) -> Body:
         own = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}
@@ -81,13 +81,13 @@ class Messages(BlockDialect):
             self._known = Stats(prompt_tokens=event.total, cached_tokens=event.done)
         yield from super().event(index, event)
 
-    def run_opened(self, kind: Run) -> Iterator[str]:
+    def run_opened(self, kind: TextKind) -> Iterator[str]:
         yield self._start({"type": _BLOCK[kind], _BLOCK[kind]: ""} | ({"signature": ""} if kind is Reasoning else {}))
 
-    def run_grew(self, kind: Run, text: str) -> str:
+    def run_grew(self, kind: TextKind, text: str) -> str:
         return self._delta(_BLOCK[kind], **{_BLOCK[kind]: text})
 
-    def run_closed(self, kind: Run, text: str, complete: bool) -> Iterator[str]:
+    def run_closed(self, kind: TextKind, text: str, complete: bool) -> Iterator[str]:
         if kind is Reasoning:
             yield self._delta("signature", signature=_SIGNATURE)
             yield self._stop(thinking=text, signature=_SIGNATURE)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from minicpm_edge import Event, Reasoning, Reply, Text, TokenLogprob, ToolCall
-from minicpm_edge.server.dialects.base import Ask, Dialect, answer_logprobs, field, odds, timings
+from minicpm_edge.server.dialects.base import Dialect, EngineRequest, answer_logprobs, field, odds, timings
 from minicpm_edge.server.dialects.ollama_fields import (
     RETIRED,
     as_context,
@@ -18,7 +18,7 @@ from minicpm_edge.server.dialects.ollama_fields import (
 )
 from minicpm_edge.server.fields import Body
 from minicpm_edge.server.refusal import RefusalError
-from minicpm_edge.server.service import Service
+from minicpm_edge.server.state import ServerState
 from minicpm_edge.system_prompt import replace_system
 
 
@@ -29,20 +29,20 @@ def moment(seconds: float) -> str:
 class Ollama(Dialect):
     media_type, only_our_model = "application/x-ndjson", True
 
-    def __init__(self, body: Body, service: Service, client: str = "") -> None:
+    def __init__(self, body: Body, state: ServerState, client: str = "") -> None:
         self._began, self._calls, options = time.monotonic(), 0, options_of(body)
         retired = [name for name in RETIRED if options.pop(name, None) is not None]
         # It streams, and thinks, unless it is told not to.
-        super().__init__(body | {"stream": field(body, "stream", bool, True), "options": options}, service, client)
+        super().__init__(body | {"stream": field(body, "stream", bool, True), "options": options}, state, client)
         self.keep_alive_seconds, self.unknown = keep_alive(body.get("keep_alive")), self.unknown + retired
 
-    def ask(self, messages: list[Body], think: bool) -> list[Ask]:
+    def ask(self, messages: list[Body], think: bool) -> list[EngineRequest]:
         """Old turns that do not fit are left out, unless the request says otherwise."""
         said = [m for m in self.with_system(messages) if (m.get("role"), m.get("content")) != ("system", "")]
-        return [Ask(said or messages, self.options(think=think, truncate=self.asked.get("truncate", True)))]
+        return [EngineRequest(said or messages, self.options(think=think, truncate=self.asked.get("truncate", True)))]
 
     def thinks(self) -> bool:
-        return bool(self.asked.get("think", self.service.defaults.get("think", self.service.engine.info.can_think)))
+        return bool(self.asked.get("think", self.state.defaults.get("think", self.state.engine.info.can_think)))
 
     @abstractmethod
     def said(self, text: str = "", thinking: str = "", calls: list[Body] | None = None) -> Body: ...
@@ -77,7 +77,7 @@ class Ollama(Dialect):
             "total": time.monotonic() - self._began,
             "load": stats.queued_seconds,
             "prompt_eval": stats.prefill_seconds,
-            # Clients divide the count by it, and the first token was written in the prompt's time.
+            # Clients divide the token count by this duration, but the first token was written during the prompt's time.
             "eval": stats.completion_tokens / stats.tokens_per_second
             if stats.tokens_per_second
             else stats.prefill_seconds,
@@ -110,7 +110,7 @@ def _call(index: int, call: ToolCall) -> Body:
 class OllamaChat(Ollama):
     path, lacking = "/api/chat", frozenset({"prompt", "echo", "n", "continues"})
 
-    def translate(self) -> list[Ask]:
+    def translate(self) -> list[EngineRequest]:
         """With no messages, it only loads or unloads."""
         messages = list(map(message_of, self.asked.get("messages", ())))
         if not messages:
@@ -129,27 +129,27 @@ class OllamaChat(Ollama):
 class OllamaGenerate(Ollama):
     path, lacking = "/api/generate", frozenset({"messages", "echo", "n", "continues", "tools"})
 
-    def __init__(self, body: Body, service: Service, client: str = "") -> None:
+    def __init__(self, body: Body, state: ServerState, client: str = "") -> None:
         self._raw, self._context = field(body, "raw", bool, False), field(body, "context", list[int], [])
-        super().__init__(body | {"raw": None, "context": None}, service, client)
+        super().__init__(body | {"raw": None, "context": None}, state, client)
 
-    def translate(self) -> list[Ask]:
+    def translate(self) -> list[EngineRequest]:
         if not (prompt := field(self.asked, "prompt", str, "")):
             return []
         if not self._raw:
-            history = [*from_context(self.service.engine, self._context), {"role": "user", "content": prompt}]
+            history = [*from_context(self.state.engine, self._context), {"role": "user", "content": prompt}]
             system = self.asked.pop("system", None)
             self._history = replace_system(history, system) if system else history
             return self.ask(self._history, self.thinks())
         if name := "system" if "system" in self.asked else "context" if self._context else None:
             raise RefusalError(f"raw has no template, and {name} needs one. Leave out one or the other.", param="raw")
-        return [Ask(prompt, self.options(raw=True, think=self.asked.get("think", False), truncate=False))]
+        return [EngineRequest(prompt, self.options(raw=True, think=self.asked.get("think", False), truncate=False))]
 
     def last(self, said: Body, reply: Reply) -> Body:
         if self._raw:
             return super().last(said, reply)
         answer = {"role": "assistant", "content": reply.text, "thinking": reply.reasoning}
-        return super().last(said, reply) | {"context": as_context(self.service.engine, [*self._history, answer])}
+        return super().last(said, reply) | {"context": as_context(self.state.engine, [*self._history, answer])}
 
     def said(self, text: str = "", thinking: str = "", calls: list[Body] | None = None) -> Body:
         return {"response": text} | ({"thinking": thinking} if thinking else {})

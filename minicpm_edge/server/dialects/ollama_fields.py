@@ -1,4 +1,4 @@
-"""What Ollama takes in a request, in the form that our fields do."""
+"""Converts the values that Ollama accepts in a request into the forms that our fields take."""
 
 import json
 import math
@@ -16,7 +16,7 @@ _PART = rf"(\d{{1,20}}(?:\.\d*)?|\.\d+)({'|'.join(_UNITS)})"
 _LONGEST_SECONDS = 1e9
 # Ollama cuts the fraction off these, since many clients keep all numbers as floats.
 _WHOLE = ("num_predict", "top_k", "seed", "repeat_last_n")
-# It takes any number for these.
+# Ollama accepts any number for these.
 _RANGES = {
     "temperature": (0, 100),
     **dict.fromkeys(["top_p", "min_p"], (0, 1)),
@@ -24,14 +24,14 @@ _RANGES = {
     "top_k": (0, math.inf),
     "repeat_last_n": (-1, math.inf),
 }
-# At 0 or below: no penalty, and no limit.
+# For these, 0 or less means no penalty, or no limit.
 _SWITCHED_OFF = {"repeat_penalty": 1, "num_predict": -1}
-# Samplers that Ollama's clients still send, and that its present engine passes over.
+# Samplers that Ollama's clients still send, and that Ollama now ignores.
 RETIRED = ("mirostat", "tfs_z", "typical_p", "penalize_newline")
 
 
 def keep_alive(given: Any) -> float | None:
-    """Seconds, or a duration of Go's. A negative one is for ever."""
+    """Seconds, or a duration in Go's syntax. A negative one means for ever."""
     if isinstance(given, str) and re.fullmatch(r"-?\d{1,20}", given):
         given = int(given)
     elif isinstance(given, str) and re.fullmatch(rf"[+-]?(?:{_PART}){{1,9}}", given):
@@ -61,7 +61,10 @@ def message_of(given: Body) -> Body:
 
 
 def as_context(engine: Engine, messages: list[Body]) -> list[int]:
-    """Clients only send it back. As the ids of the messages' JSON, it can be trimmed by turns, as a chat is."""
+    """Clients only send `context` back.
+
+    Ours is the token ids of the messages' JSON, so it can be cut at turns, as a chat is.
+    """
     return engine.tokenize(json.dumps(messages, ensure_ascii=False).encode(errors="replace").decode())
 
 
@@ -70,7 +73,9 @@ def from_context(engine: Engine, ids: list[int]) -> list[Body]:
     try:
         text = engine.detokenize(ids)
     except InputError:
-        raise RefusalError("context is not this model's. Leave it out to start anew.", param="context") from None
+        raise RefusalError(
+            "context is not this model's. Leave it out to start a new conversation.", param="context"
+        ) from None
     with suppress(ValueError, RecursionError):
         if isinstance(messages := json.loads(text), list) and all(isinstance(each, dict) for each in messages):
             return messages

@@ -6,24 +6,24 @@ from itertools import count
 from typing import Any
 
 from minicpm_edge import Reasoning, Reply, Text, ToolCall
-from minicpm_edge.server.dialects.base import Ask, field, frame, new_id, objects, timings
-from minicpm_edge.server.dialects.blocks import BlockDialect, Run
+from minicpm_edge.server.dialects.base import EngineRequest, field, frame, new_id, objects, timings
+from minicpm_edge.server.dialects.blocks import BlockDialect, TextKind
 from minicpm_edge.server.dialects.chat import allowed
 from minicpm_edge.server.fields import Body
 from minicpm_edge.server.refusal import RefusalError
 
 _ECHOED = {"instructions": None, "max_output_tokens": None, "temperature": None, "top_p": None, "metadata": None}
-_PART: dict[Run, str] = {Text: "output_text", Reasoning: "reasoning_text"}
+_PART: dict[TextKind, str] = {Text: "output_text", Reasoning: "reasoning_text"}
 
 
-def _part(kind: Run, text: str) -> Body:
+def _part(kind: TextKind, text: str) -> Body:
     return {"type": _PART[kind], "text": text} | ({"annotations": [], "logprobs": []} if kind is Text else {})
 
 
 class Responses(BlockDialect):
     path, lacking = "/v1/responses", frozenset({"prompt", "echo", "n", "logprobs", "continues"})
 
-    def translate(self) -> list[Ask]:
+    def translate(self) -> list[EngineRequest]:
         self._id, self._numbers = new_id("resp_"), count()
         tools, choice = allowed(self._flattened(), self.asked.get("tool_choice"))
         given = self.required("input")
@@ -33,10 +33,13 @@ class Responses(BlockDialect):
             if item.get("type") == "function_call":
                 name = field(item, "name", str, "")
                 item["name"] = shown.get((field(item, "namespace", str, ""), name), name)
-        return [Ask(self.with_system(items), self.options(tools=tools, tool_choice=choice))]
+        return [EngineRequest(self.with_system(items), self.options(tools=tools, tool_choice=choice))]
 
     def _flattened(self) -> list[Body]:
-        """Functions, out of their groups. Hosted tools are dropped, since an agent offers them on every turn."""
+        """The functions, taken out of their groups.
+
+        Hosted tools are dropped without an error, because agents offer them on every turn.
+        """
         found: list[tuple[str, Body]] = []
         for tool in self.asked.get("tools", ()):
             group = field(tool, "name", str, "") if tool.get("type") == "namespace" else ""
@@ -86,17 +89,17 @@ class Responses(BlockDialect):
         self.blocks[-1] |= {"status": status, **fields}
         return self._frame("output_item.done", output_index=len(self.blocks) - 1, item=self.blocks[-1])
 
-    def run_opened(self, kind: Run) -> Iterator[str]:
+    def run_opened(self, kind: TextKind) -> Iterator[str]:
         if kind is Reasoning:
             yield self._add({"id": new_id("rs_"), "summary": [], "type": "reasoning", "content": []})
         else:
             yield self._add({"id": new_id("msg_"), "role": "assistant", "type": "message", "content": []})
             yield self._frame("content_part.added", **self._place(), content_index=0, part=_part(kind, ""))
 
-    def run_grew(self, kind: Run, text: str) -> str:
+    def run_grew(self, kind: TextKind, text: str) -> str:
         return self._frame(f"{_PART[kind]}.delta", **self._place(), content_index=0, delta=text, logprobs=[])
 
-    def run_closed(self, kind: Run, text: str, complete: bool) -> Iterator[str]:
+    def run_closed(self, kind: TextKind, text: str, complete: bool) -> Iterator[str]:
         yield self._frame(f"{_PART[kind]}.done", **self._place(), content_index=0, text=text, logprobs=[])
         if kind is Text:
             yield self._frame("content_part.done", **self._place(), content_index=0, part=_part(kind, text))

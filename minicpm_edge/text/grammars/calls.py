@@ -1,4 +1,4 @@
-"""A tool's arguments, constrained in MiniCPM5's own call format. `text/calls.py` reads what this allows."""
+"""Grammars for a tool's arguments, in MiniCPM5's own call format. text/reply/calls.py parses what these allow."""
 
 import json
 import math
@@ -11,7 +11,12 @@ from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
-from minicpm_edge.text.arguments import (
+from minicpm_edge.text.grammars.lark import quoted, searching, without
+from minicpm_edge.text.grammars.limits import Budget, at_most
+from minicpm_edge.text.grammars.narrowing import all_of, complaint_about
+from minicpm_edge.text.grammars.schemas import Enforced
+from minicpm_edge.text.prompt.declarations import CLOSED, Schema, parameters_of
+from minicpm_edge.text.reply.arguments import (
     ANY,
     branches,
     constants,
@@ -21,22 +26,17 @@ from minicpm_edge.text.arguments import (
     schema_of,
     schema_of_others,
 )
-from minicpm_edge.text.calls import CDATA, CLOSE, END_PARAM, OPEN, PARAM, WRAPPING_NAMES
-from minicpm_edge.text.declarations import CLOSED, Schema, parameters_of
-from minicpm_edge.text.grammars.lark import quoted, searching, without
-from minicpm_edge.text.grammars.limits import Budget, at_most
-from minicpm_edge.text.grammars.narrowing import all_of, complaint_about
-from minicpm_edge.text.grammars.schemas import Enforced
+from minicpm_edge.text.reply.calls import CDATA, CLOSE, END_PARAM, OPEN, PARAM, WRAPPING_NAMES
 
-# One way to fit a schema: parts with no references or unions, all of which hold.
+# One way to fit a schema: a list of parts, without references or unions, that must all hold.
 Way = list[Schema]
 _MAX_WAYS, _MAX_SETS_OF_ARGUMENTS, _MAX_CHARACTERS = 1000, 64, 3_000_000
-# llguidance has room for 65,535 symbols, and a rule here takes a few.
+# llguidance allows 65,535 symbols, and a rule here takes a few.
 _MAX_RULES = 8000
 # llguidance keeps this many bits for a rule, and each says whether one argument has been written.
 _BITS = 64
 _NAME = r"""[^\x00-\x20\s<>&"']([^\x00-\x1f<>&"']{0,100}[^\x00-\x20\s<>&"'])?"""
-# Bare text that is read as another type, where the argument may have that type.
+# Unquoted text that the parser would read as another type, if the argument may have that type.
 _READ_AS = {
     "null": "null|None",
     "boolean": "true|false|True|False",
@@ -54,7 +54,7 @@ def _either(options: list[str]) -> str:
 
 
 class CallGrammar:
-    """Collects Lark rules. A tag is its control token, or the same letters spelled out."""
+    """Collects Lark rules. A tag may be written as its control token, or as the same letters in ordinary tokens."""
 
     def __init__(self, added: Mapping[str, int], budget: Budget) -> None:
         self._added, self._budget = added, budget
@@ -64,7 +64,10 @@ class CallGrammar:
 
     @property
     def rules(self) -> list[str]:
-        """In the rule for a set of arguments, `SELF` is its own name, which is known only once it is defined."""
+        """The rules as text.
+
+        In the rule for a set of arguments, `SELF` stands for the rule's name, which is known only later.
+        """
         return [
             f"{name}::_: {body.replace('SELF', name)}" if name.startswith("arguments") else f"{name}: {body}"
             for body, name in self._names.items()
@@ -77,16 +80,16 @@ class CallGrammar:
             at_most("The set of tools", self._characters, "characters or more in its grammar", _MAX_CHARACTERS)
         return self._names.setdefault(body, f"{stem}_{len(self._names)}")
 
-    def tag(self, text: str, may_be_spelled: bool = True) -> str:
+    def tag(self, text: str, allows_letters: bool = True) -> str:
         if text not in self._added:
             return quoted(text)
-        return f"(<[{self._added[text]}]> | {quoted(text)})" if may_be_spelled else f"<[{self._added[text]}]>"
+        return f"(<[{self._added[text]}]> | {quoted(text)})" if allows_letters else f"<[{self._added[text]}]>"
 
     def free(self, name: str) -> str:
-        """What follows the opening tag."""
+        """The rule for a call with unconstrained arguments, from after its opening tag."""
         text = self.define("FREE", f"/(?s:.+)/ & {without(CLOSE)} & {without(OPEN)}")
-        tags = [self.tag(tag, may_be_spelled=False) for tag in (PARAM, END_PARAM) if tag in self._added]
-        rest = self.define("free", f"{_either([text, *tags])}* {self.tag(CLOSE, may_be_spelled=False)}")
+        tags = [self.tag(tag, allows_letters=False) for tag in (PARAM, END_PARAM) if tag in self._added]
+        rest = self.define("free", f"{_either([text, *tags])}* {self.tag(CLOSE, allows_letters=False)}")
         return f"{_named(name)} {rest}"
 
     def constrained(self, name: str, tool: Schema, strict: bool) -> str:
@@ -121,7 +124,7 @@ class _Arguments:
             factors.append([way for branch in part["anyOf"] for way in self._ways(branch)])
         if reference := part.get("$ref"):
             if reference not in self._of_references:
-                self._of_references[reference] = []  # One that comes back to itself adds no way.
+                self._of_references[reference] = []  # A reference that leads back to itself adds no way.
                 self._of_references[reference] = self._ways(self._schema.narrower.definition(reference))
             factors.append(self._of_references[reference])
         at_most("A tool's schema", math.prod(map(len, factors)), "alternatives for one value", _MAX_WAYS)
@@ -135,14 +138,17 @@ class _Arguments:
         return sets
 
     def _one_set(self, way: Way) -> str:
-        """Each argument at most once, in any order. Empty if one that is required cannot be written."""
+        """The rule for each argument at most once, in any order.
+
+        It is empty if a required argument cannot be written.
+        """
         required = list(dict.fromkeys(name for part in way for name in part.get("required", ())))
         for part in way:
             if part.keys() & {"maxProperties", "enum", "const"} or part.get("minProperties", 0) > len(required):
                 self._cannot(
                     "minProperties, maxProperties, enum and const cannot be enforced across a call's arguments"
                 )
-        # Also those of the other sets, since the call's reader types an argument by its name.
+        # This includes the arguments of the other ways, because the parser finds an argument's type by its name alone.
         declared = (name for part in way + self._declaring for name in part.get("properties", ()))
         names = list(dict.fromkeys([*required, *declared]))
         written = {name: self._named_argument(way, name) for name in names}
@@ -153,7 +159,7 @@ class _Arguments:
         counted, needed = params[:_BITS], min(len(required), _BITS)
         options = [f'"" %if is_ones([0:{needed}])' if needed else '""']
         options += [f"{opening} {param} SELF::set_bit({bit}) %if bit_clear({bit})" for bit, param in enumerate(counted)]
-        # One that is written twice counts once, so these need no bits.
+        # The parser ignores a second value for an argument, so these may repeat and need no bits.
         repeatable = [*params[max(_BITS, len(required)) :], *self._other_arguments(way, names)]
         if not counted:
             return f"({opening} {_either(repeatable)})*" if repeatable else '""'
@@ -166,7 +172,7 @@ class _Arguments:
         )
 
     def _argument(self, name: str, value: str) -> str:
-        """What follows its opening tag."""
+        """The rule for one argument, from after its opening tag."""
         grammar = self._grammar
         return value and grammar.define("param", f"{name} {value} {grammar.tag(END_PARAM)}")
 
@@ -182,7 +188,7 @@ class _Arguments:
         return self._argument(_named(name), self._value(all_of(applying), schema_of(self._schema.root, name)))
 
     def _other_arguments(self, way: Way, names: list[str]) -> Iterator[str]:
-        """Those whose names fit one of the patterns, and those that fit none."""
+        """The rules for undeclared arguments: those whose names match a pattern, and those that match none."""
         patterns = {pattern: searching(pattern) for part in way for pattern in part.get("patternProperties", ())}
         if self._closed or not all(patterns.values()):
             return
@@ -198,7 +204,10 @@ class _Arguments:
                 yield self._argument(tagged, value)
 
     def _value(self, narrowed: Any, as_read: Schema) -> str:
-        """`as_read` is the schema by which the call's reader will type it. Empty if nothing fits."""
+        """The rule for a value, or an empty one if nothing fits.
+
+        The parser will find the value's type from `as_read`.
+        """
         root = self._schema.root
         kinds = kinds_of(root, as_read)
         if narrowed is False:
@@ -221,7 +230,7 @@ class _Arguments:
         return [plain, self._grammar.define("DATA", f'{quoted(CDATA)} {inner} "]]>"')]
 
     def _bare(self, way: Way, kinds_as_read: frozenset[str]) -> list[str]:
-        """A value that may be a string, which a call writes without quotes."""
+        """The rule for a value that may be a string, which a call writes without quotes."""
         if listed := next(filter(None, map(constants, way)), None):
             return list(map(_written, _fitting(listed, self._schema.for_grammar(all_of(way)))))
         kinds = ANY.intersection(*(kinds_of({}, {"type": part.get("type")}) for part in way))
@@ -244,7 +253,7 @@ class _Arguments:
 
 
 def _fitting(values: list[Any], schema: Schema) -> list[Any]:
-    """As llguidance itself judges, so that every other keyword beside an enum holds too."""
+    """The values that fit the schema. llguidance is the judge, so that the other keywords beside an enum hold too."""
     matcher = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_json_schema(json.dumps(schema)), log_level=0)
     fitting = []
     for value in values if not matcher.is_error() else ():

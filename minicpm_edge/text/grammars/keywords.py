@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from minicpm_edge.text.arguments import resolve
-from minicpm_edge.text.declarations import Schema
+from minicpm_edge.text.prompt.declarations import Schema
+from minicpm_edge.text.reply.arguments import resolve
 
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies")
 _DEFINITIONS = ("$defs", "definitions")
@@ -18,7 +18,7 @@ def pointer(place: str, *steps: object) -> str:
 
 
 def parts(schema: Any, place: str, by_name: tuple[str, ...] = _BY_NAME) -> Iterator[tuple[str, Any]]:
-    """The schemas that one applies, each with its JSON pointer."""
+    """The schemas directly inside this one, each with its JSON pointer."""
     for keyword, value in schema.items() if isinstance(schema, dict) else ():
         if keyword in by_name and isinstance(value, dict):
             yield from ((pointer(place, keyword, name), part) for name, part in value.items())
@@ -29,7 +29,7 @@ def parts(schema: Any, place: str, by_name: tuple[str, ...] = _BY_NAME) -> Itera
 
 
 def everywhere(schema: Any, place: str = "#") -> Iterator[tuple[str, Schema]]:
-    """Its definitions too. A schema may be changed as it is met."""
+    """Every schema inside this one, definitions included. The caller may change each schema as it is yielded."""
     if isinstance(schema, dict):
         yield place, schema
         for inner, part in list(parts(schema, place, _BY_NAME + _DEFINITIONS)):
@@ -37,7 +37,7 @@ def everywhere(schema: Any, place: str = "#") -> Iterator[tuple[str, Schema]]:
 
 
 def leads_back(root: Any, reference: str) -> bool:
-    """Whether the schema that it names comes to hold itself."""
+    """Whether the schema that a reference names contains itself."""
     waiting, seen = [resolve(root, reference)], set()
     while waiting:
         if isinstance(part := waiting.pop(), dict) and id(part) not in seen:

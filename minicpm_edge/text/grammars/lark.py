@@ -1,4 +1,4 @@
-"""Text and patterns, as llguidance's Lark spells them."""
+"""Text and patterns, in the syntax of llguidance's Lark."""
 
 import json
 import re
@@ -19,7 +19,7 @@ def without(text: str) -> str:
 
 
 def _alternatives(pieces: list[str]) -> Iterator[list[str]]:
-    """Those at the top, and those of a group that is a whole alternative."""
+    """A pattern's top-level alternatives. A group that is a whole alternative is split too."""
     current, depth, groups = list[str](), 0, 0
     for piece in [*pieces, "|"]:
         if piece == "|" and not depth:
@@ -33,9 +33,9 @@ def _alternatives(pieces: list[str]) -> Iterator[list[str]]:
 
 
 def searching(pattern: str) -> str | None:
-    """A schema's pattern may match anywhere unless it is anchored, and a grammar's matches the whole.
+    """Converts a schema's pattern, which may match anywhere, into a grammar's, which must match the whole text.
 
-    None if it has an anchor anywhere but at the ends of its alternatives.
+    It returns None if the pattern has an anchor anywhere but at the ends of its alternatives.
     """
     whole = []
     for pieces in _alternatives(_IN_A_PATTERN.findall(pattern)):

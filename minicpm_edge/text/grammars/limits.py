@@ -9,15 +9,15 @@ from functools import cache
 from typing import Any, TypeVar
 
 from minicpm_edge.errors import InputError
-from minicpm_edge.text.arguments import resolve
 from minicpm_edge.text.grammars.keywords import parts
+from minicpm_edge.text.reply.arguments import resolve
 
 T = TypeVar("T")
 MAX_CHARACTERS, MAX_TOOLS_CHARACTERS, MAX_TOOLS = 200_000, 1_000_000, 1024
-# Once references are followed.
+# The limits on a schema, after its references are followed.
 MAX_DEPTH, MAX_PARTS = 150, 20_000
 _MAX_NAMED = {"properties": 1000, "required": 1000, "patternProperties": 100}
-# Repeats, groups and classes: in one pattern or rule, and in all of a request's patterns.
+# The limits on repeats, groups and classes: in one pattern or rule, and in all of a request's patterns together.
 _MAX_OPERATORS, _MAX_OPERATORS_IN_ALL = 2000, 20_000
 _IGNORING_CASE = re.compile(r"\(\?[a-z]*i")
 _CASE_FOLDING_COST = 20
@@ -32,7 +32,10 @@ _sizing_a_stack = threading.Lock()
 
 
 def on_a_deep_stack(work: Callable[[], T]) -> "Future[T]":
-    """On a thread of its own. A caller's stack may be small, and overflowing it would end the process."""
+    """Runs the work on a thread with a large stack.
+
+    A caller's stack may be small, and an overflow would end the process.
+    """
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -77,7 +80,7 @@ class Budget:
         known: dict[int, tuple[int, int]] = {}
 
         def measure(part: Any, depth: int) -> tuple[int, int]:
-            """Its height and its number of parts. A reference back to a part that holds it adds nothing."""
+            """A schema's depth and its number of parts. A reference to an enclosing part adds nothing."""
             if isinstance(part, dict) and id(part) not in known and depth <= MAX_DEPTH:
                 known[id(part)] = 0, 0
                 self._own_keywords(part, what)
@@ -101,7 +104,7 @@ class Budget:
                 self.pattern(pattern, what)
 
     def lark(self, grammar: str, what: str) -> None:
-        """A terminal is expanded wherever it is named, and a rule is not."""
+        """Counts a Lark grammar's cost. llguidance expands a terminal at every use, but not a rule."""
         at_most(what, len(grammar), "characters", MAX_CHARACTERS)
         uses: dict[str, list[str | int]] = {}
         current, at = uses.setdefault("", []), 0
@@ -120,7 +123,7 @@ class Budget:
         @cache
         def size(name: str) -> int:
             expands = name.isupper()
-            items = uses.pop(name, [])  # so that one which names itself ends
+            items = uses.pop(name, [])  # Removing it ends the recursion of a terminal that names itself.
             return sum(use if isinstance(use, int) else max(1, size(use) if expands else 0) for use in items)
 
         at_most(what, len(uses) - 1, "rules", _MAX_OPERATORS)

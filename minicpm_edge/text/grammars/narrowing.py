@@ -8,11 +8,11 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from minicpm_edge.text.arguments import FORMATS, constants, is_number, matches, resolve
-from minicpm_edge.text.declarations import Schema
 from minicpm_edge.text.grammars.keywords import leads_back, parts, pointer
 from minicpm_edge.text.grammars.negation import Negator, Outline
 from minicpm_edge.text.grammars.patterns import MORE_FORMATS, ZODS_DURATION, pattern_of_names, without_lookaheads
+from minicpm_edge.text.prompt.declarations import Schema
+from minicpm_edge.text.reply.arguments import FORMATS, constants, is_number, matches, resolve
 
 _AS_THEY_ARE = {"type", "enum", "const", "required", "multipleOf", "exclusiveMinimum", "exclusiveMaximum"}
 _AS_THEY_ARE |= {f"{end}{what}" for end in ("min", "max") for what in ("imum", "Length", "Items", "Properties")}
@@ -22,7 +22,7 @@ _NEVER = {"$dynamicRef", "$recursiveRef", "extends", "disallow", "divisibleBy"}
 # The largest float below 2**63. llguidance reads a bound as a float, and writes it out as a 64-bit integer.
 _LARGEST = 2**63 - 1024
 _MAX_COMBINATIONS, _MAX_ORDERED, _MAX_BRANCHES = 32, 5, 256
-# Of branches of a oneOf that overlap, in a whole schema.
+# The limit on pairs of overlapping oneOf branches, in a whole schema.
 _MAX_RIVALS = 10_000
 
 
@@ -55,8 +55,8 @@ class Narrower:
     def __init__(self, root: Any, loose: bool) -> None:
         self._root, self._loose, self._negator = root, loose, Negator(root)
         self._rivals = 0
-        self.untaken: dict[str, str] = {}  # by place, why each branch that is left out cannot be enforced
-        self._makers: dict[str, Callable[[], Any]] = {}  # of definitions, each made when it is first needed
+        self.untaken: dict[str, str] = {}  # For each branch that is left out, by its place: why it cannot be enforced.
+        self._makers: dict[str, Callable[[], Any]] = {}  # Each makes one definition, when it is first needed.
         self._recursive: set[str] = set()
         self._definitions: dict[str, Any] = {}
         self._rewrites: dict[str, Callable[[Schema, str], Any]] = {
@@ -79,7 +79,7 @@ class Narrower:
         return self._definitions[reference]
 
     def standalone(self, narrowed: Any) -> Schema:
-        """With the definitions that it reaches."""
+        """A narrowed schema, with all the definitions that it refers to."""
         reached: dict[str, Any] = {}
         waiting = [narrowed]
         while waiting:
@@ -139,7 +139,7 @@ class Narrower:
         return [self.narrow(inner, within) for within, inner in parts({keyword: part[keyword]}, place)]
 
     def _own_keywords(self, part: Schema, place: str) -> Schema:
-        """Annotations, which a format that we do not know is too, are left out."""
+        """Leaves out annotations. A format that we do not know counts as an annotation."""
         own = {keyword: value for keyword, value in part.items() if keyword in _AS_THEY_ARE}
         if "unevaluatedProperties" in part and not part.keys() & _IN_PLACE:
             part = {"additionalProperties": part["unevaluatedProperties"]} | part
@@ -165,7 +165,10 @@ class Narrower:
         return {"$ref": name}
 
     def _any_of(self, branches: list[tuple[str, Any]], failed: Sequence[UnenforceableError] = ()) -> Any:
-        """A branch that cannot be enforced is not taken. If only constants are left, every answer would be one."""
+        """Leaves out branches that cannot be enforced.
+
+        It refuses if only constants remain, because every answer would be one of them.
+        """
         kept, given, failures = [], [], list(failed)
         for place, branch in branches:
             try:
@@ -180,7 +183,7 @@ class Narrower:
         return {"anyOf": kept} if len(kept) > 1 else next(iter(kept), False)
 
     def _one_of(self, part: Schema, place: str) -> Any:
-        """Each branch, with what keeps it out of all the others."""
+        """Narrows each branch, and adds conditions that keep its values out of all the other branches."""
         branches, negator = list(parts({"oneOf": part["oneOf"]}, place)), self._negator
         listed = [negator.outline(branch).values or () for _, branch in branches]
         if all(listed) and len(set().union(*listed)) == sum(map(len, listed)):
@@ -207,7 +210,10 @@ class Narrower:
 
     @staticmethod
     def _conditions(ways_out: list[list[Any]]) -> list[Any] | None:
-        """One way out of each rival. llguidance multiplies them out, so few keep a choice."""
+        """One condition against each overlapping branch.
+
+        llguidance multiplies alternatives out, so only a few may have any.
+        """
         if not all(ways_out):
             return None
         conditions, room = {}, _MAX_COMBINATIONS
@@ -255,7 +261,10 @@ class Narrower:
         return {"minItems": least, "prefixItems": self._inner(part, place, "contains") * least}
 
     def _unique_items(self, part: Schema, place: str) -> Any:
-        """Holding any other list to one item would fit too, and be a wrong answer."""
+        """Only a list of items from a small enum can be kept unique.
+
+        Limiting any other list to one item would fit, but be a wrong answer.
+        """
         if not part["uniqueItems"] or part.get("maxItems", 2) < 2:
             return True
         if not (values := self._listed(part.get("items"))) or len(values) > _MAX_ORDERED or "prefixItems" in part:
@@ -271,7 +280,7 @@ class Narrower:
         return constants(found) if isinstance(found := self._behind(part), dict) else []
 
     def _with_property_names(self, part: Schema, place: str) -> Schema:
-        """`propertyNames` becomes the names, or a pattern for them, under which other properties may stand."""
+        """Rewrites `propertyNames` as the names, or a pattern for the names, that other properties may have."""
         names = self._behind(part.get("propertyNames", True))
         if names is not False and not (isinstance(names, dict) and _limits_a_string(names)):
             return part

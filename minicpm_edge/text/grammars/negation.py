@@ -1,4 +1,7 @@
-"""What a schema rules out, which `not`, `if` and `oneOf` need. Each answer may fall short, and none overreaches."""
+"""The values that a schema rules out, which `not`, `if` and `oneOf` need.
+
+A result may miss some, but never has a wrong one.
+"""
 
 import json
 import re
@@ -6,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from minicpm_edge.text.arguments import ANY, constants, is_number, kind_of, resolve
-from minicpm_edge.text.declarations import Schema
+from minicpm_edge.text.prompt.declarations import Schema
+from minicpm_edge.text.reply.arguments import ANY, constants, is_number, kind_of, resolve
 
 _MAX_DEPTH, _MAX_WAYS, _MAX_LISTED = 6, 16, 200
 # A limit, the type that it is on, and the limit that is its opposite.
@@ -34,7 +37,7 @@ def _other_than(words: Sequence[str]) -> str:
 
 
 def _of_other_kinds(kinds: set[str]) -> list[Schema]:
-    """A number that is not whole cannot be asked for."""
+    """A schema for the values of all other types. No schema can ask for a number that is not whole."""
     others = ANY - kinds - ({"number", "integer"} if kinds & {"number", "integer"} else set())
     return [{"type": sorted(others)}] if others else []
 
@@ -52,7 +55,7 @@ def _other_values(values: list[Any]) -> Iterator[Schema]:
 
 
 class Outline(NamedTuple):
-    """What is sure of every value that fits a schema."""
+    """What is certain about every value that fits a schema."""
 
     kinds: frozenset[str] = ANY
     values: frozenset[str] | None = None
@@ -80,7 +83,8 @@ class Outline(NamedTuple):
 class Negator:
     def __init__(self, root: Any) -> None:
         self._root = root
-        self._outlines: dict[tuple[int, int], tuple[Any, Outline]] = {}  # with the part, so that its id stays its own
+        # By the id of a part. The part is kept too, so that its id cannot be reused.
+        self._outlines: dict[tuple[int, int], tuple[Any, Outline]] = {}
 
     def outline(self, part: Any, depth: int = 0) -> Outline:
         if not isinstance(part, dict) or depth > _MAX_DEPTH:
@@ -90,15 +94,15 @@ class Negator:
         return self._outlines[key][1]
 
     def _outline(self, part: Schema, depth: int) -> Outline:
-        if "$ref" in part:  # Older drafts ignore what stands beside it.
+        if "$ref" in part:  # Older drafts of JSON Schema ignore the keywords beside it.
             return self.outline(resolve(self._root, part["$ref"]), depth)
         properties = tuple((name, self.outline(own, depth + 1)) for name, own in part.get("properties", {}).items())
         found = Outline(_declared_kinds(part), None, frozenset(part.get("required", ())), properties)
         if values := constants(part):
             kinds = frozenset(map(kind_of, values))
-            spelled = (json.dumps(float(v) if kind_of(v) == "integer" else v) for v in values)
+            literal = (json.dumps(float(v) if kind_of(v) == "integer" else v) for v in values)
             kinds |= {"integer", "number"} if kinds & {"integer", "number"} else set()
-            found &= Outline(kinds, None if kinds & {"array", "object"} else frozenset(spelled))
+            found &= Outline(kinds, None if kinds & {"array", "object"} else frozenset(literal))
         for inner in part.get("allOf", ()):
             found &= self.outline(inner, depth)
         for options in filter(None, map(part.get, ("anyOf", "oneOf"))):
@@ -120,7 +124,7 @@ class Negator:
         return ways
 
     def _ways(self, part: Schema, beside: Outline, depth: int) -> Iterator[Any]:
-        """The ones that cost a reply least come first."""
+        """The ways to break a schema, with those that restrict a reply least first."""
         own, others = part.get("properties", {}), dict(beside.properties)
         tags = [name for name in own if name in others and (self.outline(own[name]) & others[name]).is_empty]
         yield from ({"type": "object", "required": [name]} for name in tags)

@@ -2,8 +2,8 @@
 
 import re
 
-from minicpm_edge.text.arguments import FORMATS
-from minicpm_edge.text.declarations import Schema
+from minicpm_edge.text.prompt.declarations import Schema
+from minicpm_edge.text.reply.arguments import FORMATS
 
 # The lookaheads that zod and pydantic write, each with a pattern that says the same without one.
 _LOOKAHEADS = {

@@ -9,8 +9,6 @@ from typing import Any
 from llguidance import LLMatcher, regex_to_lark
 
 from minicpm_edge.errors import InputError
-from minicpm_edge.text.calls import OPEN
-from minicpm_edge.text.declarations import Schema
 from minicpm_edge.text.grammars.calls import CallGrammar
 from minicpm_edge.text.grammars.lark import quoted, without
 from minicpm_edge.text.grammars.limits import (
@@ -22,6 +20,8 @@ from minicpm_edge.text.grammars.limits import (
     on_a_deep_stack,
 )
 from minicpm_edge.text.grammars.schemas import Enforced, unwrapped
+from minicpm_edge.text.prompt.declarations import Schema
+from minicpm_edge.text.reply.calls import OPEN
 
 # What walking a schema raises where a keyword's value has the wrong type.
 _MALFORMED = (TypeError, ValueError, AttributeError, LookupError, OverflowError, RecursionError)
@@ -102,7 +102,7 @@ def _build(
     grammars = [_answer(*answer, Budget(), notices)] if answer else []
     calls = CallGrammar(added, Budget())
     rules, constrained = _calls(tools, loosely and choice != "auto", calls)
-    first = calls.tag(OPEN, may_be_spelled=False)  # Only the marker token opens a call.
+    first = calls.tag(OPEN, allows_letters=False)  # Only the marker token opens a call.
     more = f'("\\n" {first} body)*'
     if choice != "auto":
         start, grammars = f"{first} body {(more if choice == 'required' else '')}", []
@@ -114,7 +114,8 @@ def _build(
     layout = r"/\n{1,2}/?" if think and (answer or choice != "auto") else ""
     whole = [{"lark_grammar": "\n".join([f"start: {layout} {start}", *rules])}, *grammars]
     if complaint := _complaint(whole):
-        if loosely and not all(_is_strict(tools[name]) for name in constrained):  # Together they are too much.
+        # Together the tools exceed a limit, so only the strict ones are constrained.
+        if loosely and not all(_is_strict(tools[name]) for name in constrained):
             return _build(answer, tools, choice, think, added, loosely=False)
         raise InputError(f"The tools' schemas cannot be enforced: {complaint}. Simplify them.")
     return ReplyGrammar(json.dumps({"grammars": whole}), bool(grammars), constrained, (*notices, *calls.notices))

@@ -7,15 +7,15 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from minicpm_edge.errors import InputError
-from minicpm_edge.text.arguments import resolve
-from minicpm_edge.text.declarations import Schema
 from minicpm_edge.text.grammars.keywords import KEYWORDS, everywhere, parts
 from minicpm_edge.text.grammars.limits import Budget
 from minicpm_edge.text.grammars.narrowing import Narrower, UnenforceableError, complaint_about
+from minicpm_edge.text.prompt.declarations import Schema
+from minicpm_edge.text.reply.arguments import resolve
 
-# Room for an indented layout, and none for running away.
+# This allows indentation, but not endless whitespace.
 _WHITESPACE = {"whitespace_pattern": r"[ \n]{1,16}"}
-_MAX_SUSPECTS, _MAX_NOTICES = 60, 5
+_MAX_CANDIDATES, _MAX_NOTICES = 60, 5
 _WRAPPED_IN = ("json_schema", "schema", "parameters", "input_schema")
 _ANNOTATION = re.compile(
     r"(\$|x-|content[A-Z]).*|title|description|default|examples|id|definitions|format|\w+Only|deprecated"
@@ -23,7 +23,7 @@ _ANNOTATION = re.compile(
 
 
 def unwrapped(schema: Any) -> Any:
-    """Out of the objects that OpenAI's and Anthropic's requests put a schema in."""
+    """Takes a schema out of the objects that OpenAI's and Anthropic's requests wrap it in."""
     while isinstance(schema, dict) and schema.get("type") in (None, "json_schema") and "properties" not in schema:
         inner = next((schema[key] for key in _WRAPPED_IN if isinstance(schema.get(key), dict)), None)
         if inner is None or schema.keys() - {*_WRAPPED_IN, "type", "name", "strict", "description"}:
@@ -74,13 +74,14 @@ class Enforced:
             return self.narrower.standalone(narrowed) | {"x-guidance": _WHITESPACE}
 
     def _complaint(self, place: str) -> str:
-        # Behind a $ref, the library takes a part that nothing satisfies for one that is merely never reached.
+        # Behind a $ref, llguidance treats a part that nothing satisfies as one that is never reached, and reports no
+        # error.
         with self.refusing():
             narrowed = self.narrowed if place == "#" else self.narrower.narrow(resolve(self.root, place), place)
         return complaint_about(self.for_grammar(narrowed))
 
     def check_says_something(self) -> None:
-        """An example of the answer, given in place of its schema, would let any JSON pass."""
+        """Refuses an example of the answer that was given in place of its schema, because that would allow any JSON."""
         keys = self.root if self.narrowed is True and isinstance(self.root, dict) else ()
         if unknown := [key for key in keys if not (_ANNOTATION.fullmatch(key) or key in KEYWORDS)]:
             raise InputError(
@@ -90,17 +91,17 @@ class Enforced:
 
     def check(self) -> None:
         place, complaint, tried = "#", self._complaint("#"), {"#"}
-        # The library names no place, so go inwards for as long as a part has the same complaint.
-        while complaint and len(tried) < _MAX_SUSPECTS:
+        # llguidance does not say where the error is. So descend for as long as an inner part gives the same error.
+        while complaint and len(tried) < _MAX_CANDIDATES:
             here = resolve(self.root, place)
-            suspects = [inner for inner, _ in parts(here, place)] + (
+            candidates = [inner for inner, _ in parts(here, place)] + (
                 [here["$ref"]] if isinstance(here, dict) and "$ref" in here else []
             )
-            for suspect in [suspect for suspect in suspects if suspect not in tried][:_MAX_SUSPECTS]:
-                tried.add(suspect)
-                with suppress(InputError):  # It is a part that the whole does without.
-                    if (found := self._complaint(suspect)) and _kind(found) == _kind(complaint):
-                        place, complaint = suspect, found
+            for candidate in [candidate for candidate in candidates if candidate not in tried][:_MAX_CANDIDATES]:
+                tried.add(candidate)
+                with suppress(InputError):  # An error here is in a part that the whole schema does not need.
+                    if (found := self._complaint(candidate)) and _kind(found) == _kind(complaint):
+                        place, complaint = candidate, found
                         break
             else:
                 break

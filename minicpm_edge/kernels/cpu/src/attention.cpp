@@ -39,9 +39,9 @@ struct Partials {
   float* of(size_t span, int query) const { return data + (span * queries + query) * stride(); }
 };
 
-// The norm, the rotation and a factor, for one head of one row.
+// Applies the norm if there is one, then RoPE, and then a factor, to one head of one row.
 template <class T>
-void turn(const Pass& pass, Projected from, int row, int head, float factor, T* to) {
+void apply_rope(const Pass& pass, Projected from, int row, int head, float factor, T* to) {
   int size = pass.heads.size, half = size / 2;
   const float *x = from.values + row * from.stride + head * size, *cosines = &pass.rotations[size_t{1} * row * size];
   if (from.norm) {
@@ -82,8 +82,8 @@ void transpose_keys(const T* keys, int count, int size, float* to) {
   }
 }
 
-// Turns the first `seen` of `count` scores into weights, and the rest into zeros.
-void weigh(float* scores, int seen, int count, float& peak, float& total) {
+// Replaces the first `seen` of `count` scores with exp(score - peak), and the rest with zeros. `total` is their sum.
+void softmax_terms(float* scores, int seen, int count, float& peak, float& total) {
   auto visible = [&](int i) { return lane_numbers() + i < seen ? load(scores + i) : splat(-kInfinity); };
   Floats peaks = splat(std::numeric_limits<float>::lowest()), totals = {};
   for (int i = 0; i < count; i += kLanes) peaks = larger(peaks, visible(i));
@@ -105,12 +105,12 @@ void attend_span(const Pass& pass, Projected projected, const Bundle& bundle, in
   const T* values = static_cast<const T*>(bundle.cache->values) + offset;
   thread_local Scratch<float> scratch;
   float* tile = scratch.reserve(std::max(padded, kSpan) * kTile + queries * (kSpan + size));
-  float *scores = tile + std::max(padded, kSpan) * kTile, *turned = scores + queries * kSpan;
+  float *scores = tile + std::max(padded, kSpan) * kTile, *rotated = scores + queries * kSpan;
   float* results = partials.of(bundle.first_span + span, 0);
 
   for (int query = 0; query < queries; ++query) {
     int row = bundle.row + query / sharing, head = bundle.head * sharing + query % sharing;
-    turn(pass, projected, row, head, 1 / std::sqrt(static_cast<float>(size)), turned + query * size);
+    apply_rope(pass, projected, row, head, 1 / std::sqrt(static_cast<float>(size)), rotated + query * size);
   }
   std::fill_n(scores, queries * kSpan, 0.f);
   for (int key = 0; key < count; key += kTile) {
@@ -119,14 +119,14 @@ void attend_span(const Pass& pass, Projected projected, const Bundle& bundle, in
       __builtin_prefetch(values + i, 0, 2);
     }
     in_runs(queries, [&](auto run, int query) {
-      add_product<run>(turned + query * size, size, tile, size, scores + query * kSpan + key, kSpan);
+      add_product<run>(rotated + query * size, size, tile, size, scores + query * kSpan + key, kSpan);
     });
   }
   for (int query = 0; query < queries; ++query) {
     float* result = results + query * partials.stride();
     std::fill_n(result, padded, 0.f);
     int seen = bundle.seen(query / sharing) - span * kSpan;
-    weigh(scores + query * kSpan, seen, count, result[padded], result[padded + 1]);
+    softmax_terms(scores + query * kSpan, seen, count, result[padded], result[padded + 1]);
   }
   for (int i = 0; i < size; i += kTile) {
     for (int key = 0; key < count; ++key) {
@@ -211,7 +211,7 @@ void write_caches(const Pass& pass, std::span<const Cache> caches, Projected key
       with_cache_type(cache, [&]<class T>(T) {
         for (int head = 0; head < pass.heads.keys; ++head) {
           size_t at = (size_t{1} * head * cache.capacity + segment.start + row) * size;
-          turn(pass, keys, first_row + row, head, 1, static_cast<T*>(cache.keys) + at);
+          apply_rope(pass, keys, first_row + row, head, 1, static_cast<T*>(cache.keys) + at);
           const float* from = values.values + (first_row + row) * values.stride + head * size;
           for (int i = 0; i < size; i += kLanes) {
             store(static_cast<T*>(cache.values) + at + i, load(from + i, size - i), size - i);

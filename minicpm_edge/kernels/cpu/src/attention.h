@@ -1,4 +1,4 @@
-// Attention over the caches of several sequences, with the norm and the rotation that come before it.
+// Attention over the caches of several sequences, with the norm and the RoPE that come before it.
 #pragma once
 
 #include <span>
@@ -16,7 +16,7 @@ struct Heads {
 // One sequence's rows, which follow `start` rows of its cache and see them from `first` on.
 struct Segment {
   int first, start, rows;
-  int wanted;  // how many of the last rows go on from a wanted_only layer
+  int wanted;  // how many of the last rows need logits
 };
 
 // One layer's, each [key heads][capacity][size], in float32 or float16.

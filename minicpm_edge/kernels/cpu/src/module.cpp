@@ -221,7 +221,8 @@ Arrays apply_layer(const BoundPass& bound, const BoundLayer& layer, const array&
   Arrays inputs = layer.arrays;
   inputs.push_back(x);
   inputs.insert(inputs.end(), buffers.begin(), buffers.end());
-  return launch("Layer", std::move(inputs), {{{wanted_only ? pass.wanted : pass.rows, x.shape(1)}}}, task, buffers.size());
+  return launch("Layer", std::move(inputs), {{{wanted_only ? pass.wanted : pass.rows, x.shape(1)}}}, task,
+                buffers.size());
 }
 
 // A row of `projected` has the keys of every layer, and then their values.

@@ -1,4 +1,4 @@
-// Rows times a matrix. Dense weights meet float32 rows; packed ones meet rows rounded to 8 bits, a group at a time.
+// Rows times a matrix. For dense weights the rows stay float32. For packed ones they are quantized to 8 bits by group.
 #include "rounding.h"
 #include "threads.h"
 #include "tile.h"
@@ -15,7 +15,7 @@ struct Unrounded {
 
 void prepare(const float* x, int count, Unrounded& to) { std::copy_n(x, count, to.values); }
 
-// Sums the products of fours of weights with the fours of inputs that they meet.
+// Accumulates the dot products of quads of weights with quads of inputs.
 template <int Bits>
 struct Dots {
 #if defined(EDGE_DOT)
@@ -48,9 +48,9 @@ struct Block {
 
   // Four codes for each output, one to a byte.
   template <int Bits>
-  Words codes(size_t four, int half) const {
-    Words word = read<Words>(words + (four / (8 / Bits) * 2 + half) * sizeof(Words));
-    return Bits == 8 ? word : word >> static_cast<int>(four % 2 * 4) & 0x0f0f0f0f;
+  Words codes(size_t quad, int half) const {
+    Words word = read<Words>(words + (quad / (8 / Bits) * 2 + half) * sizeof(Words));
+    return Bits == 8 ? word : word >> static_cast<int>(quad % 2 * 4) & 0x0f0f0f0f;
   }
 };
 
@@ -72,8 +72,8 @@ void add_block(const Block& block, const Rounded* x, float* sums) {
   for (int row = 0; row < Rows; ++row) {
     for (int half = 0; half < 2; ++half) {
       Dots<Bits> high;
-      high.add(block.codes<Bits>(x[row].loud, half), in_every_lane(x[row].high_codes));
-      Ints whole = dots[row][half].total() + (high.total() << kLoudBits);
+      high.add(block.codes<Bits>(x[row].outlier_quad, half), in_every_lane(x[row].high_codes));
+      Ints whole = dots[row][half].total() + (high.total() << kOutlierBits);
       if constexpr (kCodeOffset != 0) whole += kCodeOffset * static_cast<int>(x[row].sum);
       Floats total = __builtin_convertvector(whole, Floats);
       Floats unscaled = fma(total, block.scales[half], block.biases[half] * x[row].sum);

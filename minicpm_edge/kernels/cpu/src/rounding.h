@@ -5,17 +5,19 @@
 
 namespace edge {
 
-// Activations have outliers. So the loudest four inputs of a group get this many more bits, and the rest set its scale.
-// That is one more four to multiply in sixteen, for a quarter of the divergence.
-constexpr int kLoudBits = 4;
+// A quad is four neighbouring inputs, which one dot product instruction takes together.
+// Activations have outliers. So the quad with a group's largest input gets this many more bits, and the other inputs
+// set the scale. This adds a 17th dot product to a group's 16, and cuts the KL divergence to a quarter.
+constexpr int kOutlierBits = 4;
 
-// Of each eight codes, take the first, second, fifth and sixth, or the other four. Those of one sign sum to at most
-// 128, so times weights of up to 255 they fit 16 bits. That spares a CPU with no dot product half of its widening.
+// A CPU with no dot product instruction adds codes 0, 1, 4 and 5 of each eight in one 16-bit lane, and the other four
+// in the next. The scale keeps the sum of such codes of one sign within 128, so that their products with weights of up
+// to 255 cannot overflow. That halves the instructions that widen sums to 32 bits.
 struct Rounded {
   int8_t codes[kMaxGroup];
   int8_t high_codes[4];
-  unsigned loud;     // which four those belong to
-  float scale, sum;  // of the codes
+  unsigned outlier_quad;  // the quad that `high_codes` belongs to
+  float scale, sum;       // of the codes
 };
 
 void prepare(const float* x, int count, Rounded& to);

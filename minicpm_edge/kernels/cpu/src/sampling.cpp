@@ -93,8 +93,8 @@ uint32_t argmax(const float* values, int count) {
   return best.place();
 }
 
-// There is no sort for top-p. If the mass above the best token puts it outside, so is every token below it, and the
-// search goes on among those above.
+// Top-p needs no sort. If the tokens likelier than the best one already add up to p, that token and all less likely
+// ones are outside the nucleus, and the search continues among the likelier ones.
 uint32_t sample(const float* logits, const float* noise, int count, Filters filters) {
   float peak = peak_of(logits, count), inverse = 1 / filters.temperature;
   if (!std::isfinite(peak)) return 0;

@@ -11,7 +11,7 @@ void gumbel(const uint32_t key[2], int count, float* noise);
 // The largest value, or NaN if there is one.
 float peak_of(const float* values, int count);
 
-// The first of the largest.
+// The index of the largest value, and of several the first.
 uint32_t argmax(const float* values, int count);
 
 struct Filters {
@@ -27,7 +27,7 @@ struct MarkovHead {
   Matrix w1, w2;
 };
 
-// For each row of each block. The scores are up to 0, and follow the best token of the row before.
+// For each row of each block. The scores assume the best token of the previous row, and the highest is 0.
 struct Chains {
   uint32_t* candidates;  // [rows][width]
   float* scores;         // [rows][width]

@@ -15,7 +15,7 @@ void in_runs(int rows, Use use) {
   });
 }
 
-// One core cannot keep enough reads in flight unless it asks this far ahead.
+// One core cannot keep enough reads in flight unless it prefetches this far ahead.
 inline void prefetch_ahead(const void* at, size_t bytes) {
   constexpr size_t ahead = 4096;
   for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(static_cast<const char*>(at) + ahead + line, 0, 2);

@@ -1,0 +1,1 @@
+"""From messages and tools to the token ids of a prompt."""
