@@ -283,3 +283,12 @@ def test_a_penalty_counts_only_its_window_whatever_is_drafted(engine, window):
     unlimited = engine.generate("Go", schedule="off", **asking | {"repetition_window": None}).tokens
     assert plain != unlimited
     assert plain[: window + 1] == unlimited[: window + 1]
+
+
+def test_a_newcomer_joins_while_plain_steps_run_ahead(engine):
+    with engine.stream("Go", schedule="off", max_tokens=1500) as first:
+        events = iter(first)
+        for _ in range(10):
+            next(events)
+        engine.generate("Me too", schedule="off", max_tokens=2)
+        assert first.reply is None
