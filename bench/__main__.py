@@ -3,7 +3,9 @@
 import click
 
 from bench.audit import audit
+from bench.beside import beside
 from bench.conversion import conversion
+from bench.cpu.length import length
 from bench.cpu.race import race
 from bench.demo import demo
 from bench.extraction import extraction
@@ -16,7 +18,23 @@ from bench.simulation.replay import replay
 from minicpm_edge.cli.console import run_command
 
 
-@click.group(commands=[audit, conversion, demo, extraction, peers, race, record, replay, scripts, service, serving])
+@click.group(
+    commands=[
+        audit,
+        beside,
+        conversion,
+        demo,
+        extraction,
+        length,
+        peers,
+        race,
+        record,
+        replay,
+        scripts,
+        service,
+        serving,
+    ]
+)
 def main() -> None:
     """The measurements behind docs/results.md. Run them with nothing else running."""
 

@@ -27,13 +27,15 @@ from minicpm_edge.decoding.sampling.sampler import Sampler
 from minicpm_edge.kernels.mlx_ops.kernels import MlxKernels
 from minicpm_edge.options import Sampling
 
-# Long enough for Metal's split kernel, as nearly all rounds are.
-_PROMPT = list(range(20, 180))
+# Even the short context is long enough for Metal's split kernel, as nearly all rounds are.
+_SHORT, _LONG = 160, 16_000
 _TARGETS = {"bf16": None, "8-bit": 8, "4-bit": 4}
 _KINDS = ("plain", "auto", "fixed")
 
 
-def count_ours(pair: Pair, sampling: Sampling, kind: str, requests: int = 1) -> RoundCount:
+def count_ours(
+    pair: Pair, sampling: Sampling, kind: str, requests: int = 1, context_length: int = _SHORT
+) -> RoundCount:
     def load() -> RoundRunner:
         target, draft = pair.build(MlxKernels(), draft_bits=4)
 
@@ -42,7 +44,7 @@ def count_ours(pair: Pair, sampling: Sampling, kind: str, requests: int = 1) -> 
             loop, running = Loop(FixedLength(0 if kind == "plain" else 7)), []
             for seed in range(requests):
                 context = Context(target, None if kind == "plain" else draft)
-                read_alone(context, [token + seed for token in _PROMPT])
+                read_alone(context, list(range(20 + seed, 20 + seed + context_length)))
                 sampler = Sampler(target.kernels, sampling, seed, target.config.vocab_size)
                 running.append(decoding_from(context, seed, sampler, "auto" if kind == "auto" else "fixed"))
             while not any(sequence.error for sequence in running):
@@ -57,9 +59,10 @@ def count_ours(pair: Pair, sampling: Sampling, kind: str, requests: int = 1) -> 
         return script.count_round(load, pair.target.config.vocab_size)
 
 
-def count_peer(python: Path, pair: Pair, sampling: Sampling) -> RoundCount:
+def count_peer(python: Path, pair: Pair, sampling: Sampling, context_length: int = _SHORT) -> RoundCount:
     assert pair.draft
-    task = {"prompt": _PROMPT, "max_tokens": 10_000, "sampling": vars(sampling), "seed": 0, "cap": 7, "copies": False}
+    prompt = list(range(20, 20 + context_length))
+    task = {"prompt": prompt, "max_tokens": 10_000, "sampling": vars(sampling), "seed": 0, "cap": 7, "copies": False}
     request = json.dumps(task | {"vocab_size": pair.target.config.vocab_size})
     command = [str(python), "-m", "bench.peers.audit_side", str(pair.target.folder), str(pair.draft.folder), request]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
@@ -84,6 +87,8 @@ def _rows(label: list[str], counts: dict[str, RoundCount]) -> list[list[str]]:
             name,
             f"{count.weight_bytes / 1e6:,.0f}",
             f"{(count.weight_bytes - own_pass) / peers:.2f}x",
+            f"{count.cache_bytes / 1e6:,.0f}",
+            f"{count.written_bytes / 1e6:,.0f}",
             f"{count.nodes:,.0f}",
             f"{count.waits:g}",
             f"{count.vocabulary_sorts:g}",
@@ -97,7 +102,7 @@ def _rows(label: list[str], counts: dict[str, RoundCount]) -> list[list[str]]:
 @click.option("--peer-version", default=PEER_VERSION, show_default=True)
 @out_flag
 def audit(peer_version: str, out: Path | None) -> None:
-    """Count a round of eight rows at short context. No weights are needed."""
+    """Count a round of eight rows. No weights are needed."""
     python, rows = peer_python(peer_version), []
     with tempfile.TemporaryDirectory() as scratch, progress_bar() as bar:
         for target, bits in bar.track(_TARGETS.items(), description="Counting"):
@@ -108,12 +113,18 @@ def audit(peer_version: str, out: Path | None) -> None:
                     counts[f"{kind}, {requests} requests"] = count_ours(pair, sampling, kind, requests)
                 counts[f"mlx-dspark {peer_version}"] = count_peer(python, pair, sampling)
                 rows += _rows([target, name], counts)
+            if bits == 8:
+                counts = {kind: count_ours(pair, Sampling(), kind, context_length=_LONG) for kind in _KINDS}
+                counts[f"mlx-dspark {peer_version}"] = count_peer(python, pair, Sampling(), _LONG)
+                rows += _rows([target, f"greedy, after {_LONG:,} tokens"], counts)
     header = [
         "target",
         "sampling",
         "round",
         "weight MB",
         "beyond the target's pass, over the peer's",
+        "cache MB read",
+        "MB written",
         "nodes",
         "waits",
         "rows sorted",

@@ -20,6 +20,20 @@ from minicpm_edge.kernels.matrix import arrays_in
 
 _PRODUCTS = ("Matmul", "QuantizedMatmul", "AddMM")
 _SORTS = ("Sort", "ArgSort", "Partition", "ArgPartition")
+# These share their input's memory, or write a few rows of it in place. `Depends` stands in for an `mx.fast` call.
+_VIEWS = (
+    "Slice",
+    "SliceUpdate",
+    "Split",
+    "Reshape",
+    "Flatten",
+    "Unflatten",
+    "Transpose",
+    "Broadcast",
+    "ExpandDims",
+    "Squeeze",
+    "Depends",
+)
 # Stand-in weights are the only squares in a graph, since norms are replaced.
 _WEIGHT = "Square"
 # Made-up scores lie so far apart that a draft is sure of its whole chain.
@@ -36,6 +50,8 @@ class RoundCount:
     nodes: float
     waits: float
     vocabulary_sorts: float  # rows sorted
+    cache_bytes: float  # that attention reads
+    written_bytes: float  # by all other nodes, copies included
     python_seconds: float
 
 
@@ -151,7 +167,7 @@ class FakeDevice:
         events: list[dict[str, Any]] = []
         mx.export_function(events.append, lambda: self.asked)
         weights: set[str] = set()
-        read = nodes = sorts = 0
+        read = nodes = sorts = attended = written = 0
         for node in (event for event in events if event["type"] == "primitive"):
             of_weights = [value for value in node["inputs"] if value[0] in weights]
             if node["name"] == _WEIGHT or (of_weights and len(of_weights) == len(node["inputs"])):
@@ -162,8 +178,11 @@ class FakeDevice:
                 read += _bytes(node["outputs"])
             if node["name"] in _SORTS and node["inputs"][0][1][-1] == vocab_size:
                 sorts += math.prod(node["inputs"][0][1][:-1])
+            if node["name"] == "Depends":
+                attended += _bytes([value for value in node["inputs"][1:] if len(value[1]) == 4])
+            written += 0 if node["name"] in _VIEWS else _bytes(node["outputs"])
             nodes += 1
-        return np.array([read, nodes, self.waits, sorts])
+        return np.array([read, nodes, self.waits, sorts, attended, written])
 
     def count_round(self, load: Callable[[], RoundRunner], vocab_size: int) -> RoundCount:
         """The difference between a longer run and a shorter one leaves out loading and the prefill."""
@@ -173,8 +192,8 @@ class FakeDevice:
         mx.enable_compile()
         self._counting = False
         seconds = median(np.diff(self._run(load(), _TIMED_ROUNDS)))
-        weight_bytes, nodes, waits, sorts = ((long - short) / _COUNTED_ROUNDS).tolist()
-        return RoundCount(weight_bytes, nodes, waits, sorts, float(seconds))
+        weight_bytes, nodes, waits, sorts, attended, written = ((long - short) / _COUNTED_ROUNDS).tolist()
+        return RoundCount(weight_bytes, nodes, waits, sorts, attended, written, float(seconds))
 
 
 def _bytes(values: list[tuple[str, tuple[int, ...], mx.Dtype]]) -> int:

@@ -3,14 +3,15 @@
 Our schedules and llama.cpp's settings run the same tasks in turn, and its best setting counts.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from minicpm_edge import Error
 from minicpm_edge.benchmark.arms import Arm, EngineArm, Task, in_rotating_order
-from minicpm_edge.benchmark.llama_cpp import LlamaCppArm
+from minicpm_edge.benchmark.llama_cpp import LlamaCppArm, draft_flags
 from minicpm_edge.benchmark.statistics import estimate
 from minicpm_edge.benchmark.together import EngineBatchArm
 from minicpm_edge.cli.console import progress_bar
@@ -18,11 +19,11 @@ from minicpm_edge.kernels.cpu.cores import thread_count
 from minicpm_edge.options import Schedule
 from minicpm_edge.runtime.session import LocalSession
 
-_CONTEXT, _BLOCK = 1024, 7
+_CONTEXT = 1024
 # How much was done, and in how many seconds.
 Lap = tuple[float, float]
 # llama-server's flags, by name.
-PeerFlags = Mapping[str, list[str]]
+PeerFlags = dict[str, list[str]]
 
 
 def tokens(arm: Arm, task: Task) -> Lap:
@@ -30,13 +31,12 @@ def tokens(arm: Arm, task: Task) -> Lap:
     return len(timing.tokens) - 1, timing.decode_seconds
 
 
-def rounds(arm: Arm, task: Task) -> Lap:
-    """llama.cpp drafts fewer tokens near the end of a reply, so the time of that stretch is subtracted."""
-    counts, seconds = [], []
-    for timing in (arm(replace(task, max_tokens=task.max_tokens + _BLOCK)), arm(replace(task, max_tokens=1 + _BLOCK))):
-        counts.append(len(timing.rounds) or len(timing.tokens) - 1 - timing.accepted)
-        seconds.append(timing.decode_seconds)
-    return counts[0] - counts[1], seconds[0] - seconds[1]
+def recited(arm: Arm, task: Task) -> Lap:
+    """The same, for a pair whose every token must be the id after the one before."""
+    timing, first = arm(task), task.prompt[-1] + 1
+    if timing.tokens != list(range(first, first + task.max_tokens)):
+        raise Error("An engine left the script. If the models were kept from an earlier race, delete them.")
+    return len(timing.tokens) - 1, timing.decode_seconds
 
 
 def prefill(arm: Arm, task: Task) -> Lap:
@@ -91,30 +91,36 @@ class Track:
     def alone(
         self, what: str, lap: Callable[[Arm, Task], Lap], tasks: list[Task], ours: list[Schedule], theirs: PeerFlags
     ) -> Heat:
-        return self._run(what, lap, tasks, {name: EngineArm(self.session, name) for name in ours}, theirs, slots=1)
+        with self.servers(theirs) as servers:
+            return self.run(what, lap, tasks, {name: EngineArm(self.session, name) for name in ours}, servers)
 
     def together(self, what: str, groups: list[list[Task]], ours: list[Schedule], theirs: PeerFlags) -> Heat:
-        arms: dict[str, Any] = {name: EngineBatchArm(self.session, name) for name in ours}
-        return self._run(what, _together, groups, arms, theirs, slots=len(groups[0]))
+        arms: dict[str, EngineBatchArm] = {name: EngineBatchArm(self.session, name) for name in ours}
+        with self.servers(theirs, slots=len(groups[0])) as servers:
+            return self.run(what, _together, groups, arms, servers)
 
-    def _run(
-        self,
-        what: str,
-        lap: Callable[..., Lap],
-        tasks: list[Any],
-        ours: dict[str, Any],
-        settings: PeerFlags,
-        slots: int,
-    ) -> Heat:
+    @contextmanager
+    def servers(self, settings: PeerFlags, context: int = _CONTEXT, slots: int = 1) -> Iterator[dict[str, LlamaCppArm]]:
         with ExitStack() as stack:
-            theirs = {}
-            if self.gguf:
-                for name, flags in settings.items():
-                    server = LlamaCppArm(self.gguf, _CONTEXT, ["-t", str(thread_count()), *flags], slots)
-                    theirs[name] = stack.enter_context(closing(server))
-            laps: dict[str, list[Lap]] = {name: [] for name in ours | theirs}
-            bar = stack.enter_context(progress_bar())
+            yield {
+                name: stack.enter_context(
+                    closing(LlamaCppArm(self.gguf, context, ["-t", str(thread_count()), *flags], slots))
+                )
+                for name, flags in settings.items()
+                if self.gguf
+            }
+
+    def run(
+        self, what: str, lap: Callable[..., Lap], tasks: list[Any], ours: dict[str, Any], theirs: dict[str, Any]
+    ) -> Heat:
+        laps: dict[str, list[Lap]] = {name: [] for name in ours | theirs}
+        with progress_bar() as bar:
             for trial, task in enumerate(bar.track(tasks[:1] + tasks[1:] * self.repeats, description=what)):
                 for name, arm in in_rotating_order(ours | theirs, trial):
                     laps[name].append(lap(arm, task))
         return Heat(what, *({name: laps[name][1:] for name in side} for side in (ours, theirs)))
+
+
+def drafting_flags(draft: Path, count: int, least_confidence: float = 0) -> PeerFlags:
+    name = f"DSpark, {count} drafted" + f" above {least_confidence}" * bool(least_confidence)
+    return {name: [*draft_flags(draft), "--spec-draft-n-max", str(count), "--spec-draft-p-min", str(least_confidence)]}

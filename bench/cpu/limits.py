@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from minicpm_edge.kernels.cpu.build import FLAGS, INSTRUCTIONS, SOURCES, compiler
+from minicpm_edge.kernels.cpu.build import FLAGS, SOURCES, architecture_flag, compiler
 from minicpm_edge.kernels.cpu.cores import thread_count
 
 
@@ -20,6 +20,6 @@ def measure_limits() -> Limits:
     with tempfile.TemporaryDirectory() as folder:
         program, source = f"{folder}/limits", Path(__file__).with_suffix(".cpp")
         subprocess.run(
-            [*compiler(), *FLAGS, INSTRUCTIONS["native"], "-O3", f"-I{SOURCES}", source, "-o", program], check=True
+            [*compiler(), *FLAGS, architecture_flag("native"), "-O3", f"-I{SOURCES}", source, "-o", program], check=True
         )
         return Limits(*map(float, subprocess.check_output([program, str(thread_count())]).split()))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import click
 
+from bench.cpu.script import draft_fill, target_fill
 from bench.gguf_files import quantized, write_draft_gguf, write_gguf
 from bench.synthetic import draft_values, target_values, write_model
 from minicpm_edge.checkpoint.pair import Pair, fetch_pair
@@ -49,15 +50,17 @@ def demo(work: Path, bits: int) -> Entrant:
 
 
 def _write_shapes(out: Path, bits: int) -> None:
-    write_model(out, target_values(quantization={"group_size": 64, "bits": bits}))
+    config = target_values(quantization={"group_size": 64, "bits": bits})
+    write_model(out, config, target_fill(config))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(_demo_pair().target.folder / name, out / name)
 
 
 def shapes(work: Path, bits: int) -> Entrant:
-    """MiniCPM5's, with random weights and the demo's tokenizer."""
-    target = _once(work / f"shapes-{bits}bit", lambda out: _write_shapes(out, bits))
-    draft = _once(work / "shapes-draft", lambda out: write_model(out, draft_values(target_values())))
+    """MiniCPM5's, with weights that recite a script, and the demo's tokenizer."""
+    config = draft_values(target_values())
+    target = _once(work / f"scripted-{bits}bit", lambda out: _write_shapes(out, bits))
+    draft = _once(work / "scripted-draft", lambda out: write_model(out, config, draft_fill(config)))
     return Entrant(target, draft, target)
 
 

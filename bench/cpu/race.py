@@ -10,8 +10,9 @@ import click
 
 from bench.common import SAMPLINGS, load_prompts, load_session, out_flag, prompt_ids, publish
 from bench.cpu import models
-from bench.cpu.heats import Heat, Track, prefill, rounds, tokens
+from bench.cpu.heats import Heat, Track, drafting_flags, prefill, recited, tokens
 from bench.cpu.limits import measure_limits
+from bench.cpu.speculation import SCRIPT, speculation_heats
 from minicpm_edge.benchmark import llama_cpp
 from minicpm_edge.benchmark.arms import DRAFT_ON, Task
 from minicpm_edge.benchmark.footprint import measure_footprint
@@ -29,10 +30,6 @@ _LOOKUP = {
 }
 
 
-def _drafting(draft: Path, *counts: int) -> dict[str, list[str]]:
-    return {f"DSpark, {n} drafted": [*llama_cpp.draft_flags(draft), "--spec-draft-n-max", str(n)] for n in counts}
-
-
 def _tasks(session: LocalSession, max_tokens: int) -> list[Task]:
     prompts = [prompt_ids(session, WARM_UP), *load_prompts(session, None, 1)]
     return [Task(prompt, max_tokens, seed=seed) for seed, prompt in enumerate(prompts)]
@@ -44,7 +41,11 @@ def _reading(session: LocalSession, *lengths: int) -> list[Task]:
 
 
 def _race_demo(track: Track, draft: Path) -> list[Heat]:
-    tasks, settings, heats = _tasks(track.session, 96), _PLAIN | _LOOKUP | _drafting(draft, 1, 3), []
+    tasks, settings, heats = (
+        _tasks(track.session, 96),
+        _PLAIN | _LOOKUP | drafting_flags(draft, 1) | drafting_flags(draft, 3),
+        [],
+    )
     for name, sampling in SAMPLINGS.items():
         sampled = [replace(task, sampling=sampling) for task in tasks]
         heats.append(track.alone(f"{name}, tokens/s", tokens, sampled, ["auto", "off", "fixed"], settings))
@@ -52,21 +53,18 @@ def _race_demo(track: Track, draft: Path) -> list[Heat]:
     return [
         *heats,
         track.alone("prefill of 512, tokens/s", prefill, reading, ["auto"], _PLAIN),
-        track.together("four at once, tokens/s", groups, ["auto", "off"], _PLAIN | _LOOKUP | _drafting(draft, 1)),
+        track.together("four at once, tokens/s", groups, ["auto", "off"], _PLAIN | _LOOKUP | drafting_flags(draft, 1)),
     ]
 
 
 def _race_shapes(track: Track, draft: Path) -> list[Heat]:
-    """A random draft is never right, so what can be measured is the time of a round."""
-    tasks = [replace(task, max_tokens=12) for task in _reading(track.session, *[32] * 4)]
-    groups = [
-        [Task(task.prompt[n:][:16], count) for n in range(4)] for task, count in zip(tasks, (2, 24, 24), strict=False)
-    ]
+    tasks = [Task([*SCRIPT[first:][:32]], 12) for first in range(4)]
+    groups = [[Task([*SCRIPT[64 * n :][:16]], count) for n in range(4)] for count in (2, 24, 24)]
     return [
-        track.alone("plain decoding, tokens/s", tokens, tasks, ["off"], _PLAIN),
+        track.alone("plain decoding, tokens/s", recited, tasks, ["off"], _PLAIN),
         track.alone("prefill of 128, tokens/s", prefill, _reading(track.session, 16, 128, 128, 128), ["auto"], _PLAIN),
-        track.alone("seven drafted, rounds/s", rounds, tasks, ["fixed"], _drafting(draft, 7)),
         track.together("four at once, draft off, tokens/s", groups, ["off"], _PLAIN),
+        *speculation_heats(track, draft),
     ]
 
 

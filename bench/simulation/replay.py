@@ -13,7 +13,7 @@ from bench.common import out_flag, publish
 from bench.simulation.machine import PEER, Machine, machines
 from bench.simulation.policies import FixedLength, planner_without
 from bench.simulation.record import FORMAT, VERSION
-from bench.simulation.replies import Recording, made_up, strong_replies
+from bench.simulation.replies import Recording, made_up, middling_replies, strong_replies
 from bench.simulation.runner import play
 from minicpm_edge import InputError
 from minicpm_edge.benchmark.tables import ResultTable
@@ -94,11 +94,12 @@ _TABLES: dict[str, Callable[[Replies], ResultTable]] = {"alone": _alone, "togeth
 @click.option("--table", "wanted", type=click.Choice(list(_TABLES)), multiple=True, default=list(_TABLES))
 @out_flag
 def replay(recording: Path, wanted: tuple[str, ...], out: Path | None) -> None:
-    """Play RECORDING, and a made-up strong draft, against the cost curves of Apple chips."""
+    """Play RECORDING, and made-up strong and middling drafts, against the cost curves of Apple chips."""
     advice = "Make one with `python -m bench record`."
     saved = read_json(recording, advice)
     if not isinstance(saved, dict) or (saved.get("format"), saved.get("version")) != (FORMAT, VERSION):
         raise InputError(f"{recording} is not a version {VERSION} recording. {advice}")
     replies = {("recorded", name): list(map(Recording.read, found)) for name, found in saved["replies"].items()}
     replies |= {("strong", name): strong_replies(name) for name in saved["replies"]}
+    replies["middling", "greedy"] = middling_replies()
     publish("replay", [_TABLES[name](replies) for name in wanted], out)

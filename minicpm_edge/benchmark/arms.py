@@ -71,11 +71,11 @@ def _record(played: Round) -> dict[str, Any]:
     }
 
 
-def separate_session(session: LocalSession) -> LocalSession:
+def separate_session(session: LocalSession, planner: Planner | None = None) -> LocalSession:
     """A session on the same weights with a planner of its own, so that an arm learns nothing from the other arms."""
     first = session.inside(lambda scheduler: scheduler)
     admission = Admission(first.admission.slots, first.admission.memory)
-    scheduler = Scheduler(session.info.model, lambda: first.models, admission, Loop(Planner()))
+    scheduler = Scheduler(session.info.model, lambda: first.models, admission, Loop(planner or Planner()))
     pair, kernels, prompter = session.pair, session.kernels, session.prompter
     separate = LocalSession(session.info, pair, kernels, prompter, scheduler, session.cache_folder, session.has_loaded)
     separate.inside(lambda own: own.models)
@@ -88,12 +88,11 @@ def empty_caches(session: LocalSession) -> None:
 
 
 class EngineArm:
-    def __init__(self, session: LocalSession, schedule: Schedule) -> None:
-        self._session, self._schedule = separate_session(session), schedule
+    def __init__(self, session: LocalSession, schedule: Schedule, planner: Planner | None = None) -> None:
+        self._session, self._schedule = separate_session(session, planner), schedule
 
     def __call__(self, task: Task) -> ReplyTiming:
-        if not task.warm:
-            empty_caches(self._session)
+        self._session.drop(lambda owner: not task.warm)  # Even a warm task cannot look up an earlier reply.
         options: dict[str, Any] = vars(task.sampling) | {
             "max_tokens": task.max_tokens,
             "seed": task.seed,

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from minicpm_edge.benchmark.arms import ReplyTiming, Task
 from minicpm_edge.benchmark.together import BatchTiming
@@ -99,6 +99,10 @@ class LlamaCppArm:
             decode_seconds=clock["predicted_ms"] / 1000,
             accepted=clock.get("draft_n_accepted", 0),
         )
+
+    def slot(self, action: Literal["save", "restore"], filename: str) -> None:
+        """Saves or restores what its one slot has read. The file is in the folder of `--slot-save-path`."""
+        ask(f"{self._url}/slots/0?action={action}", {"filename": filename})
 
     def batch(self, prompts: Sequence[list[int]], max_tokens: int) -> BatchTiming:
         began = time.perf_counter()

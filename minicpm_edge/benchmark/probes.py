@@ -1,6 +1,7 @@
 """Measurements made directly on the target, outside the loop. All of this runs on the MLX thread."""
 
 import math
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
@@ -12,10 +13,12 @@ from minicpm_edge.decoding.passes import Feed, run_target
 from minicpm_edge.decoding.planning.costs import WIDTHS
 from minicpm_edge.decoding.sampling.rejection import filtered_probabilities
 from minicpm_edge.decoding.sampling.sampler import Sampler
+from minicpm_edge.kernels.cpu.kernels import CpuKernels
 from minicpm_edge.models.target import Target
 from minicpm_edge.prefixes import common_prefix
 
 _NEAR_TIE_STEPS = 4
+_WIDTHS = WIDTHS[: WIDTHS.index(32) + 1]
 
 
 def run_alone(context: Context, tokens: list[int]) -> SegmentOutput:
@@ -66,16 +69,27 @@ def first_difference(target: Target, task: Task, one: list[int], other: list[int
     return {"at": at, "tokens": tokens, "gap": round(gap, 4), "near_tie": gap <= width or at_edge}
 
 
-def pass_seconds(target: Target, prompt: list[int]) -> dict[str, float]:
+def pass_seconds(target: Target, prompt: list[int], widths: Sequence[int] = _WIDTHS) -> dict[str, float]:
     """One pass of each width after this prompt. Widths take turns, since a warm GPU is slower."""
     context, logits = _context_after(target, prompt)
     mx.eval(logits)
     seconds = {}
-    for rows in WIDTHS[: WIDTHS.index(32) + 1]:
+    for rows in widths:
         began = perf_counter()
         mx.eval(run_alone(context, (prompt * rows)[:rows]).logits)
         seconds[str(rows)] = perf_counter() - began
     return seconds
+
+
+def pass_seconds_on(threads: int, target: Target, prompt: list[int]) -> dict[str, float]:
+    """A plain step, a full round's pass and a chunk of a prompt, on this many of the CPU kernels' threads."""
+    kernels = target.kernels
+    assert isinstance(kernels, CpuKernels)
+    kernels.set_threads(threads)
+    try:
+        return pass_seconds(target, prompt, (1, 8, 64))
+    finally:
+        kernels.set_threads(kernels.threads or 1)
 
 
 def all_logits(target: Target, tokens: list[int]) -> mx.array:

@@ -37,6 +37,7 @@ class Result:
     samples: list[Sample] = field(default_factory=list)
     footprints: dict[str, dict[str, float]] = field(default_factory=dict)
     pass_seconds: list[dict[str, float]] = field(default_factory=list)
+    by_threads: dict[str, list[dict[str, float]]] = field(default_factory=dict)  # each like `pass_seconds`
     differences: list[dict[str, Any]] = field(default_factory=list)
     batches: list[dict[str, Any]] = field(default_factory=list)  # each a `BatchTiming`, with its arm and trial
     fidelity: dict[str, Any] = field(default_factory=dict)  # the build that it is compared with, and figures by text

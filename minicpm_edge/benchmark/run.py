@@ -33,13 +33,13 @@ from minicpm_edge.benchmark.extraction import EXTRACTIONS, Extraction
 from minicpm_edge.benchmark.footprint import measure_footprint
 from minicpm_edge.benchmark.llama_cpp import LlamaCppArm, draft_flags, instructions
 from minicpm_edge.benchmark.machine import describe_machine, describe_model, peer_precision, thermal_state
-from minicpm_edge.benchmark.probes import first_difference, pass_seconds
+from minicpm_edge.benchmark.probes import first_difference, pass_seconds, pass_seconds_on
 from minicpm_edge.benchmark.questions import Question
 from minicpm_edge.benchmark.results import Phase, Result, Sample
 from minicpm_edge.benchmark.together import BatchArm, EngineBatchArm
 from minicpm_edge.benchmark.workloads import WARM_UP, BenchmarkPrompt, built_in, of_length
 from minicpm_edge.checkpoint.memory import physical_memory
-from minicpm_edge.errors import ContextError
+from minicpm_edge.errors import ContextError, InputError
 from minicpm_edge.files.sizes import human_size
 from minicpm_edge.models.cache import token_bytes
 from minicpm_edge.options import Sampling
@@ -63,6 +63,7 @@ class BenchmarkPlan:
     sustained_minutes: float
     draft_bits: int | None
     concurrency: tuple[int, ...]
+    threads: tuple[int, ...] = ()
     parts: tuple[str, ...]
     extractions: int
     prompts: str  # This and the next describe, for a reader, which prompts and questions were used.
@@ -87,6 +88,8 @@ class Benchmark:
         self._session, self._prompts, self._settings = session, prompts, settings
         self._prompter, info, self._questions = session.prompter, session.info, questions
         Engine(session).count_tokens("", think=settings.think)  # A model that cannot think must say so now.
+        if settings.threads and not session.kernels.threads:
+            raise InputError("--threads is for our CPU kernels, and this model runs on MLX's own. Leave it out.")
         own = self._prompter.sampling
         self._samplings = {"greedy": Sampling(), "sampled": _USUAL_SAMPLING if own.greedy else own}
         longest = max([*settings.depths, *(len(self._ids(prompt)) for prompt in prompts)])
@@ -131,7 +134,7 @@ class Benchmark:
         if self._mlx_lm_fits and "footprint" in wanted:
             for arm in (DRAFT_ON, DRAFT_OFF, MLX_LM):
                 yield "Load time and memory", partial(self._footprint, arm)
-        if wanted != ("quality",):
+        if not set(wanted) <= {"quality", "threads"}:
             yield "Warming up", self._warm_up
         for _, depth in product(range(settings.repeats), settings.depths if "depths" in wanted else ()):
             yield "Prompt lengths", partial(self._depth, depth)
@@ -148,6 +151,8 @@ class Benchmark:
             yield "Several at once", partial(self._together, requests, repeat)
         for _ in range(3 * settings.repeats if "passes" in wanted else 0):
             yield "The cost of a pass", self._passes
+        for _, threads in product(range(3 * settings.repeats), settings.threads if "threads" in wanted else ()):
+            yield "Threads", partial(self._threads, threads)
         if settings.sustained_minutes:
             yield f"Sustained, {settings.sustained_minutes:g} minutes", self._sustain
         for number in range(len(self._questions)):
@@ -311,6 +316,11 @@ class Benchmark:
         self.result.pass_seconds.append(
             self._session.inside(lambda scheduler: pass_seconds(scheduler.models.target, prompt))
         )
+
+    def _threads(self, threads: int) -> None:
+        prompt = self._ids(WARM_UP)
+        seconds = self._session.inside(lambda scheduler: pass_seconds_on(threads, scheduler.models.target, prompt))
+        self.result.by_threads.setdefault(str(threads), []).append(seconds)
 
     def _sustain(self) -> None:
         end = perf_counter() + 60 * self._settings.sustained_minutes

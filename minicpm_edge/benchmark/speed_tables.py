@@ -146,6 +146,16 @@ def _together(result: Result) -> ResultTable:
     return ResultTable("Several requests at once", header, rows, "Greedy, from the first request to the last token.")
 
 
+def _threads(result: Result) -> ResultTable:
+    rows = [
+        [threads, *(shown(estimate([int(width) / trial[width] for trial in trials])) for width in trials[0])]
+        for threads, trials in result.by_threads.items()
+    ]
+    header = ["threads", "a plain step", "a pass of 8 rows", "a pass of 64 rows"]
+    note = "To use another number of threads, set MINICPM_EDGE_THREADS."
+    return ResultTable("By the number of threads, tokens a second", header, rows, note)
+
+
 def _footprints(result: Result) -> ResultTable:
     rows = [
         [
@@ -176,7 +186,7 @@ def _sustained(result: Result) -> ResultTable:
 
 
 def speed_tables(result: Result) -> list[ResultTable]:
-    return [build(result) for build in (_others, _together, _sustained)]
+    return [build(result) for build in (_others, _together, _threads, _sustained)]
 
 
 def detailed_tables(result: Result) -> list[ResultTable]:

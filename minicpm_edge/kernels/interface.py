@@ -19,6 +19,11 @@ class Cache(Protocol):
     def read(self, layer: int, start: int, end: int) -> tuple[mx.array, mx.array]: ...
 
 
+def cache_row_bytes(head_dim: int, value_bytes: int) -> int:
+    """The size of one head's key or value. At one byte a value, it is padded and followed by a float32 scale."""
+    return head_dim * value_bytes if value_bytes > 1 else -(-head_dim // 8) * 8 + 4
+
+
 class Segment(NamedTuple):
     """One request's rows in a pass, which follow the first `start` rows of its cache."""
 

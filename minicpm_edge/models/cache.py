@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import mlx.core as mx
 import numpy as np
 
+from minicpm_edge.kernels.interface import cache_row_bytes
 from minicpm_edge.models.config import StackConfig
 
 STEP = 256
@@ -20,7 +21,9 @@ def capacity_for(rows: int) -> int:
 
 def token_bytes(configs: Iterable[StackConfig], value_bytes: int) -> int:
     """What one token takes in the caches of these models."""
-    return sum(2 * c.num_hidden_layers * c.num_key_value_heads * c.head_dim for c in configs) * value_bytes
+    return sum(
+        2 * c.num_hidden_layers * c.num_key_value_heads * cache_row_bytes(c.head_dim, value_bytes) for c in configs
+    )
 
 
 class KVCache:
@@ -37,7 +40,8 @@ class KVCache:
         self.buffers = [self.blank(capacity) for _ in range(2 * config.num_hidden_layers)]  # keys, values, keys...
 
     def blank(self, rows: int) -> mx.array:
-        return mx.zeros((1, self._config.num_key_value_heads, rows, self._config.head_dim), self._dtype)
+        width = cache_row_bytes(self._config.head_dim, self._dtype.size) // self._dtype.size
+        return mx.zeros((1, self._config.num_key_value_heads, rows, width), self._dtype)
 
     @property
     def nbytes(self) -> int:

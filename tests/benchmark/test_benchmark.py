@@ -12,6 +12,8 @@ from minicpm_edge.benchmark.prompt_files import read_prompts
 from minicpm_edge.benchmark.results import read_results
 from minicpm_edge.benchmark.speculation_tables import speculation_tables
 from minicpm_edge.benchmark.statistics import estimate, percentile
+from minicpm_edge.kernels.cpu.cores import thread_count
+from minicpm_edge.kernels.cpu.kernels import CpuKernels
 from tests.pairs import DATA, inside
 from tests.terminal import invoke, run
 
@@ -67,6 +69,18 @@ def test_a_run_its_report_its_plot_and_a_comparison(babbler, tmp_path, monkeypat
         "Several requests at once",
         "Sustained, tokens a second",
     ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only the CPU kernels have threads")
+def test_a_sweep_runs_each_number_of_threads_and_then_restores_the_usual_one(babbler, monkeypatch):
+    counts, set_threads = [], CpuKernels.set_threads
+    monkeypatch.setattr(CpuKernels, "set_threads", lambda self, count: (counts.append(count), set_threads(self, count)))
+    table = invoke("bench", *babbler.flags, "--quick", "--only", "threads", "--threads", "3,5", "--markdown")
+    assert titles(table) == ["By the number of threads, tokens a second"]
+    assert re.findall(r"^\| (\d+) \| \d", table, re.MULTILINE) == ["3", "5"]
+    assert counts == [3, thread_count(), 5, thread_count()] * 3
+    refused = run("bench", *babbler.flags, "--threads", "2", "--precision", "float32", code=1)
+    assert "--threads is for our CPU kernels" in refused.stderr
 
 
 @pytest.mark.slow

@@ -96,9 +96,8 @@ def test_codes_are_kept_where_mlx_can_hold_them_and_reported_where_not(wide, tmp
     )
     assert ours.dtype == mx.float16
     assert sum(a.nbytes for a in ours.arrays) < (1.12 if kept else 2.2 if name == "Q2_K" else 1.8) * data.nbytes
-    assert np.allclose(
-        logits(tmp_path / "out", precision="float32"), logits(tmp_path / "out", precision="native"), atol=0.1
-    )
+    exact, native = (logits(tmp_path / "out", precision=precision) for precision in ("float32", "native"))
+    assert np.abs(exact - native).mean() < 0.03 * np.abs(exact).mean()
 
 
 def test_a_gguf_that_cannot_be_used_is_refused_by_name_and_leaves_nothing(wide, tmp_path):

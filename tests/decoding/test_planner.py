@@ -16,7 +16,7 @@ from minicpm_edge.decoding.drafting.lattice import Lattices, read_lattice
 from minicpm_edge.decoding.drafting.prompt_lookup import PromptLookup, RecentReplies
 from minicpm_edge.decoding.planning.backoff import Backoff
 from minicpm_edge.decoding.planning.calibration import Calibration
-from minicpm_edge.decoding.planning.chunked_prefill import Chunk, Chunker, Prefilling
+from minicpm_edge.decoding.planning.chunked_prefill import Chunk, Chunker, Decoding, Prefilling
 from minicpm_edge.decoding.planning.costs import WIDTHS, Costs, PassShape
 from minicpm_edge.decoding.planning.planner import Planner
 from minicpm_edge.decoding.planning.values import Offer, Speculation, StepTiming
@@ -109,18 +109,44 @@ def test_a_sure_request_gets_the_rows_and_a_doubtful_one_none():
     assert doubtful.verified < 6 <= sure.verified
 
 
-def test_chunks_are_large_alone_and_small_beside_decoding_and_short_prompts_go_first():
-    chunker = Chunker(deterministic=False)
-    chunker.observe([Chunk(128, 0)], 0.128, 0)
-    assert chunker.share([Prefilling(5000, 0, 512)], 0, 0.01) == [512]
-    assert chunker.share([Prefilling(5000, 0, 512)], 1, 0.01) == [24]
-    assert chunker.share([Prefilling(5000, 0, 512), Prefilling(40, 0, 512)], 0, 0.01) == [32, 40]
-    assert chunker.share([Prefilling(5000, 0, 512), Prefilling(400, 0, 512)], 1, 0.01) == [8, 24]
-    chunker.observe([Chunk(128, 0)], 100, 0)
-    assert chunker.share([Prefilling(5000, 0, 512)], 0, 0.01) == [512]  # One stall is forgiven.
+LONG, SHORT = Prefilling(5000, 0, 512), Prefilling(40, 0, 512)
+
+
+def chunker_at(row_seconds):
+    chunker = Chunker()
+    chunker.observe([Chunk(128, 0)], Decoding(), 130 * row_seconds)
+    return chunker
+
+
+def test_a_chunk_alone_is_as_long_as_a_newcomer_can_wait():
+    chunker = chunker_at(0.001)
+    assert chunker.share([LONG], Decoding()) == [512]
+    assert chunker.share([LONG], Decoding(step_seconds=0.0042)) == [128]
+    chunker.observe([Chunk(128, 0)], Decoding(), 100)
+    assert chunker.share([LONG], Decoding()) == [512]  # One stall is forgiven.
     for _ in range(2):
-        chunker.observe([Chunk(128, 0)], 0.256, 0)
-    assert chunker.share([Prefilling(5000, 0, 512)], 0, 0.01) == [384]
+        chunker.observe([Chunk(128, 0)], Decoding(), 0.256)
+    assert chunker.share([LONG], Decoding()) == [384]
+
+
+@pytest.mark.parametrize(("row_seconds", "rows"), [(0.05, 1), (0.003, 3), (0.001, 10), (0.0002, 31), (0.0001, 95)])
+def test_a_chunk_beside_a_reply_takes_about_as_long_as_that_reply_s_own_row(row_seconds, rows):
+    assert chunker_at(row_seconds).share([LONG], Decoding(1, 1, step_seconds=0.01)) == [rows]
+
+
+def test_with_no_plain_step_timed_the_first_pass_stands_in_for_one():
+    chunker, one = chunker_at(0.001), Decoding(1, 1)
+    assert chunker.share([LONG], one) == [1]
+    for rows, seconds in ((1, 0.01), (10, 0.02)):
+        chunker.observe([Chunk(rows, 0)], one, seconds)
+        assert chunker.share([LONG], one) == [10]
+
+
+def test_short_prompts_go_first_and_do_not_starve_the_oldest():
+    chunker, one = chunker_at(0.001), Decoding(1, 1, step_seconds=0.01)
+    assert chunker.share([LONG, SHORT], Decoding()) == [5, 40]
+    assert chunker.share([LONG, SHORT], one) == [3, 20]
+    assert chunker.share([LONG, SHORT._replace(left=30)], one) == [4, 30]
 
 
 def test_costs_are_learned_by_rows_and_by_depth_through_drift_and_stalls():

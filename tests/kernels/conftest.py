@@ -18,5 +18,5 @@ def cpu():
 
 @pytest.fixture(scope="module")
 def set_threads(cpu):
-    yield cpu._native.set_threads
-    cpu._native.set_threads(thread_count())
+    yield cpu.set_threads
+    cpu.set_threads(thread_count())

@@ -72,6 +72,15 @@ void products() {
   }
 }
 
+Cache full_cache(Heads heads, int capacity, bool quantized) {
+  auto buffer = [&] { return memory.emplace_back(heads.keys * capacity * row_bytes(heads.size, quantized)).data(); };
+  Cache cache{buffer(), buffer(), capacity, quantized};
+  size_t stride = heads.keys * heads.size;
+  write_caches(Pass(heads, {{0, 0, capacity, 0}}, true), {&cache, 1}, {values(capacity * stride).data(), stride},
+               {values(capacity * stride).data(), stride});
+  return cache;
+}
+
 void layer(Heads heads, int bits, bool causal) {
   int hidden = 64, inner = 192, capacity = 310, all_heads = heads.queries + 2 * heads.keys;
   Projections weights{linear(matrix(all_heads * heads.size, hidden, Format::bf16, bits)),
@@ -79,10 +88,8 @@ void layer(Heads heads, int bits, bool causal) {
                       linear(matrix(2 * inner, hidden, Format::bf16, bits)),
                       linear(matrix(hidden, inner, Format::bf16, bits))};
   Pass pass(heads, {{0, 0, 141, 1}, {3, 303, 7, 7}, {0, 128, 1, 0}}, causal);
-  Format format = bits ? Format::f16 : Format::f32;
-  auto buffer = [&] { return const_cast<void*>(stored_as(format, values(heads.keys * capacity * heads.size))); };
   std::vector<Cache> caches;
-  for (size_t n = 0; n < pass.segments.size(); ++n) caches.push_back({buffer(), buffer(), capacity, format});
+  for (size_t n = 0; n < pass.segments.size(); ++n) caches.push_back(full_cache(heads, capacity, bits));
   std::vector<float> norm = values(hidden), qk = values((heads.queries + heads.keys) * heads.size);
   std::vector<float> y((causal ? pass.wanted : pass.rows) * hidden);
   Norms norms{norm.data(), norm.data(), causal ? nullptr : qk.data()};

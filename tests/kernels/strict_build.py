@@ -10,7 +10,7 @@ from minicpm_edge.kernels.cpu.build import FLAGS, SOURCES, binding_flags, compil
 
 ROOT = Path(__file__).parents[2]
 ARCHITECTURES = {
-    "x86_64": ["x86-64", "haswell", "skylake-avx512", "cascadelake"],
+    "x86_64": ["x86-64", "haswell", "alderlake", "skylake-avx512", "cascadelake"],
     "aarch64": ["armv8-a", "armv8.2-a+dotprod"],
 }
 

@@ -10,6 +10,7 @@ import pytest
 
 from minicpm_edge import InputError
 from minicpm_edge.kernels import choice
+from minicpm_edge.kernels.cpu.build import architecture_flag
 
 PROGRAM = """
 import json, sys, minicpm_edge as m
@@ -112,3 +113,16 @@ def test_the_real_compiler_on_an_empty_cache(start):
     assert precision == "native"
     assert COMPILING in notices
     assert start() == ("native", "")
+
+
+@pytest.mark.parametrize(
+    ("instructions", "features", "flag"),
+    [
+        ("native", "fp asimd asimdhp asimddp sha512", "-march=armv8.2-a+dotprod"),
+        ("native", "fp asimd evtstrm crc32 cpuid", "-march=armv8-a"),
+        ("portable", "fp asimd asimddp", "-march=armv8-a"),
+    ],
+)
+def test_arms_dot_products_are_found_from_the_cpus_flags(tmp_path, instructions, features, flag):
+    (cpuinfo := tmp_path / "cpuinfo").write_text(f"processor\t: 0\nFeatures\t: {features}\nCPU part\t: 0x000\n")
+    assert architecture_flag(instructions, "aarch64", cpuinfo) == flag

@@ -11,15 +11,27 @@ SIBLINGS = {f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n
 NEW, OLD = {"proc/self/cgroup": "0::/pods/mine\n"}, {"proc/self/cgroup": "4:cpu,cpuacct:/docker/abc\n3:memory:/\n"}
 
 
+def speeds(name, *values):
+    return {f"sys/devices/system/cpu/cpu{n}/{name}": f"{value}\n" for n, value in enumerate(values)}
+
+
+# Two fast cores, four efficient ones and two for idling; then a board with four large cores and four little ones.
+LAPTOP = speeds("cpufreq/cpuinfo_max_freq", *[4_800_000] * 2, *[3_800_000] * 4, *[2_500_000] * 2)
+BOARD = speeds("cpu_capacity", *[414] * 4, *[1024] * 4) | speeds("cpufreq/cpuinfo_max_freq", *[18] * 4, *[24] * 4)
+
+
 @pytest.mark.parametrize(
     ("allowed", "files", "expected"),
     [
         (range(6), {}, 6),
+        (range(8), LAPTOP, 6),
+        ([6, 7], LAPTOP, 2),
+        (range(8), BOARD, 4),
         (range(16), SIBLINGS, 8),
         ([0, 1, 8, 10], SIBLINGS, 3),
         (range(16), NEW | {"sys/fs/cgroup/pods/mine/cpu.max": "max 100000\n"}, 16),
         (range(16), NEW | {"sys/fs/cgroup/pods/mine/cpu.max": "20000 100000\n"}, 1),
-        (range(16), NEW | {"sys/fs/cgroup/pods/mine/cpu.max": "8 1", "sys/fs/cgroup/pods/cpu.max": "25 10"}, 3),
+        (range(16), NEW | {"sys/fs/cgroup/pods/mine/cpu.max": "8 1", "sys/fs/cgroup/pods/cpu.max": "25 10"}, 2),
         (range(2), NEW | {"sys/fs/cgroup/cpu.max": "400000 100000\n"}, 2),
         (
             range(16),

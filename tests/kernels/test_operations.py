@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from scipy.linalg import hadamard
 
 from minicpm_edge.kernels.interface import AttentionShape, DraftHeads, LayerWeights, Segment
 from minicpm_edge.kernels.matrix import Matrix
@@ -149,10 +150,34 @@ def layer_weights(random, heads, hidden=24, wide=35, packing=None, qk_norm=False
     )
 
 
+def rotation(size):
+    """The Hadamard transform, on the largest blocks that divide a head."""
+    block = size & -size
+    return np.kron(np.eye(size // block), hadamard(block) / block**0.5)
+
+
+def quantized(rows):
+    scales = np.abs(rows).max(-1, keepdims=True).astype(np.float32) / 127
+    codes = np.round(rows / np.maximum(scales, 1e-30))
+    padded = np.pad(codes, [(0, 0)] * 3 + [(0, -rows.shape[-1] % 8)])
+    return np.concatenate([(padded + 128).astype(np.uint8), scales.view(np.uint8)], axis=-1)
+
+
+def contents_of(cache, size):
+    """Its keys and its values, as floats."""
+    keys, values = map(np.array, cache.buffers)
+    if keys.dtype != np.uint8:
+        return [keys, values]
+    keys, values = ((rows[..., :size] - 128.0) * rows[..., -4:].copy().view(np.float32) for rows in (keys, values))
+    return [keys @ rotation(size), values]
+
+
 def cache_of(heads, contents, dtype=mx.float32):
     """`contents` is [buffers, 1, heads, rows, size]."""
     sizes = dict.fromkeys(StackConfig.__annotations__, 1)
     cache = KVCache(StackConfig(**sizes | {"num_key_value_heads": heads.keys, "head_dim": heads.size}), dtype)
+    if dtype == mx.uint8:
+        contents = [quantized(contents[0] @ rotation(heads.size)), quantized(contents[1])]
     cache.buffers = [mx.array(buffer).astype(dtype) for buffer in contents]
     return cache
 
@@ -163,7 +188,7 @@ all_heads = st.builds(
     st.integers(1, 3),
     st.sampled_from([1, 5, 16, 25, 64]),
 )
-spans = st.tuples(st.sampled_from([0, 1, 31, 127, 128, 300]), st.integers(1, 25), st.floats(0, 1))
+spans = st.tuples(st.sampled_from([0, 1, 31, 63, 255, 256, 300]), st.integers(1, 25), st.floats(0, 1))
 
 
 @quick
@@ -173,11 +198,10 @@ spans = st.tuples(st.sampled_from([0, 1, 31, 127, 128, 300]), st.integers(1, 25)
     st.lists(spans, min_size=1, max_size=3),
     st.sampled_from(["causal", "wanted_only", "block"]),
     st.sampled_from([1, 6]),
-    dtypes,
 )
-@example(0, AttentionShape(8, 1, 32, 1e-6, 5e6), [(16384, 11, 1)], "causal", 1, mx.float16)
-def test_a_layer_and_what_it_leaves_in_the_caches(cpu, seed, heads, shapes, kind, sharpness, dtype):
-    random, dtype = np.random.default_rng(seed), mx.float16 if dtype == mx.float16 else mx.float32
+@example(0, AttentionShape(8, 1, 32, 1e-6, 5e6), [(16384, 11, 1)], "causal", 1)
+def test_a_layer_and_what_it_leaves_in_the_caches(cpu, seed, heads, shapes, kind, sharpness):
+    random = np.random.default_rng(seed)
     layer = layer_weights(random, heads, qk_norm=kind == "block", sharpness=sharpness)
     x = normal(random, sum(rows for _, rows, _ in shapes), 24)
     contents = [
@@ -185,10 +209,10 @@ def test_a_layer_and_what_it_leaves_in_the_caches(cpu, seed, heads, shapes, kind
         for start, rows, _ in shapes
     ]
     found = []
-    for kernels, own_dtype in ((cpu, dtype), (ORACLE, mx.float32)):
+    for kernels in (cpu, ORACLE):
         segments = [
             Segment(
-                cache_of(heads, own, own_dtype),
+                cache_of(heads, own),
                 start,
                 rows,
                 int(share * rows),
@@ -200,9 +224,28 @@ def test_a_layer_and_what_it_leaves_in_the_caches(cpu, seed, heads, shapes, kind
         y = run.layer(0, kernels.layer(heads, layer), x, kind == "wanted_only")
         found.append([y, *(buffer for segment in segments for buffer in segment.cache.buffers)])
     # An angle's float32 error grows with the position, and sharp scores magnify any error in a key.
-    error = (1e-3 if dtype == mx.float16 else 1e-5) + 2e-7 * max(start for start, _, _ in shapes)
+    error = 1e-5 + 2e-7 * max(start for start, _, _ in shapes)
     for ours, theirs in zip(*found, strict=True):
         close(ours, theirs, error * sharpness**2)
+
+
+@quick
+@given(seeds, all_heads, spans, st.booleans())
+@example(0, AttentionShape(8, 1, 128, 1e-6, 5e6), (16384, 11, 0), True)
+def test_attention_on_an_8_bit_cache_and_what_it_leaves_there(cpu, seed, heads, shape, causal):
+    random, (start, rows, share) = np.random.default_rng(seed), shape
+    # The layer adds nothing to its input but attention, so an error in that has nothing to hide behind.
+    layer = layer_weights(random, heads, qk_norm=not causal)._replace(down_proj=Matrix(mx.zeros((24, 35))))
+    x, contents = normal(random, rows, 24), random.standard_normal((2, 1, heads.keys, start + rows + 2, heads.size))
+    contents[1] *= random.uniform(0.1, 2, (start + rows + 2, 1))  # Each value has a scale of its own.
+    ours = cache_of(heads, contents, mx.uint8)
+    found = []
+    for kernels, cache in ((cpu, ours), (ORACLE, cache_of(heads, contents_of(ours, heads.size)))):
+        segment = Segment(cache, start, rows, rows, 0 if causal else int(share * start))
+        run = (kernels.causal_pass if causal else kernels.block_pass)(heads, [segment])
+        found.append([run.layer(0, kernels.layer(heads, layer), x) - x, *contents_of(cache, heads.size)])
+    for own, theirs, tolerance in zip(*found, (0.06, 0.02, 0.005), strict=True):
+        close(own, theirs, tolerance)
 
 
 @quick

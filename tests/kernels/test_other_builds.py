@@ -12,7 +12,6 @@ import pytest
 
 from minicpm_edge.kernels.cpu.build import FLAGS, SOURCES, core_source
 
-pytestmark = pytest.mark.slow
 HERE, ARM_COMPILER = Path(__file__).parent, "aarch64-linux-gnu-g++"
 X86 = platform.machine() == "x86_64"
 SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -39,12 +38,34 @@ def assert_agrees(results, native):
         assert np.abs(found - expected).max() <= TOLERANCES.get(name, 1e-5) * np.abs(expected).max(), name
 
 
+@pytest.mark.long
+@pytest.mark.skipif(not X86, reason="the emulated instructions are x86's")
+@pytest.mark.parametrize(
+    ("macros", "dot_product", "names"),
+    [
+        (["AVX2", "FMA", "F16C"], "AVXVNNI", ["AVX2", "AVX-VNNI"]),
+        (["AVX512BW"], "AVX512VNNI", ["AVX-512", "AVX-512 VNNI"]),
+    ],
+    ids=["avx2", "avx512"],
+)
+def test_emulated_instructions_agree_and_dot_products_change_no_bit(tmp_path, native, macros, dot_product, names):
+    flags = ["-march=x86-64", "-O1", "-Wno-psabi", f"-I{HERE / 'emulated'}", *(f"-D__{name}__" for name in macros)]
+    plain_name, plain = exercise(tmp_path, "c++", *flags)
+    vnni_name, vnni = exercise(tmp_path, "c++", *flags, f"-D__{dot_product}__")
+    assert [plain_name, vnni_name] == names
+    assert_agrees(vnni, native)
+    for (name, found), (_, expected) in zip(vnni, plain, strict=True):
+        assert np.array_equal(found, expected), name
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [SANITIZED, ["-fsanitize=thread"]], ids=["address", "thread"])
 def test_they_run_clean_under_a_sanitizer(tmp_path, native, flags):
     # The thread sanitizer cannot start where addresses are randomized widely.
     assert_agrees(exercise(tmp_path, "c++", "-march=native", *flags, runner=["setarch", "-R"])[1], native)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (shutil.which(ARM_COMPILER) and shutil.which("qemu-aarch64")), reason="see docs/cpu.md")
 @pytest.mark.parametrize(("arch", "name"), [("armv8-a", "portable"), ("armv8.2-a+dotprod", "NEON dotprod")])
 def test_arm_agrees_under_qemu(tmp_path, native, arch, name):
@@ -60,11 +81,13 @@ def held_to_mlx(**environment):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("instructions", ["avx2", "portable"] if X86 else ["portable"])
 def test_narrower_instructions_pass_the_same_tests(instructions):
     held_to_mlx(MINICPM_EDGE_KERNELS=instructions)
 
 
+@pytest.mark.slow
 def test_the_binding_passes_them_under_the_address_sanitizer():
     runtimes = [
         subprocess.check_output(["c++", f"-print-file-name={name}.so"], text=True) for name in ("libasan", "libstdc++")

@@ -71,7 +71,7 @@ def test_an_entry_that_is_not_exactly_right_is_computed_again(babbler, folder, c
     second, third = stored(folder)[1:3]
     data = bytearray(third.read_bytes())
     if damage == "version":
-        monkeypatch.setattr(blocks, "VERSION", 2)
+        monkeypatch.setattr(blocks, "VERSION", blocks.VERSION + 1)
     elif damage == "weights":
         os.utime(pair.target / "model.safetensors")
     else:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _DETAILED = ("footprint", "extraction", "passes")  # These have only tables that --details shows.
-_PARTS = ("depths", "decoding", "quality", "concurrency", *_DETAILED)
+_PARTS = ("depths", "decoding", "quality", "concurrency", "threads", *_DETAILED)
 
 
 def _depths(context: click.Context, flag: click.Parameter, value: str | None) -> tuple[int, ...] | None:
@@ -35,7 +35,7 @@ def _depths(context: click.Context, flag: click.Parameter, value: str | None) ->
 
 def _counts(context: click.Context, flag: click.Parameter, value: str | None) -> tuple[int, ...]:
     if value and not re.fullmatch(r"[1-9]\d?(, ?[1-9]\d?)*", value):
-        raise click.BadParameter("give numbers of requests from 1 to 99, such as 1,2,4,8.")
+        raise click.BadParameter("give numbers from 1 to 99, such as 1,2,4,8.")
     return tuple(map(int, value.split(","))) if value else ()
 
 
@@ -123,6 +123,7 @@ def _report_saved(files: Sequence[Path], compare: bool, form: str, details: bool
 @click.option("--repeats", type=click.IntRange(1), help="Runs of each prompt.  [default: 2]")
 @click.option("--depths", callback=_depths, help="Prompt lengths, such as 512,4k,16k.  [default: 512,2k]")
 @click.option("--concurrency", callback=_counts, help="Numbers of requests to run at once, such as 1,2,4,8.")
+@click.option("--threads", callback=_counts, help="Numbers of CPU threads to compare, such as 2,4,8.")
 @click.option(
     "--sustained",
     type=click.FloatRange(0, 1440),
@@ -166,6 +167,8 @@ def bench(
     if saved := [*compare, *more] or [*filter(None, [show])]:
         _report_saved(saved, bool(compare), form, details, as_json, out, picture)
         return 0
+    if "threads" in asked["only"] and not asked["threads"]:
+        raise click.UsageError("--only threads needs the numbers to compare. Add them, as in --threads 2,4,8.")
     details |= not set(_DETAILED).isdisjoint(asked["only"])
     asked["only"] = asked["only"] or _PARTS
     measured, code = measure(**asked)

@@ -11,7 +11,7 @@ from minicpm_edge.decoding.sampling.guide import GrammarState
 from minicpm_edge.decoding.sequence import Sequence
 from minicpm_edge.models.draft import Draft
 
-_CANDIDATES = 256
+CANDIDATES = 256
 # The draft's distribution is flatter than the target's. Sharpening it by this factor makes their samples agree more
 # often.
 _SHARPNESS = 1.6
@@ -48,7 +48,7 @@ def start_lattices(draft: Draft, hidden: mx.array, sequences: list[Sequence]) ->
     noise = None
     if not all(sequence.sampler.settings.greedy for sequence in sequences):
         noise = mx.concatenate([_noise(sequence, (size, vocab_size)) for sequence in sequences])
-    anchors, width = [sequence.anchor for sequence in sequences], min(_CANDIDATES, vocab_size)
+    anchors, width = [sequence.anchor for sequence in sequences], min(CANDIDATES, vocab_size)
     candidates, scores, previous = draft.kernels.lattice(draft.heads, hidden, noise, anchors, width)
     lattices = Lattices(candidates, scores, draft.confidence(hidden, previous), size)
     mx.async_eval(lattices[:3])

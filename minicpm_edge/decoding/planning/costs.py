@@ -125,10 +125,6 @@ class Costs:
     def round(self, rows: int, shape: PassShape, drafts: int = 0) -> float:
         return self.draft(shape.length, drafts) + self.passes((rows,), shape)[0]
 
-    def seconds(self, rows: int, sequences: int) -> float:
-        """The time of a pass with no context. With no rows, it is the time of a plain step."""
-        return (self.step_seconds or 0) * self.round(max(1, rows), PassShape(0, max(1, sequences)))
-
     @property
     def plain_step_is_stale(self) -> bool:
         """Whether other rounds have run for a while with no plain step to compare them with."""

@@ -4,8 +4,8 @@ import copy
 from collections import Counter
 from collections.abc import Hashable, Mapping
 
-from minicpm_edge.decoding.planning.chunked_prefill import Chunk, Chunker, Prefilling
-from minicpm_edge.decoding.planning.costs import Costs
+from minicpm_edge.decoding.planning.chunked_prefill import Chunk, Chunker, Decoding, Prefilling
+from minicpm_edge.decoding.planning.costs import Costs, PassShape
 from minicpm_edge.decoding.planning.learning import learn_costs, learn_from_round
 from minicpm_edge.decoding.planning.selection import (
     alternatives,
@@ -67,10 +67,15 @@ class Planner:
 
     def plan(self, offers: Mapping[Key, Offer], prompts: Mapping[Key, Prefilling]) -> Plan[Key]:
         decisions = dict(zip(offers, self.decide([*offers.values()]), strict=True))
-        sizes = self.chunker.share([*prompts.values()], len(offers), self.costs.step_seconds) if prompts else []
+        sizes = self.chunker.share([*prompts.values()], self._decoding(decisions)) if prompts else []
         chunks = {key: Chunk(rows, prompts[key].length) for key, rows in zip(prompts, sizes, strict=True) if rows}
         stays_plain = bool(offers) and not prompts and all(self.stays_plain(o, len(offers)) for o in offers.values())
         return Plan(decisions, chunks, stays_plain)
+
+    def _decoding(self, decisions: Mapping[Key, Decision]) -> Decoding:
+        rows = sum(1 + decision.verified for decision in decisions.values())
+        steps = self.costs.round(rows, PassShape(0, len(decisions))) if rows > 1 else 1
+        return Decoding(len(decisions), rows, steps, self.costs.step_seconds)
 
     def decide(self, offers: list[Offer]) -> list[Decision]:
         """How many tokens of each proposal to verify."""
@@ -119,9 +124,9 @@ class Planner:
     def observe(self, plan: Plan[Key], written: Mapping[Key, list[int]], timing: StepTiming) -> None:
         """`written` has the round's tokens for each sequence that decoded without an error."""
         if plan.chunks:
-            rows = sum(1 + decision.verified for decision in plan.decisions.values())
-            decoding_seconds = self.costs.seconds(rows, len(plan.decisions))
-            self.chunker.observe([*plan.chunks.values()], timing.verifying or 0, decoding_seconds)
+            self.chunker.observe([*plan.chunks.values()], self._decoding(plan.decisions), timing.verifying or 0)
+        elif timing.proposing is not None and timing.is_one_pass and not self.costs.step_seconds:
+            self.chunker.observe([], self._decoding(plan.decisions), timing.seconds)
         decisions = [plan.decisions[key] for key in written]
         if not any(decision.offer.is_auto for decision in decisions):
             return

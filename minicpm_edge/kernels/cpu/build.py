@@ -19,16 +19,12 @@ import mlx.core as mx
 import platformdirs
 
 SOURCES = Path(__file__).parent / "src"
-_ARM = platform.machine() == "aarch64"
 # The older instruction sets can be chosen to test their code on a newer CPU.
-INSTRUCTIONS = {
-    "native": "-mcpu=native" if _ARM else "-march=native",
-    "avx2": "-march=haswell",
-    "portable": "-march=armv8-a" if _ARM else "-march=x86-64",
-}
+INSTRUCTIONS = ("native", "avx2", "portable")
 # If the compiler fused a multiply and an add in one place but not in another, a row's result would depend on its pass.
 # The layout of MLX's classes depends on NDEBUG.
 FLAGS = ["-std=c++20", "-ffp-contract=off", "-DNDEBUG", "-pthread"]
+_CPUINFO = Path("/proc/cpuinfo")
 _MODULE, _BINDING = "edge_kernels", "module.cpp"
 _GET_A_COMPILER = "Install g++ 11 or later (`apt install g++`, `dnf install gcc-c++`), or name a compiler in CXX."
 MATCH_VERSIONS = "Upgrade minicpm-edge, or run `pip install 'mlx[cpu]==0.32.5' 'nanobind==3.1.*'`."
@@ -46,6 +42,14 @@ def compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
+def architecture_flag(instructions: str, machine: str = platform.machine(), cpuinfo: Path = _CPUINFO) -> str:
+    if machine != "aarch64":
+        return {"native": "-march=native", "avx2": "-march=haswell", "portable": "-march=x86-64"}[instructions]
+    # For a core that g++ does not know, such as a Mac's in a virtual machine, -mcpu=native leaves out dot products.
+    has_dot_products = instructions == "native" and "asimddp" in cpuinfo.read_text().split()
+    return "-march=armv8.2-a+dotprod" if has_dot_products else "-march=armv8-a"
+
+
 def _nanobind() -> Path:
     spec = importlib.util.find_spec("nanobind")
     if not (spec and spec.origin and (SOURCES / _BINDING).is_file()):
@@ -56,7 +60,7 @@ def _nanobind() -> Path:
 
 
 def _key(instructions: str) -> str:
-    mlx, cpu = Path(mx.__file__), Path("/proc/cpuinfo").read_text()
+    mlx, cpu = Path(mx.__file__), _CPUINFO.read_text()
     facts = [
         [getattr(mx, "__version__", ""), mlx.name, mlx.stat().st_size, (mlx.parent / "lib/libmlx.so").stat().st_size],
         re.findall(r"^(?:model name|flags|Features|CPU part)\s*:.*", cpu.partition("\n\n")[0], re.MULTILINE),
@@ -100,7 +104,7 @@ def _run(folder: Path, *commands: list[str]) -> None:
 
 
 def _compile(folder: Path, instructions: str) -> Path:
-    shared, binding = [*FLAGS, INSTRUCTIONS[instructions], "-fPIC", "-fvisibility=hidden", "-c"], binding_flags()
+    shared, binding = [*FLAGS, architecture_flag(instructions), "-fPIC", "-fvisibility=hidden", "-c"], binding_flags()
     (folder / "core.cpp").write_text(core_source())
     _run(
         folder,

@@ -67,8 +67,12 @@ class CpuKernels:
     def __init__(self, native: ModuleType, threads: int | None) -> None:
         self._native, self.name, self.threads = native, f"ours for {native.INSTRUCTIONS}", threads
 
+    def set_threads(self, count: int) -> None:
+        """For the whole process. `threads` stays the usual number."""
+        self._native.set_threads(count)
+
     def cache_dtype(self, packed: bool) -> mx.Dtype:
-        return mx.float16 if packed else mx.float32
+        return mx.uint8 if packed else mx.float32
 
     def largest_chunk(self, length: int) -> int:
         return _MAX_CHUNK

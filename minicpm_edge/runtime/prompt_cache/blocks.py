@@ -15,7 +15,7 @@ from safetensors.numpy import load, save
 from minicpm_edge.prefixes import common_prefix
 from minicpm_edge.runtime.prompt_cache.folder import BLOCK, CacheFolder
 
-VERSION = 1
+VERSION = 2
 BLOCK_TOKENS = 128
 
 

@@ -4,252 +4,191 @@
 
 #include <cmath>
 
-#include "threads.h"
-#include "tile.h"
+#include "span.h"
 
 namespace edge {
 namespace {
 
-constexpr int kSpan = 128;
 // Queries that share one reading of the keys.
 constexpr int kBundleQueries = 64;
-// Spans wait in memory until they are joined, so only about this many are worked on at once.
+// The results of spans wait in memory until they are joined, so only about this many spans are worked on at once.
 constexpr size_t kWaveSpans = 128;
+// One task joins this many features.
+constexpr int kJoinFeatures = 16;
 
-// Some rows of one segment, in all the query heads of one key head.
+// Some rows of one segment, in all the query heads of one key head. Those queries fill `vectors` vectors.
 struct Bundle {
   const Cache* cache;
   int head, row, rows, attended_row;
   int first, end, step;  // row i sees the keys from `first` to `end + i * step`
-  size_t first_span;     // among those of its wave
+  int vectors;
+  size_t first_vector = 0, first_result = 0;  // among those of its wave
 
   int seen(int own_row) const { return end + own_row * step - first; }
+  int spans() const { return ceil_div(seen(rows - 1), kSpan); }
 };
 
-struct Span {
-  int bundle, index;
-};
+// The bundles that are worked on together.
+class Wave {
+ public:
+  Wave(const Pass& pass, Projected projected, float* attended)
+      : pass_(pass),
+        projected_(projected),
+        attended_(attended),
+        size_(pass.heads.size),
+        padded_(padded_size(size_)),
+        sharing_(pass.heads.queries / pass.heads.keys) {}
 
-// A query's result for one span: its weighted values, padded to whole tiles, and then its peak and its total.
-struct Partials {
-  int padded, queries;
-  float* data = nullptr;
+  void add(Bundle bundle) {
+    int index = static_cast<int>(bundles_.size());
+    bundle.first_vector = vectors_.size(), bundle.first_result = result_count_;
+    for (int vector = 0; vector < bundle.vectors; ++vector) vectors_.push_back({index, vector});
+    for (int span = 0; span < bundle.spans(); ++span) spans_.push_back({index, span});
+    result_count_ += bundle.spans() * bundle.vectors;
+    bundles_.push_back(bundle);
+    if (spans_.size() >= kWaveSpans) finish();
+  }
 
-  size_t stride() const { return padded + kLanes; }
-  float* of(size_t span, int query) const { return data + (span * queries + query) * stride(); }
-};
+  void finish() {
+    if (bundles_.empty()) return;
+    thread_local Scratch<Floats> features, results;
+    thread_local Scratch<Words> quads;
+    thread_local Scratch<Queries> queries;
+    results_ = results.reserve(result_count_ * (padded_ + 2));
+    queries_ = queries.reserve(vectors_.size());
+    Queries all{features.reserve(vectors_.size() * padded_), quads.reserve(vectors_.size() * padded_ / 4), {}};
+    each_row(vectors_.size(), kLanes * size_, [&](int task) {
+      queries_[task] = Queries{all.features + task * padded_, all.quads + task * padded_ / 4, {}};
+      prepare_queries(bundles_[vectors_[task].bundle], vectors_[task].index, queries_[task]);
+    });
+    parallel(spans_.size(), [&](int task) {
+      const Bundle& bundle = bundles_[spans_[task].bundle];
+      bundle.cache->quantized ? attend_span<true>(bundle, spans_[task].index)
+                              : attend_span<false>(bundle, spans_[task].index);
+    });
+    int slices = ceil_div(size_, kJoinFeatures);
+    each_row(vectors_.size() * slices, spans_.size() / bundles_.size() * kJoinFeatures * kLanes, [&](int task) {
+      join_spans(bundles_[vectors_[task / slices].bundle], vectors_[task / slices].index,
+                 task % slices * kJoinFeatures);
+    });
+    bundles_.clear(), vectors_.clear(), spans_.clear(), result_count_ = 0;
+  }
 
-// Applies the norm if there is one, then RoPE, and then a factor, to one head of one row.
-template <class T>
-void apply_rope(const Pass& pass, Projected from, int row, int head, float factor, T* to) {
-  int size = pass.heads.size, half = size / 2;
-  const float *x = from.values + row * from.stride + head * size, *cosines = &pass.rotations[size_t{1} * row * size];
-  if (from.norm) {
+ private:
+  struct Part {
+    int bundle, index;
+  };
+
+  // A vector's result for one span: [padded size] weighted sums of values, and then its peak and its total.
+  Floats* result(const Bundle& bundle, int span, int vector) const {
+    return results_ + (bundle.first_result + span * bundle.vectors + vector) * (padded_ + 2);
+  }
+
+  int lanes_used(const Bundle& bundle, int vector) const {
+    return std::min(kLanes, bundle.rows * sharing_ - vector * kLanes);
+  }
+
+  void prepare_queries(const Bundle& bundle, int vector, Queries& queries) const {
     thread_local Scratch<float> scratch;
-    float* normed = scratch.reserve(size);
-    rms_norm(x, from.norm + head * size, size, pass.heads.eps, normed);
-    x = normed;
+    float *one = scratch.reserve(size_), factor = 1 / std::sqrt(static_cast<float>(size_));
+    std::fill_n(queries.features, padded_, Floats{});
+    for (int lane = 0, query = vector * kLanes; lane < lanes_used(bundle, vector); ++lane, ++query) {
+      int row = bundle.row + query / sharing_, head = bundle.head * sharing_ + query % sharing_;
+      rotate_head(pass_, projected_, row, head, bundle.cache->quantized, one);
+      for (int i = 0; i < size_; ++i) queries.features[i][lane] = one[i] * factor;
+    }
+    if (bundle.cache->quantized) queries.scaling = quantize<true>(queries.features, padded_, queries.quads);
   }
-  for (int i = 0; i < half; i += kLanes) {
-    Floats a = load(x + i, half - i) * factor, b = load(x + half + i, half - i) * factor;
-    Floats cosine = load(cosines + i, half - i), sine = load(cosines + half + i, half - i);
-    store(to + i, a * cosine - b * sine, half - i);
-    store(to + half + i, a * sine + b * cosine, half - i);
-  }
-}
 
-template <class Use>
-void with_cache_type(const Cache& cache, Use use) {
-  cache.format == Format::f32 ? use(float{}) : use(Half{});
-}
-
-// [count][size] keys to [size][kTile], with zeros for the keys that are missing.
-template <class T>
-void transpose_keys(const T* keys, int count, int size, float* to) {
-  for (int key = 0; key < kTile; key += kLanes) {
-    for (int i = 0; i < size; i += kLanes) {
-      Floats square[kLanes];
-      const T* corner = keys + key * size + i;
-      if (key + kLanes <= count && i + kLanes <= size) {
-        for (int n = 0; n < kLanes; ++n) square[n] = load(corner + n * size);
+  template <bool Quantized>
+  void attend_span(const Bundle& bundle, int span) const {
+    int count = std::min(kSpan, bundle.seen(bundle.rows - 1) - span * kSpan);
+    size_t stride = row_bytes(size_, Quantized);
+    size_t offset = (size_t{1} * bundle.head * bundle.cache->capacity + bundle.first + span * kSpan) * stride;
+    Rows keys{bundle.cache->keys + offset, stride, count}, values{bundle.cache->values + offset, stride, count};
+    thread_local Scratch<std::byte> scratch;
+    std::byte* interleaved = scratch.reserve(kSpan * padded_);
+    Floats scores[kSpan];
+    for (int vector = 0; vector < bundle.vectors; ++vector) {
+      // Memory is read while the arithmetic runs: the values during the scores, and then the next span's keys.
+      auto fetch_values = [&](int key) { prefetch(values[key], vector ? 0 : kSums * stride); };
+      auto fetch_keys = [&, share = kSpan * stride * kSums / padded_](int i) {
+        prefetch(keys.data + count * stride + i / kSums * share, vector || count < kSpan ? 0 : share);
+      };
+      Ints seen;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        seen[lane] = bundle.seen(std::min(bundle.rows - 1, (vector * kLanes + lane) / sharing_)) - span * kSpan;
+      }
+      Floats* sums = result(bundle, span, vector);
+      score_keys<Quantized>(queries_[bundle.first_vector + vector], keys, size_, scores, fetch_values);
+      exponentiate<Quantized>(scores, padded_size(count), seen, sums[padded_], sums[padded_ + 1]);
+      if constexpr (Quantized) {
+        if (vector == 0) interleave_values(values, size_, interleaved);
+        sum_quantized_values(scores, values, interleaved, size_, sums, fetch_keys);
       } else {
-#pragma GCC unroll 1
-        for (int n = 0; n < kLanes; ++n) square[n] = key + n < count ? load(corner + n * size, size - i) : Floats{};
-      }
-      transpose(square);
-      for (int n = 0; n < kLanes; ++n) store(to + (i + n) * kTile + key, square[n]);
-    }
-  }
-}
-
-// Replaces the first `seen` of `count` scores with exp(score - peak), and the rest with zeros. `total` is their sum.
-void softmax_terms(float* scores, int seen, int count, float& peak, float& total) {
-  auto visible = [&](int i) { return lane_numbers() + i < seen ? load(scores + i) : splat(-kInfinity); };
-  Floats peaks = splat(std::numeric_limits<float>::lowest()), totals = {};
-  for (int i = 0; i < count; i += kLanes) peaks = larger(peaks, visible(i));
-  peak = max_of(peaks);
-  for (int i = 0; i < count; i += kLanes) {
-    Floats weights = exp(visible(i) - peak);
-    store(scores + i, weights);
-    totals += weights;
-  }
-  total = sum_of(totals);
-}
-
-template <class T>
-void attend_span(const Pass& pass, Projected projected, const Bundle& bundle, int span, const Partials& partials) {
-  int size = pass.heads.size, padded = partials.padded, sharing = pass.heads.queries / pass.heads.keys;
-  int queries = bundle.rows * sharing, count = std::min(kSpan, bundle.seen(bundle.rows - 1) - span * kSpan);
-  size_t offset = (size_t{1} * bundle.head * bundle.cache->capacity + bundle.first + span * kSpan) * size;
-  const T* keys = static_cast<const T*>(bundle.cache->keys) + offset;
-  const T* values = static_cast<const T*>(bundle.cache->values) + offset;
-  thread_local Scratch<float> scratch;
-  float* tile = scratch.reserve(std::max(padded, kSpan) * kTile + queries * (kSpan + size));
-  float *scores = tile + std::max(padded, kSpan) * kTile, *rotated = scores + queries * kSpan;
-  float* results = partials.of(bundle.first_span + span, 0);
-
-  for (int query = 0; query < queries; ++query) {
-    int row = bundle.row + query / sharing, head = bundle.head * sharing + query % sharing;
-    apply_rope(pass, projected, row, head, 1 / std::sqrt(static_cast<float>(size)), rotated + query * size);
-  }
-  std::fill_n(scores, queries * kSpan, 0.f);
-  for (int key = 0; key < count; key += kTile) {
-    transpose_keys(keys + key * size, count - key, size, tile);
-    for (int i = key * size, end = std::min(count, key + kTile) * size; i < end; i += kCacheLine / sizeof(T)) {
-      __builtin_prefetch(values + i, 0, 2);
-    }
-    in_runs(queries, [&](auto run, int query) {
-      add_product<run>(rotated + query * size, size, tile, size, scores + query * kSpan + key, kSpan);
-    });
-  }
-  for (int query = 0; query < queries; ++query) {
-    float* result = results + query * partials.stride();
-    std::fill_n(result, padded, 0.f);
-    int seen = bundle.seen(query / sharing) - span * kSpan;
-    softmax_terms(scores + query * kSpan, seen, count, result[padded], result[padded + 1]);
-  }
-  for (int i = 0; i < size; i += kTile) {
-    for (int key = 0; key < count; ++key) {
-      for (int lane = 0; lane < kTile; lane += kLanes) {
-        int left = size - i - lane;
-        store(tile + key * kTile + lane, left > 0 ? load(values + key * size + i + lane, left) : Floats{});
+        sum_values(scores, values, size_, sums, fetch_keys);
       }
     }
-    in_runs(queries, [&](auto run, int query) {
-      float* result = results + query * partials.stride() + i;
-      add_product<run>(scores + query * kSpan, kSpan, tile, count, result, partials.stride());
-    });
   }
-}
 
-void join_spans(const Pass& pass, const Bundle& bundle, int query, const Partials& partials, float* attended) {
-  int size = pass.heads.size, padded = partials.padded, sharing = pass.heads.queries / pass.heads.keys;
-  int spans = ceil_div(bundle.seen(query / sharing), kSpan), head = bundle.head * sharing + query % sharing;
-  float *joined = partials.of(bundle.first_span, query), peak = -kInfinity, total = 0;
-  for (int span = 0; span < spans; ++span) peak = larger(peak, partials.of(bundle.first_span + span, query)[padded]);
-  for (int span = 0; span < spans; ++span) {
-    const float* result = partials.of(bundle.first_span + span, query);
-    Floats weight = exp(splat(result[padded] - peak));
-    total += weight[0] * result[padded + 1];
-    for (int i = 0; i < padded; i += kLanes) {
-      store(joined + i, fma(load(result + i), weight, span ? load(joined + i) : Floats{}));
+  void join_spans(const Bundle& bundle, int vector, int first) const {
+    int count = std::min(kJoinFeatures, size_ - first);
+    Floats peak = splat(-kInfinity), total = {}, joined[kJoinFeatures] = {};
+    for (int span = 0; span < bundle.spans(); ++span) peak = larger(peak, result(bundle, span, vector)[padded_]);
+    for (int span = 0; span < bundle.spans(); ++span) {
+      const Floats* sums = result(bundle, span, vector);
+      Floats weight = exp(sums[padded_] - peak);
+      total = fma(weight, sums[padded_ + 1], total);
+      for (int i = 0; i < count; ++i) joined[i] = fma(sums[first + i], weight, joined[i]);
+    }
+    for (int i = 0; i < count; ++i) joined[i] /= total;
+    for (int lane = 0, query = vector * kLanes; lane < lanes_used(bundle, vector); ++lane, ++query) {
+      size_t row = bundle.attended_row + query / sharing_, head = bundle.head * sharing_ + query % sharing_;
+      for (int i = 0; i < count; ++i)
+        attended_[(row * pass_.heads.queries + head) * size_ + first + i] = joined[i][lane];
     }
   }
-  float* to = attended + ((size_t{1} * bundle.attended_row + query / sharing) * pass.heads.queries + head) * size;
-  for (int i = 0; i < size; i += kLanes) store(to + i, load(joined + i) * (1 / total), size - i);
-}
 
-void attend_wave(const Pass& pass, Projected queries, std::span<const Bundle> bundles, std::span<const Span> spans,
-                 float* attended) {
-  int sharing = pass.heads.queries / pass.heads.keys;
-  Partials partials{ceil_div(pass.heads.size, kTile) * kTile, 0};
-  for (const Bundle& bundle : bundles) partials.queries = std::max(partials.queries, bundle.rows * sharing);
-  thread_local Scratch<float> scratch;
-  partials.data = scratch.reserve(spans.size() * partials.queries * partials.stride());
-  parallel(spans.size(), [&](int task) {
-    const Bundle& bundle = bundles[spans[task].bundle];
-    with_cache_type(*bundle.cache,
-                    [&]<class T>(T) { attend_span<T>(pass, queries, bundle, spans[task].index, partials); });
-  });
-  each_row(bundles.size() * partials.queries, spans.size() / bundles.size() * partials.padded, [&](int task) {
-    const Bundle& bundle = bundles[task / partials.queries];
-    int query = task % partials.queries;
-    if (query < bundle.rows * sharing) join_spans(pass, bundle, query, partials, attended);
-  });
+  const Pass& pass_;
+  Projected projected_;
+  float* attended_;
+  int size_, padded_, sharing_;  // `sharing_` query heads share one key head
+  std::vector<Bundle> bundles_;
+  std::vector<Part> vectors_, spans_;
+  size_t result_count_ = 0;
+  Floats* results_ = nullptr;
+  Queries* queries_ = nullptr;
+};
+
+// A short context has few spans. Its bundles are then made smaller, until there are two tasks for each thread.
+int rows_in_a_bundle(const Heads& heads, const Segment& segment) {
+  int sharing = heads.queries / heads.keys, spans = ceil_div(segment.start + segment.rows - segment.first, kSpan);
+  int queries = kBundleQueries;
+  while (queries > kLanes && ceil_div(segment.rows * sharing, queries) * heads.keys * spans < 2 * thread_count()) {
+    queries /= 2;
+  }
+  return std::max(1, queries / sharing);
 }
 
 }  // namespace
 
-Pass::Pass(Heads heads, std::vector<Segment> given, bool causal)
-    : heads(heads), segments(std::move(given)), causal(causal) {
-  int half = heads.size / 2;
-  std::vector<float> frequencies(half);
-  for (int i = 0; i < half; ++i) frequencies[i] = static_cast<float>(std::pow(heads.rope_theta, -1.0 * i / half));
-  for (const Segment& segment : segments) {
-    rows += segment.rows;
-    wanted += segment.wanted;
-    for (int position = segment.start; position < segment.start + segment.rows; ++position) {
-      for (float frequency : frequencies) rotations.push_back(std::cos(position * frequency));
-      for (float frequency : frequencies) rotations.push_back(std::sin(position * frequency));
-    }
-  }
-}
-
-void rms_norm(const float* x, const float* weight, int count, float eps, float* y) {
-  float squares = dot_product(x, x, count);
-  // An overflow would otherwise scale the row to zeros, which look like a result.
-  float factor = squares < kInfinity ? 1 / std::sqrt(squares / count + eps) : std::numeric_limits<float>::quiet_NaN();
-  for (int i = 0; i < count; ++i) y[i] = x[i] * factor * weight[i];
-}
-
-void write_caches(const Pass& pass, std::span<const Cache> caches, Projected keys, Projected values) {
-  int size = pass.heads.size, first_row = 0;
-  for (size_t index = 0; index < caches.size(); ++index) {
-    const Segment& segment = pass.segments[index];
-    const Cache& cache = caches[index];
-    each_row(segment.rows, 2 * pass.heads.keys * size, [&](int row) {
-      with_cache_type(cache, [&]<class T>(T) {
-        for (int head = 0; head < pass.heads.keys; ++head) {
-          size_t at = (size_t{1} * head * cache.capacity + segment.start + row) * size;
-          apply_rope(pass, keys, first_row + row, head, 1, static_cast<T*>(cache.keys) + at);
-          const float* from = values.values + (first_row + row) * values.stride + head * size;
-          for (int i = 0; i < size; i += kLanes) {
-            store(static_cast<T*>(cache.values) + at + i, load(from + i, size - i), size - i);
-          }
-        }
-      });
-    });
-    first_row += segment.rows;
-  }
-}
-
 void attend(const Pass& pass, std::span<const Cache> caches, Projected queries, bool wanted_only, float* attended) {
-  int most_rows = std::max(1, kBundleQueries * pass.heads.keys / pass.heads.queries), first_row = 0, attended_row = 0;
-  std::vector<Bundle> bundles;
-  std::vector<Span> spans;
-  auto finish_wave = [&] {
-    if (!bundles.empty()) attend_wave(pass, queries, bundles, spans, attended);
-    bundles.clear();
-    spans.clear();
-  };
+  int sharing = pass.heads.queries / pass.heads.keys, first_row = 0, attended_row = 0;
+  Wave wave(pass, queries, attended);
   for (size_t index = 0; index < caches.size(); ++index) {
     const Segment& segment = pass.segments[index];
+    int most_rows = rows_in_a_bundle(pass.heads, segment);
     for (int row = wanted_only ? segment.rows - segment.wanted : 0; row < segment.rows; row += most_rows) {
       int rows = std::min(most_rows, segment.rows - row), end = segment.start + (pass.causal ? row + 1 : segment.rows);
       for (int head = 0; head < pass.heads.keys; ++head) {
-        Bundle bundle{&caches[index], head, first_row + row, rows,        attended_row,
-                      segment.first,  end,  pass.causal,     spans.size()};
-        for (int span = 0; span * kSpan < bundle.seen(rows - 1); ++span) {
-          spans.push_back({static_cast<int>(bundles.size()), span});
-        }
-        bundles.push_back(bundle);
-        if (spans.size() >= kWaveSpans) finish_wave();
+        wave.add({&caches[index], head, first_row + row, rows, attended_row, segment.first, end, pass.causal,
+                  ceil_div(rows * sharing, kLanes)});
       }
       attended_row += rows;
     }
     first_row += segment.rows;
   }
-  finish_wave();
+  wave.finish();
 }
 
 }  // namespace edge

@@ -78,7 +78,6 @@ constexpr const char* kInstructions = "AVX-512";
 
 #elif defined(EDGE_AVX2)
 
-constexpr const char* kInstructions = "AVX2";
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Floats from_half(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
 inline Halves to_half(Floats f) { return Halves(_mm256_cvtps_ph(f, _MM_FROUND_TO_NEAREST_INT)); }
@@ -91,6 +90,15 @@ inline Floats zip_high(Floats a, Floats b) {
 }
 inline Shorts pair_products(Words w, Words x) { return Shorts(_mm256_maddubs_epi16(__m256i(w), __m256i(x))); }
 inline Ints widen_pairs(Shorts s) { return Ints(_mm256_madd_epi16(__m256i(s), _mm256_set1_epi16(1))); }
+#if defined(__AVXVNNI__)
+#define EDGE_DOT
+constexpr const char* kInstructions = "AVX-VNNI";
+inline Ints dot(Ints sums, Words w, Words x) {
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(w), __m256i(x)));
+}
+#else
+constexpr const char* kInstructions = "AVX2";
+#endif
 
 #else
 

@@ -168,20 +168,21 @@ std::vector<Cache> check_caches(const Pass& pass, const Arrays& buffers, size_t 
   for (size_t index = 0; index < buffers.size() / 2; ++index) {
     const array& keys = buffers[2 * index];
     const Segment& segment = pass.segments[index % pass.segments.size()];
-    mx::Dtype dtype = keys.dtype() == mx::float16 ? mx::float16 : mx::float32;
-    require(keys, dtype, {1, pass.heads.keys, kAny, pass.heads.size}, "keys of [1, heads, rows, size]");
-    require(buffers[2 * index + 1], dtype, {1, pass.heads.keys, keys.shape(2), pass.heads.size},
-            "values like the keys");
+    bool quantized = keys.dtype() == mx::uint8;
+    mx::Dtype dtype = quantized ? mx::uint8 : mx::float32;
+    int width = static_cast<int>(row_bytes(pass.heads.size, quantized) / dtype.size());
+    require(keys, dtype, {1, pass.heads.keys, kAny, width}, "keys of [1, heads, rows, size]");
+    require(buffers[2 * index + 1], dtype, {1, pass.heads.keys, keys.shape(2), width}, "values like the keys");
     require(segment.start + segment.rows <= keys.shape(2), "room in the cache");
-    caches.push_back({nullptr, nullptr, keys.shape(2), format_of(keys)});
+    caches.push_back({nullptr, nullptr, keys.shape(2), quantized});
   }
   return caches;
 }
 
 // Their buffers are the last of the outputs.
 std::vector<Cache> located(std::vector<Cache> caches, const Pointers& outputs) {
-  auto buffer = outputs.end() - 2 * caches.size();
-  for (Cache& cache : caches) cache.keys = *buffer++, cache.values = *buffer++;
+  size_t at = outputs.size() - 2 * caches.size();
+  for (Cache& cache : caches) cache.keys = outputs.get<std::byte>(at++), cache.values = outputs.get<std::byte>(at++);
   return caches;
 }
 

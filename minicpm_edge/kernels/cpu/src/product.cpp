@@ -1,4 +1,5 @@
 // Rows times a matrix. For dense weights the rows stay float32. For packed ones they are quantized to 8 bits by group.
+#include "dots.h"
 #include "rounding.h"
 #include "threads.h"
 #include "tile.h"
@@ -15,32 +16,6 @@ struct Unrounded {
 
 void prepare(const float* x, int count, Unrounded& to) { std::copy_n(x, count, to.values); }
 
-// Accumulates the dot products of quads of weights with quads of inputs.
-template <int Bits>
-struct Dots {
-#if defined(EDGE_DOT)
-  Ints sums = {};
-  void add(Words w, Words x) { sums = dot(sums, w, x); }
-  void add(Words w, Words x, Words other_w, Words other_x) { sums = dot(dot(sums, w, x), other_w, other_x); }
-  Ints total() const { return sums; }
-#else
-  // A whole group of 4-bit codes sums to at most 8 * 15 * 128, which fits 16 bits.
-  std::conditional_t<Bits == 4, Shorts, Ints> sums = {};
-  void add(Shorts products) {
-    if constexpr (Bits == 4) sums += products;
-    if constexpr (Bits == 8) sums += widen_pairs(products);
-  }
-  void add(Words w, Words x) { add(pair_products(w, x)); }
-  void add(Words w, Words x, Words other_w, Words other_x) {
-    add(pair_products(w, x) + pair_products(other_w, other_x));
-  }
-  Ints total() const {
-    if constexpr (Bits == 4) return widen_pairs(sums);
-    if constexpr (Bits == 8) return sums;
-  }
-#endif
-};
-
 struct Block {
   Floats scales[2], biases[2];
   const std::byte* words;
@@ -53,8 +28,6 @@ struct Block {
     return Bits == 8 ? word : word >> static_cast<int>(quad % 2 * 4) & 0x0f0f0f0f;
   }
 };
-
-Words in_every_lane(const int8_t* codes) { return Words{} + read<uint32_t>(codes); }
 
 template <int Rows, int Bits>
 void add_block(const Block& block, const Rounded* x, float* sums) {

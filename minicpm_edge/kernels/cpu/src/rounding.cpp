@@ -3,8 +3,8 @@
 namespace edge {
 namespace {
 
-// Rounding may add half a step to each of four codes. A sum with the outliers must also hold their low bits.
-constexpr float kSteps = 126, kStepsBesideOutliers = kSteps - (1 << kOutlierBits);
+// A sum with the outliers must also hold their low bits.
+constexpr float kStepsBesideOutliers = kSteps - (1 << kOutlierBits);
 
 // For each pair of lanes, the larger of its positive and its negative sum, in the first lane. Both are magnitudes.
 Floats pair_sums(Floats positive, Floats negative) {

@@ -122,6 +122,14 @@ inline Floats exp(Floats x) {
   return x < -80 ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
 }
 
+// For x up to 0, and 0 below -60. It is right to three digits, in half the time.
+inline Floats rough_exp(Floats x) {
+  Floats shifted = fma(x, splat(1.44269504f), splat(kRounder + 127));
+  Floats rest = fma(shifted - (kRounder + 127), splat(-kLn2High - kLn2Low), x), series = splat(1.f / 6);
+  for (float term : {0.505f, 1.f, 1.f}) series = fma(series, rest, splat(term));
+  return x < -60 ? Floats{} : series * Floats(Words(shifted) << 23);
+}
+
 // Of positive, normal numbers.
 inline Floats log(Floats x) {
   Ints twos = (Ints(x) - std::bit_cast<int32_t>(0.70710678f)) >> 23;

@@ -80,6 +80,8 @@ void set_threads(int count) {
   pool.threads = std::min(count, pool.started);
 }
 
+int thread_count() { return pool.threads; }
+
 void run_tasks(int count, void (*run)(const void*, int), const void* context) {
   std::unique_lock lock(pool.busy, std::try_to_lock);
   int threads = pool.threads;

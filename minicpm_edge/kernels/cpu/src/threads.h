@@ -11,6 +11,7 @@ constexpr size_t kCacheLine = 64;
 
 // The caller counts as one of them.
 void set_threads(int count);
+int thread_count();
 
 void run_tasks(int count, void (*run)(const void* context, int task), const void* context);
 
