@@ -8,6 +8,7 @@ from bench.conversion import conversion
 from bench.cpu.length import length
 from bench.cpu.race import race
 from bench.demo import demo
+from bench.documents import documents
 from bench.extraction import extraction
 from bench.peers.compare import peers
 from bench.scripts import scripts
@@ -24,6 +25,7 @@ from minicpm_edge.cli.console import run_command
         beside,
         conversion,
         demo,
+        documents,
         extraction,
         length,
         peers,

@@ -64,7 +64,8 @@ def _race_shapes(track: Track, draft: Path) -> list[Heat]:
         track.alone("plain decoding, tokens/s", recited, tasks, ["off"], _PLAIN),
         track.alone("prefill of 128, tokens/s", prefill, _reading(track.session, 16, 128, 128, 128), ["auto"], _PLAIN),
         track.together("four at once, draft off, tokens/s", groups, ["off"], _PLAIN),
-        *speculation_heats(track, draft),
+        # They take most of the race's time, so they run only at the default width.
+        *(speculation_heats(track, draft) if track.session.pair.target.bits == 8 else ()),
     ]
 
 

@@ -16,7 +16,7 @@ from minicpm_edge.runtime.prompt_cache.folder import CacheFolder
 
 SCRIPT = script(target_values())
 _REPLY, _WARM_UP = 64, 62
-_FIXED_LENGTHS = (1, 2, 3, 5, 7)
+_FIXED_LENGTHS = (2, 3, 5, 7)
 # llama.cpp's attention settings, by the length of the context. On a CPU its flash attention is far the slower at
 # length, with any type of cache, and each setting that is tried must read the prompt again.
 _ATTENTION: dict[int, PeerFlags] = {

@@ -59,10 +59,15 @@ def piped_text(encoding: str | None, tell: Callable[[str], object]) -> str:
         return ""
     if not (data := piped_bytes()):
         return ""
+    from minicpm_edge.documents.file import File
     from minicpm_edge.documents.formats import format_of, text_of
 
-    if format_of(data, _NAME) != "text":
-        return text_of(data, _NAME, encoding, None, tell)
+    if format_of(data, _NAME):
+        told: dict[str, None] = {}
+        text = text_of(File(data, _NAME, encoding, tell=told.setdefault))
+        for notice in told:
+            tell(f"{_NAME}: {notice}")
+        return text
     return decode(data, _NAME, encoding, NAME_THE_ENCODING).strip("\n")
 
 

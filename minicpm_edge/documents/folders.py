@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from minicpm_edge.documents.formats import DOCUMENTS, suffix_of
+from minicpm_edge.documents.formats import SUFFIXES, suffix_of
 from minicpm_edge.errors import InputError
 from minicpm_edge.files.text import read_bytes, reason_of
 
@@ -57,7 +57,7 @@ def _why_not(path: Path, rules: Rules) -> str | None:
         return LINK
     if _is_ignored(path, rules):
         return IGNORED
-    if path.is_dir() or (path.is_file() and suffix_of(path.name) in DOCUMENTS):
+    if path.is_dir() or (path.is_file() and suffix_of(path.name) in SUFFIXES):
         return None
     if not path.is_file():
         return BINARY

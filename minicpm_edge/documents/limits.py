@@ -1,9 +1,7 @@
 """How much a document may be, on the disk and unpacked."""
 
-import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from io import BytesIO
 
 from minicpm_edge.errors import InputError
 from minicpm_edge.files.sizes import human_size
@@ -13,7 +11,7 @@ MAX_FILE_BYTES = 200_000_000
 # Parsed, markup takes many times its size in memory.
 MAX_MARKUP_BYTES = 30_000_000
 MAX_CHARACTERS = MAX_TEXT_BYTES
-_PICTURES = ("/media/", "/embeddings/", "/fonts/")
+_MAX_CELLS = 20_000_000
 
 
 def too_much_text(name: str, way_out: str = "Pass a part of it.") -> InputError:
@@ -28,6 +26,11 @@ def check_tags(count: int, name: str, limit: int) -> None:
     """A parser's time depends on the number of tags, and not on the bytes."""
     if count > limit:
         raise InputError(f"{name} has more than the limit of {limit:,} tags. Save a part of it, or its plain text.")
+
+
+def check_cells(count: int, name: str) -> None:
+    if count > _MAX_CELLS:
+        raise InputError(f"{name} has more than the limit of {_MAX_CELLS:,} cells. Pass a part of it.")
 
 
 def locked(name: str) -> InputError:
@@ -59,21 +62,3 @@ def parsing(name: str) -> Iterator[None]:
         raise InputError(f"{name} is nested too deeply to be read. Save it as plain text.") from None
     except Exception as cause:
         raise damaged(name, str(cause) or type(cause).__name__) from None
-
-
-def without_pictures(data: bytes, name: str, limit: int, most_tags: int) -> BytesIO:
-    """Unpacks an Office file's archive in small steps, because the sizes that it states may be false."""
-    unpacked, tags = BytesIO(), 0
-    with zipfile.ZipFile(BytesIO(data)) as source, zipfile.ZipFile(unpacked, "w") as copy:
-        parts = {part.filename: part for part in source.infolist()}
-        wanted = {path for path in parts if not any(folder in path for folder in _PICTURES)}
-        if sum(parts[path].file_size for path in wanted) > limit:
-            raise unpacks_too_far(name, limit)
-        for path, part in parts.items():
-            with source.open(part) as packed, copy.open(path, "w") as plain:
-                while path in wanted and (chunk := packed.read(1 << 20)):
-                    if b"<!ENTITY" in chunk.replace(b"\0", b"") and path.endswith((".xml", ".rels")):
-                        raise damaged(name, "it defines XML entities, which could unpack without end")
-                    check_tags(tags := tags + chunk.count(b"<"), name, most_tags)
-                    plain.write(chunk)
-    return unpacked

@@ -48,14 +48,20 @@ class _FileSource(NamedTuple):
     why_not: str | None = None
 
 
-def _summary(left_out: Mapping[str, str]) -> str:
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED:,} more" if names[_NAMED:] else "")
+
+
+def _grouped(remarks: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Each remark once, after the names of the files that it is about."""
     names: dict[str, list[str]] = {}
-    for name, reason in left_out.items():
-        names.setdefault(reason, []).append(name)
-    return "; ".join(
-        f"{', '.join(some[:_NAMED])}{f' and {len(some) - _NAMED:,} more' if some[_NAMED:] else ''} ({reason})"
-        for reason, some in names.items()
-    )
+    for name, remark in dict.fromkeys(remarks):
+        names.setdefault(remark, []).append(name)
+    return [(_some(some), remark) for remark, some in names.items()]
+
+
+def _summary(left_out: Mapping[str, str]) -> str:
+    return "; ".join(f"{names} ({reason})" for names, reason in _grouped(left_out.items()))
 
 
 def _sources(word: str) -> Iterator[_FileSource]:
@@ -90,6 +96,7 @@ def _too_much(sizes: Mapping[str, int]) -> InputError:
 
 def read_documents(*paths: Name, encoding: str | None = None) -> Documents:
     """A file that is named must be readable. In a folder, one that is not is left out."""
+    from minicpm_edge.documents.file import File
     from minicpm_edge.documents.formats import most_bytes, text_of
 
     check_options({"encoding": encoding}, ENCODING)
@@ -102,21 +109,24 @@ def read_documents(*paths: Name, encoding: str | None = None) -> Documents:
         if (key := (os.path.abspath(source.path), source.pages)) not in chosen or not source.in_a_folder:
             chosen[key] = source
     names = _names([path for path, _ in chosen], list(filter(os.path.isdir, words)))
-    documents, left_out, notices, total = list[Document](), dict[str, str](), list[str](), 0
+    documents, left_out, remarks, total = list[Document](), dict[str, str](), list[tuple[str, str]](), 0
     for (path, pages, in_a_folder, why_not), name in zip(chosen.values(), names, strict=True):
         if why_not:
             left_out[name] = why_not
             continue
+        told: dict[str, None] = {}
         try:
-            text = text_of(read_bytes(path, most_bytes(path)), path, encoding, pages, notices.append)
+            text = text_of(File(read_bytes(path, most_bytes(path)), path, encoding, pages, told.setdefault))
         except InputError as error:
             if not in_a_folder:
                 raise
             left_out[name] = str(error).replace(f" {path}", "").removeprefix(f"{path} ").partition(". ")[0]
             continue
+        remarks += [(name, remark) for remark in told]
         documents.append(Document(f"{name} (pages {pages})" if pages else name, text, path))
         if (total := total + len(text)) > MAX_TEXT_BYTES:
             raise _too_much({document.name: len(document.text) for document in documents})
+    notices = [f"{names}: {remark}" for names, remark in _grouped(remarks)]
     if words and not (documents or left_out):
         notices.append(f"There is nothing to read in {', '.join(words)}.")
     return Documents(documents, left_out, notices)

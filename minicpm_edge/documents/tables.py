@@ -3,9 +3,12 @@
 import os
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from minicpm_edge.documents.file import File
+from minicpm_edge.documents.limits import check_cells, parsing
 from minicpm_edge.errors import InputError
 from minicpm_edge.files.records import MAX_DATA_BYTES, holds_json, json_records
 from minicpm_edge.files.tables import Row, Table, as_text, below_header, column_key, csv_rows
@@ -14,7 +17,6 @@ from minicpm_edge.options import ENCODING, Name, check_options, check_text
 from minicpm_edge.text.values import map_strings, valid_text
 
 NumberedRows = Sequence[tuple[int, list[Any]]]
-_MAX_CELLS = 20_000_000
 
 
 def _no_column(name: str, column: str, header: Sequence[str]) -> InputError:
@@ -27,14 +29,14 @@ def _no_column(name: str, column: str, header: Sequence[str]) -> InputError:
 def _of_workbook(data: bytes, name: str, column: str) -> tuple[list[str], NumberedRows]:
     """Reads the visible sheet that has the column.
 
-    If several have it, that is an error, so that none is skipped silently.
+    If several have it, that is an error, so that none is skipped silently. Hidden rows and columns are kept, since the
+    table may be written out again.
     """
-    from minicpm_edge.documents.limits import parsing
-    from minicpm_edge.documents.xlsx import sheets
+    from minicpm_edge.documents.readers.xlsx import Workbook
 
     found, others = dict[str, tuple[list[str], NumberedRows]](), list[str]()
     with parsing(name):
-        for title, hidden, lines in sheets(data, name):
+        for title, hidden, lines in Workbook(File(data, name), leave_out_hidden=False).sheets():
             if not hidden:
                 header, rows = below_header(lines, [column])
                 found |= {title: (header, list(rows))} if rows else {}
@@ -46,17 +48,12 @@ def _of_workbook(data: bytes, name: str, column: str) -> tuple[list[str], Number
     return next(iter(found.values()))
 
 
-def _check_size(rows: int, columns: int, name: str) -> None:
-    if rows * columns > _MAX_CELLS:
-        raise InputError(f"{name} has more than the limit of {_MAX_CELLS:,} cells. Pass a part of it.")
-
-
 def _of_json(text: str, name: str) -> tuple[list[str], NumberedRows]:
     records = map_strings(json_records(Path(name), text), valid_text)
     if odd := next((where for where, record in records if not isinstance(record, dict)), None):
         raise InputError(f"{odd} of {name} is not a JSON object, so it has no columns. Put one object on each line.")
     header = list(dict.fromkeys(key for _, record in records for key in record))
-    _check_size(len(records), len(header), name)
+    check_cells(len(records) * len(header), name)
     return header, [(int(where.split()[1]), list(map(record.get, header))) for where, record in records]
 
 
@@ -80,25 +77,24 @@ def table_of(data: bytes, name: str, columns: Sequence[str], encoding: str | Non
 
     if not (columns and all(column_key(check_text(column, "The column")) for column in columns)):
         raise InputError("The column's name is empty. Give the one in the table's header.")
-    if (kind := format_of(data, name)) == "xlsx":
+    if (kind := format_of(data, name)) and kind.reader == "xlsx":
         header, rows = _of_workbook(data, name, columns[0])
-    elif kind != "text":
-        raise InputError(f"{name} is {kind.upper()}, and no table. Save it as CSV or XLSX.")
+    elif kind:
+        raise InputError(f"{name} cannot be read as a table. Save it as CSV or XLSX.")
     elif holds_json(Path(name), text := decode(data, name, encoding, NAME_THE_ENCODING, newline="")):
         header, rows = _of_json(re.sub("\r\n?", "\n", text), name)
     else:
         header, lines = csv_rows(text, name, columns[:1])
         rows = list(lines or ())
     places = [_place(header, column, name) for column in columns]
-    used = max(len(cells) for _, cells in [(0, header), *rows])
-    _check_size(len(rows), used, name)
-    padded = [[*cells, *[""] * (used - len(cells))] for _, cells in [(0, header), *rows]]
-    while all(cells[used - 1] == "" for cells in padded):  # Spreadsheets save columns that were only formatted.
-        used -= 1
-    numbered = zip(rows, padded[1:], strict=True)
-    return Table(
-        padded[0][:used], [Row(row[0], cells[:used], _text_of(cells, header, places)) for row, cells in numbered]
-    )
+    width = max(len(cells) for _, cells in [(0, header), *rows])
+    check_cells(len(rows) * width, name)
+    # Spreadsheets save columns that were only formatted.
+    while all(cells[width - 1 : width] in ([], [""]) for _, cells in chain([(0, header)], rows)):
+        width -= 1
+    for _, cells in chain([(0, header)], rows):
+        cells[width:] = [""] * (width - len(cells))
+    return Table(header, [Row(number, cells, _text_of(cells, header, places)) for number, cells in rows])
 
 
 def read_table(path: Name, *, column: str | Sequence[str], encoding: str | None = None) -> Table:

@@ -144,7 +144,7 @@ import sys
 from minicpm_edge import read_documents
 from minicpm_edge.testing import ScriptedEngine
 ScriptedEngine("Hi").chat().send(str(read_documents(sys.argv[1])))
-print(*{"mlx", "numpy", "mcp", "pypdfium2", "mammoth", "openpyxl", "bs4", "pathspec"} & sys.modules.keys())"""
+print(*{"mlx", "numpy", "mcp", "pypdfium2", "anydoc", "lxml", "olefile", "bs4", "pathspec"} & sys.modules.keys())"""
     assert run("-c", program, __file__, command=[sys.executable]).stdout == "\n"
 
 

@@ -10,6 +10,21 @@ from reportlab.pdfgen.canvas import Canvas
 
 pdfmetrics.registerFont(cidfonts.UnicodeCIDFont("STSong-Light"))
 _WORD = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
+_PACKAGE = {
+    "[Content_Types].xml": '<Types xmlns="http://schemas.openxmlformats.org/package/2006/content-types">'
+    '<Override PartName="/word/document.xml" '
+    'ContentType="application/vnd.openxmlformats-officedocument.wordprocessingml.document.main+xml"/></Types>',
+    "_rels/.rels": '<Relationships xmlns="http://schemas.openxmlformats.org/package/2006/relationships">'
+    '<Relationship Id="a" Target="word/document.xml" '
+    'Type="http://schemas.openxmlformats.org/officeDocument/2006/relationships/officeDocument"/></Relationships>',
+}
+PROSE = (
+    "The tenant shall keep the rooms in good order and shall tell the owner of any damage as soon as it is found. "
+    "The owner shall mend the roof, the walls and the pipes, and may enter for that purpose after giving two days of "
+    "notice. If the rent is late by more than a week, the owner may ask for a fee, but may not end the lease for that "
+    "reason alone unless it has happened three times within one year. Either of them may end the lease by writing to "
+    "the other at least three months ahead, and the deposit is then paid back within thirty days of the last day."
+)
 
 
 def pdf(*pages, **options):
@@ -44,8 +59,8 @@ def paragraph(text):
 
 def docx(body, prologue="", **parts):
     document = f"{prologue}<w:document {_WORD}><w:body>{body}</w:body></w:document>"
-    others = {f"word/{name}.xml": f"<w:hdr {_WORD}>{content}</w:hdr>" for name, content in parts.items()}
-    return archive({"word/document.xml": document, **others})
+    others = {f"word/{name}.xml": f"<w:{name} {_WORD}>{content}</w:{name}>" for name, content in parts.items()}
+    return archive({"word/document.xml": document, **others, **_PACKAGE})
 
 
 def xlsx(change=lambda book: None, **sheets):

@@ -1,85 +1,16 @@
-"""Each format as text, and what is said of a file that has none to give."""
+"""Web pages, rich text, mail, slides and books as text, and what is said of a file that has none to give."""
 
-import datetime
+import io
 import struct
 import zlib
+from email.message import EmailMessage
 
+import pptx
 import pytest
-from reportlab.platypus import Paragraph
 
 from minicpm_edge import InputError, read_documents
-from tests.documents.samples import archive, docx, paragraph, pdf, xlsx
-
-
-@pytest.fixture
-def read(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def read(name, data):
-        (tmp_path / name.partition(":")[0]).write_bytes(data)
-        return read_documents(name)
-
-    return read
-
-
-def test_a_pdfs_table_keeps_its_rows_and_its_empty_cells_in_whatever_order_it_was_drawn(read):
-    columns = [["Item", "租金", "Deposit"], ["Qty", "", "2"], ["Price", "1", "3"]]
-    cells = [(72 + 100 * x, 680 - 14 * y, text) for x, column in enumerate(columns) for y, text in enumerate(column)]
-    (document,) = read("a.pdf", pdf([(72, 720, "1."), (100, 720, "Terms"), *cells, (72, 630, "Signed.")]))
-    assert document.text == "1. Terms\n| Item | Qty | Price |\n| 租金 |  | 1 |\n| Deposit | 2 | 3 |\nSigned."
-
-
-def test_prose_in_two_columns_is_read_one_at_a_time_and_a_stamp_stays_whole(read):
-    lines = [f"This is line {n} of a long paper in columns" for n in range(12)]
-
-    def page(canvas):
-        for n, line in enumerate(lines):
-            canvas.drawString(50 + 270 * (n // 6), 700 - 24 * (n % 6) - 12 * (n // 6), line)
-        canvas.rotate(90)
-        canvas.drawString(630, -20, "Draft copy")
-
-    assert read("a.pdf", pdf(page))[0].text.split("\n") == [*lines, "Draft copy"]
-
-
-def test_a_page_that_is_stored_on_its_side_keeps_its_table(read):
-    def page(canvas):
-        canvas.setPageRotation(90)
-        canvas.rotate(90)
-        for x, y, text in [(99, -99, "Rent"), (99, -115, "Fee"), (300, -99, "12"), (300, -115, "34")]:
-            canvas.drawString(x, y, text)
-
-    assert read("a.pdf", pdf(page))[0].text == "| Rent | 12 |\n| Fee | 34 |"
-
-
-def test_a_footnotes_mark_is_no_digit_of_the_number_before_it(read):
-    def page(canvas):
-        (line := Paragraph("Pay 1,200<super>13</super> now")).wrap(300, 20)
-        line.drawOn(canvas, 72, 700)
-
-    assert read("a.pdf", pdf(page))[0].text == "Pay 1,200^13 now"
-
-
-def test_what_was_typed_into_a_form_is_read(read):
-    def page(canvas):
-        canvas.drawString(72, 700, "Tenant:")
-        canvas.acroForm.textfield(name="t", value="Ann Lee", x=140, y=694, height=20)
-
-    assert read("a.pdf", pdf(page))[0].text == "| Tenant: | Ann Lee |"
-
-
-def test_pages_are_chosen_and_scanned_ones_are_named(read):
-    data = pdf("One", None, None, "Four", "Five")
-    (document,) = chosen = read("a.pdf:1,4-", data)
-    assert (document.name, chosen.notices) == ("a.pdf (pages 1,4-)", [])
-    assert document.text == "[Page 1]\nOne\n\n[Page 4]\nFour\n\n[Page 5]\nFive"
-    assert "cannot be read: 2-3." in read("a.pdf", data).notices[0]
-
-
-def test_word(read):
-    cells = "".join(f"<w:tr>{''.join(f'<w:tc>{paragraph(c)}</w:tc>' for c in row)}</w:tr>" for row in ("名价", "a|"))
-    changed = "<w:p><w:del><w:r><w:delText>old</w:delText></w:r></w:del><w:ins><w:r><w:t>a_b</w:t></w:r></w:ins></w:p>"
-    (document,) = read("a.docx", docx(f"{changed}<w:tbl>{cells}</w:tbl>", header1=paragraph("Acme")))
-    assert document.text == "a_b\n\n| 名 | 价 |\n| --- | --- |\n| a | \\| |\n\n[Page header: Acme]"
+from tests.documents.samples import archive, docx, paragraph, pdf
+from tests.terminal import run
 
 
 def test_html_in_an_old_encoding_with_unclosed_and_spanning_cells(read):
@@ -95,26 +26,128 @@ def test_html_in_an_old_encoding_with_unclosed_and_spanning_cells(read):
     ]
 
 
-def test_rich_text_under_another_name(read):
-    data = rb"{\rtf1\ansi{\fonttbl\f0\fnil\fcharset134 Song;}"
-    data += rb"\f0 \'d7\'e2\'bd\'f0 \u-10179?\u-8704?\par {a\par}\cell b\cell\row}"
-    assert read("a.doc", data)[0].text == "租金 😀\na|b|"
+@pytest.mark.parametrize(
+    ("page", "shown"),
+    [
+        ("<header>No. 12</header><main>34 items</main><footer>56</footer>", "No. 12\n\n34 items\n\n56"),
+        ("<div style='display: flex'><span>12</span><span>34</span></div><b>20</b><i>24</i>", "12 34\n\n**20***24*"),
+        ("<style>.a{display:none} .a.b{display:inline}</style>1<i class=a>2</i><u class='a b'>3</u><p hidden>4", "13"),
+        ("<style>body{display:none} @media print{p{display:none}}</style><p>Seen", "Seen"),
+        ("<input type=checkbox checked> A <input type=radio> B <select><option>1<option selected>2", "☒ A ☐ B 2"),
+        ("<ol type=a start=2><li>x<li value=7>y<ol type=i><li>z</ol></ol>", "b. x\ng. y\n  i. z"),
+        (
+            "<math><mfrac><mn>37</mn><mn>52</mn></mfrac></math> 10<span style='vertical-align:super'>6",
+            "37/52 10<sup>6</sup>",
+        ),
+    ],
+    ids=range(7),
+)
+def test_a_page_is_as_a_browser_shows_it(read, page, shown):
+    assert [line.split() for line in read("a.html", page)[0].text.split("\n")] == [
+        line.split() for line in shown.split("\n")
+    ]
 
 
-def test_a_workbooks_cells_are_as_excel_shows_them(read):
-    def change(book):
-        book["账"]["A2"].number_format, book["账"]["B2"].number_format = "00000", "0.0%"
-        book["Old"].sheet_state = "hidden"
+@pytest.mark.parametrize(
+    ("body", "shown"),
+    [
+        (r"\f0 \'d1\'ba\'e9F \u-10179?\u-8704?", "押镕 😀"),
+        (r"10{\super 6} H\sub 2\nosupersub O", "10<sup>6</sup> H<sub>2</sub>O"),
+        (r"{\deleted 900}{\revised 950}{\v  or 700}", "<del>900</del><ins>950</ins>"),
+        (r"10 {\f1 m}g", "10 µg"),
+        (r"a{\pict\bin3 }{\}b", "ab"),
+        (r"{\field{\*\fldinst FORMCHECKBOX{\*\formfield{\fftype1\ffres1}}}{\fldrslt}} Yes", "☒ Yes"),
+        (r"\trowd\cellx1\cellx2\intbl {a\par}\cell b\cell\row", "| a | b |\n| --- | --- |"),
+        ("One\\\nTwo", "One\n\nTwo"),
+    ],
+    ids=range(8),
+)
+def test_rich_text_even_under_another_name(read, body, shown):
+    fonts = r"{\fonttbl{\f0\fnil\fcharset134 Song;}{\f1\froman\fcharset2{\*\panose 05}Symbol;}}"
+    assert read("a.doc", rf"{{\rtf1\ansi{fonts}{body}}}")[0].text == shown
 
-    rows = [["a|b", None, "两\n行"], [501, 0.075, 0.1 + 0.2, datetime.date(2026, 1, 2), "=A2*2", True]]
-    assert read("a.xlsx", xlsx(change, 账=rows, Empty=[], Old=[[1]]))[0].text == (
-        "## 账\n\n| a\\|b |  | 两 行 |\n| 00501 | 7.5% | 0.3 | 2026-01-02 | =A2*2 | TRUE |\n\n## Old (hidden)\n\n| 1 |"
+
+def test_a_mail_is_decoded_and_its_attachments_are_named(read):
+    mail = EmailMessage()
+    mail["From"], mail["Subject"] = "billing@example.com", "三月的租金"
+    mail.set_content("See the page.")
+    mail.add_alternative("<p>押金镕 <b>900</b></p>", subtype="html", charset="gbk", cte="base64")
+    mail.add_attachment(b"%PDF-", maintype="application", subtype="pdf", filename="lease.pdf")
+    documents = read("a.eml", bytes(mail).replace(b'"gbk"', b'"gb2312"'))
+    assert documents[0].text.split("\n\n") == [
+        "From: billing@example.com\nSubject: 三月的租金",
+        "押金镕 **900**",
+        "[Attachment, not read: lease.pdf]",
+    ]
+    assert "lease.pdf was not read" in documents.notices[0]
+
+
+def test_slides_have_their_numbers_and_their_notes(read):
+    deck = pptx.Presentation()
+    for title in ("Sales", "Old"):
+        (slide := deck.slides.add_slide(deck.slide_layouts[1])).shapes.title.text = title
+    slide.element.set("show", "0")
+    (line := deck.slides[0].placeholders[1].text_frame.paragraphs[0]).text = "10"
+    (power := line.add_run()).text = "6"
+    power.font._element.set("baseline", "30000")
+    deck.slides[0].notes_slide.notes_text_frame.text = "Pause here."
+    deck.save(out := io.BytesIO())
+    assert read("a.pptx", out.getvalue())[0].text.split("\n\n") == [
+        "[Slide 1]",
+        "## Sales",
+        "- 10<sup>6</sup>",
+        "> [Speaker notes]\n> Pause here.",
+        "[Slide 2, hidden]",
+        "## Old",
+    ]
+
+
+def book(**more):
+    chapters = {"b.xhtml": "<h1>One</h1><p>10<sup class='x'>2</sup></p>", "a.xhtml": "<p>Two</p>"}
+    items = "".join(f'<item id="{name}" href="{name}" media-type="application/xhtml+xml"/>' for name in chapters)
+    spine = "".join(f'<itemref idref="{name}"/>' for name in chapters)
+    return archive(
+        {
+            "mimetype": "application/epub+zip",
+            "META-INF/container.xml": '<container xmlns="urn:oasis:names:tc:opendocument:xmlns:container">'
+            '<rootfiles><rootfile full-path="c.opf"/></rootfiles></container>',
+            "c.opf": f'<package xmlns="http://www.idpf.org/2007/opf"><manifest>{items}</manifest><spine>{spine}</spine></package>',
+            **{
+                name: f'<html xmlns="http://www.w3.org/1999/xhtml"><body>{text}</body></html>'
+                for name, text in chapters.items()
+            },
+            **{f"META-INF/{name}.xml": text for name, text in more.items()},
+        }
     )
+
+
+def test_a_book_is_read_in_its_own_order(read):
+    assert read("a.epub", book())[0].text == "# One\n\n10<sup>2</sup>\n\nTwo"
+
+
+def test_the_files_of_a_folder_share_a_notice(tmp_path):
+    for n in range(5):
+        (tmp_path / f"{n}.html").write_text("<p>Seen</p><p hidden>Not seen</p>")
+    assert read_documents(tmp_path).notices == ["0.html, 1.html, 2.html and 2 more: hidden text was left out."]
+
+
+def test_a_dry_run_shows_the_message_and_its_tokens_and_needs_no_weights(babbler, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/tokenizer.json").write_bytes((babbler.target / "tokenizer.json").read_bytes())
+    (tmp_path / "a.docx").write_bytes(docx(paragraph("Rent")))
+    done = run("run", "--dry-run", "-m", "model", "-f", "a.docx", "When?")
+    assert done.stdout == "a.docx:\n```\nRent\n```\n\nWhen?\n"
+    assert [" ".join(line.split()) for line in done.stderr.splitlines()] == [
+        "20 tokens a.docx",  # The tokenizer has one token for each byte.
+        "5 tokens the prompt",
+        "27 tokens in all",
+    ]
 
 
 def lying_about_its_size():
     data = bytearray(docx(" " * 40_000_000))
-    struct.pack_into("<I", data, data.rindex(b"PK\x01\x02") + 24, 1000)
+    struct.pack_into("<I", data, data.index(b"PK\x01\x02") + 24, 1000)
     return bytes(data)
 
 
@@ -141,8 +174,10 @@ def packed_twice():
         ("a.docx", lying_about_its_size, "damaged"),
         ("a.docx", lambda: docx(paragraph("&a;"), '<!DOCTYPE d [<!ENTITY a "b">]>'), "entities"),
         ("a.xlsx", lambda: archive({"xl/workbook.xml": "<"}), "damaged"),
-        ("a.xls", lambda: b"\xd0\xcf\x11\xe0\0", "Save it as PDF, DOCX or XLSX"),
-        ("a.xlsx", lambda: archive({"xl/workbook.xml": "<c/>" * 5_000_000}), "limit of 4,000,000 tags"),
+        ("a.xls", lambda: b"\xd0\xcf\x11\xe0\0", "damaged"),
+        ("a.pages", lambda: archive({"Index/Document.iwa": ""}), "Save it as PDF"),
+        ("a.epub", lambda: book(encryption='<e><CipherReference URI="a.xhtml"/></e>'), "copy-protected"),
+        ("a.xlsx", lambda: archive({"xl/workbook.xml": "<c/>" * 5_000_000}), "limit of 2,000,000 tags"),
         ("a.html", lambda: b"<table><tr>" + b"<td rowspan=9 colspan=999>" * 300 + b"<tr><td>", "tags"),
         ("a.rtf", lambda: rb"{\rtf1 {\b cut", "damaged"),
         ("a.html", lambda: b"<div>" * 5000 + b"x", "nested too deeply"),

@@ -136,6 +136,7 @@ class _RunCommand(HelpfulCommand):
 @prompt_flag
 @click.option("--json", "as_json", is_flag=True, help="Print the whole reply as a JSON object.")
 @click.option("--code", "-x", is_flag=True, help="Print only the first code block.")
+@click.option("--dry-run", is_flag=True, help="Print the message and its tokens by file, and load no weights.")
 @click.option("--each", is_flag=True, help="Answer each line of input, or row of a table.")
 @click.option("--input", "rows", metavar="FILE", shell_complete=complete_path, help="With --each: read this file.")
 @click.option(
@@ -158,6 +159,7 @@ def run(
     files: tuple[str, ...],
     as_json: bool,
     code: bool,
+    dry_run: bool,
     each: bool,
     rows: str | None,
     columns: tuple[str, ...],
@@ -183,6 +185,8 @@ def run(
             "If it is a word of the prompt, put the whole prompt in quotes."
         )
     _only_one(each=each, **{"continue": last}, resume=resume is not None, chat=kept_in)
+    if dry_run and (each or as_json or code):
+        raise click.UsageError("--dry-run prints one message as text. Leave out --each, --json and --code.")
     form = _only_one(json=as_json, code=code, csv=as_csv) or "text"
     if not each and (rows or columns or as_csv):
         raise click.UsageError("--input, --column and --csv go with --each. To attach a file, use --file.")
@@ -204,6 +208,11 @@ def run(
     asked = compose(piped_text(settings.encoding, lambda notice: say(notice, "yellow")), asked)
     if not (message := user_message(attached, check_text(asked, "The message")))["content"]:
         raise click.UsageError('There is no prompt. Give one, as in `minicpm-edge run "Hello"`, or pipe text in.')
+    if dry_run:
+        from minicpm_edge.cli.dry_run import show_message
+
+        show_message(settings, attached, asked)
+        return 0
     with closing(Toolbox(settings)) as toolbox, settings.load_engine() as engine:
         options, chat = settings.request | toolbox.options(engine), None
         check_fit(engine, attached, asked, settings.system, options)
