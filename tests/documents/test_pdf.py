@@ -99,6 +99,16 @@ def test_a_figure_stays_in_its_column_past_a_wrapped_label_a_heading_and_a_new_p
     ]
 
 
+def test_an_address_block_is_no_part_of_the_table_below_and_wrapped_chinese_gains_no_space(read):
+    page = [(50, 730, "Acme"), (400, 730, "No. 12"), (100, 700, "Item"), (250, 700, "Qty"), (400, 700, "Total")]
+    page += [(50, 686, "归属于母公司所"), (50, 674, "有者的净利润"), (250, 686, "2"), (400, 686, "20")]
+    assert read("a.pdf", pdf(page))[0].text.split("\n") == [
+        "| Acme | No. 12 |",
+        "| Item | Qty | Total |",
+        "| 归属于母公司所有者的净利润 | 2 | 20 |",
+    ]
+
+
 def test_debits_and_credits_with_no_header_are_still_two_columns(read):
     rows = [("Tea", "3.00", "", "7.00"), ("Pay", "", "5.00", "12.00"), ("Bus", "2.00", "", "10.00")]
     assert "| Pay |  | 5.00 | 12.00 |" in read("a.pdf", pdf(statement(rows)))[0].text

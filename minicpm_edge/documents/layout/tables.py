@@ -8,11 +8,13 @@ from itertools import groupby, pairwise
 
 from minicpm_edge.documents.layout.runs import Row, TextRun, rows_of
 
-# In the heights of the text: a wider gap ends a table.
-_TABLE_GAP = 3
+# In the heights of the text: a wider gap ends a table. The second is for a row that has columns of its own.
+_TABLE_GAP, _GAP_BEFORE_NEW_COLUMNS = 3, 1.8
 # A table goes on past this many rows that have only a label, such as a heading or a label's further lines.
 _MOST_LABELS = 4
 _LIST_MARK = re.compile(r"\W|\(?\w{1,3}[.)]|\d+(\.\d+)+\.?|\[\d+\]")
+# Chinese and Japanese have no space where a line wraps.
+_WRAP = re.compile(r"(?<=[\u3000-\u9fff])\n(?=[\u3000-\u9fff])")
 Span = tuple[float, float]
 
 
@@ -48,14 +50,18 @@ def _widened(columns: list[Span], row: Row) -> list[Span]:
 
 
 def _table_end(rows: list[Row], start: int) -> int:
-    columns, end = _widened([], rows[start]), start + 1
+    columns, end, last_drawn = _widened([], rows[start]), start + 1, rows[start][-1].order
     for at in range(start + 1, len(rows)):
         row = rows[at]
-        is_near = rows[at - 1][0].middle - row[0].middle < _TABLE_GAP * row[0].height
-        if not is_near or at - end > _MOST_LABELS or any(_overlapped(run.left, run.right, columns)[1:] for run in row):
+        places = [_overlapped(run.left, run.right, columns) for run in row]
+        most = _GAP_BEFORE_NEW_COLUMNS if places.count([]) > 1 else _TABLE_GAP
+        is_near = rows[at - 1][0].middle - row[0].middle < most * row[0].height
+        if not is_near or at - end > _MOST_LABELS or any(place[1:] for place in places):
             break
         if _is_cells(row) or _overlapped(row[0].left, row[0].right, columns[1:]):
-            columns, end = _widened(columns, row), at + 1
+            columns, end, last_drawn = _widened(columns, row), at + 1, row[-1].order
+        elif end == at and rows[at - 1][0].order < row[0].order < last_drawn:  # a further line of the row's label
+            end = at + 1
     return end
 
 
@@ -116,7 +122,12 @@ def _unwrapped(rows: list[Row], columns: list[Span]) -> list[Row]:
     for cells, (top, _) in zip(drawn, heights, strict=True):
         went_up = any(one[-1].middle < other[0].middle - other[0].height / 4 for one, other in pairwise(cells))
         if went_up and not any(sum(line.is_number for line in cell) > 1 for cell in cells):
-            runs += [replace(cell[0], text=" ".join(line.text for line in cell), middle=top) for cell in cells]
+            runs += [
+                replace(
+                    cell[0], text=_WRAP.sub("", "\n".join(line.text for line in cell)).replace("\n", " "), middle=top
+                )
+                for cell in cells
+            ]
         else:
             runs += [line for cell in cells for line in cell]
     return rows_of(runs)
