@@ -13,6 +13,7 @@ from openai.types.responses import Response
 
 from tests.pairs import marked, scripted_pair
 from tests.server.serving import HELLO, serving
+from tests.terminal import until
 
 CALLS = [f'<function name="look"><param name="zip">{code}</param></function>' for code in (10115, 20095)]
 PARAMETERS = {"type": "object", "properties": {"zip": {"type": "string"}}}
@@ -73,7 +74,7 @@ def test_chat_streams_a_tool_loop_that_stays_warm(agent):
         first.usage.total_tokens - 1,
     )
     assert not any(word in "".join(agent.log) for word in ("Hello", "sunny"))
-    assert "tok/s" in agent.log[-1]
+    until(lambda: agent.log and "tok/s" in agent.log[-1])
 
 
 def test_responses_flatten_groups_and_stay_warm(agent):

@@ -11,6 +11,7 @@ import pytest
 from minicpm_edge.server import listening
 from minicpm_edge.server.fields import FIELDS
 from tests.server.serving import HELLO, serving
+from tests.terminal import until
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 BODIES = {
@@ -126,7 +127,8 @@ def test_notices_and_unknown_fields_reach_the_log_and_a_stream_still_starts_with
     asking = {"model": "any", "messages": history, "max_tokens": 1, "extra_body": {"od\nd": 1}}
     first, *_ = served.anthropic.messages.create(stream=True, **asking)
     assert first.message.usage.input_tokens > 0
-    assert all(part in "".join(served.log) for part in ("cannot read", r"od\nd"))
+    # The line is written after the response has ended.
+    until(lambda: all(part in "".join(served.log) for part in ("cannot read", r"od\nd")))
     (model,) = served.anthropic.models.list()
     assert anthropic.types.ModelInfo.model_validate(model.model_dump()).max_input_tokens == 300
 
