@@ -227,3 +227,12 @@ def test_the_commands_of_the_first_page_work(demo, tmp_path, monkeypatch):
         r"id,message,answer\s+1,I was charged twice,(billing|bug)\s+2,The app crashes,(billing|bug)\s+", table
     )
     assert service.endswith("The service has stopped.\n")
+
+
+@pytest.mark.slow
+def test_a_frozen_app_has_the_readers_of_documents(tmp_path):
+    (tmp_path / "app.py").write_text("import minicpm_edge as m, sys; print(m.read_documents(sys.argv[1])[0].text)")
+    (tmp_path / "a.rtf").write_text(r"{\rtf1 Rent}")
+    flags = [*(f"--exclude-module={name}" for name in ("mlx", "mlx_lm", "transformers")), f"--paths={ROOT}"]
+    subprocess.run([*PYTHON, "-m", "PyInstaller", *flags, "app.py"], cwd=tmp_path, check=True)
+    assert run(tmp_path / "a.rtf", command=[tmp_path / "dist/app/app"]).stdout == "Rent\n"
