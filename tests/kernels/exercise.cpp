@@ -76,8 +76,8 @@ Cache full_cache(Heads heads, int capacity, bool quantized) {
   auto buffer = [&] { return memory.emplace_back(heads.keys * capacity * row_bytes(heads.size, quantized)).data(); };
   Cache cache{buffer(), buffer(), capacity, quantized};
   size_t stride = heads.keys * heads.size;
-  write_caches(Pass(heads, {{0, 0, capacity, 0}}, true), {&cache, 1}, {values(capacity * stride).data(), stride},
-               {values(capacity * stride).data(), stride});
+  std::vector<float> keys = values(capacity * stride), others = values(capacity * stride);
+  write_caches(Pass(heads, {{0, 0, capacity, 0}}, true), {&cache, 1}, {keys.data(), stride}, {others.data(), stride});
   return cache;
 }
 

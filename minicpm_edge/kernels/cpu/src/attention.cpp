@@ -94,10 +94,12 @@ class Wave {
     std::fill_n(queries.features, padded_, Floats{});
     for (int lane = 0, query = vector * kLanes; lane < lanes_used(bundle, vector); ++lane, ++query) {
       int row = bundle.row + query / sharing_, head = bundle.head * sharing_ + query % sharing_;
-      rotate_head(pass_, projected_, row, head, bundle.cache->quantized, one);
+      rotate_head(pass_, projected_, row, head, one);
       for (int i = 0; i < size_; ++i) queries.features[i][lane] = one[i] * factor;
     }
-    if (bundle.cache->quantized) queries.scaling = quantize<true>(queries.features, padded_, queries.quads);
+    if (!bundle.cache->quantized) return;
+    hadamard(queries.features, size_);
+    queries.scaling = quantize<true>(queries.features, padded_, queries.quads);
   }
 
   template <bool Quantized>

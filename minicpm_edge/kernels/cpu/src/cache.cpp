@@ -7,22 +7,6 @@
 namespace edge {
 namespace {
 
-// Keys and queries have a few large features, which would set the scale for all. The Hadamard transform spreads them
-// over the whole head. It is a rotation, so applied to both it leaves every score as it is.
-void hadamard(float* x, int size) {
-  int block = size & -size;
-  for (int gap = 1; gap < block; gap *= 2) {
-    for (int first = 0; first < size; first += 2 * gap) {
-      for (int i = first; i < first + gap; ++i) {
-        float a = x[i], b = x[i + gap];
-        x[i] = a + b, x[i + gap] = a - b;
-      }
-    }
-  }
-  float factor = 1 / std::sqrt(static_cast<float>(block));
-  for (int i = 0; i < size; ++i) x[i] *= factor;
-}
-
 void write_row(const float* x, int size, bool quantized, std::byte* to) {
   if (!quantized) {
     std::memcpy(to, x, size * sizeof(float));
@@ -61,7 +45,7 @@ void rms_norm(const float* x, const float* weight, int count, float eps, float* 
   for (int i = 0; i < count; ++i) y[i] = x[i] * factor * weight[i];
 }
 
-void rotate_head(const Pass& pass, Projected from, int row, int head, bool quantized, float* to) {
+void rotate_head(const Pass& pass, Projected from, int row, int head, float* to) {
   int size = pass.heads.size, half = size / 2;
   const float *x = from.values + row * from.stride + head * size, *cosines = &pass.rotations[size_t{1} * row * size];
   if (from.norm) {
@@ -74,7 +58,6 @@ void rotate_head(const Pass& pass, Projected from, int row, int head, bool quant
     store(to + i, a * cosine - b * sine, half - i);
     store(to + half + i, a * sine + b * cosine, half - i);
   }
-  if (quantized) hadamard(to, size);
 }
 
 void write_caches(const Pass& pass, std::span<const Cache> caches, Projected keys, Projected values) {
@@ -87,7 +70,8 @@ void write_caches(const Pass& pass, std::span<const Cache> caches, Projected key
       float* key = scratch.reserve(size);
       for (int head = 0; head < pass.heads.keys; ++head) {
         size_t at = (size_t{1} * head * cache.capacity + segment.start + row) * row_bytes(size, cache.quantized);
-        rotate_head(pass, keys, first_row + row, head, cache.quantized, key);
+        rotate_head(pass, keys, first_row + row, head, key);
+        if (cache.quantized) hadamard(key, size);
         write_row(key, size, cache.quantized, cache.keys + at);
         const float* value = values.values + (first_row + row) * values.stride + head * size;
         write_row(value, size, cache.quantized, cache.values + at);

@@ -1,6 +1,7 @@
 // The KV cache, and what happens to a query, a key or a value on its way there.
 #pragma once
 
+#include <cmath>
 #include <span>
 #include <vector>
 
@@ -56,8 +57,26 @@ struct Projected {
 
 void rms_norm(const float* x, const float* weight, int count, float eps, float* y);
 
-// One query or key, after its norm and RoPE. For a quantized cache, it is also rotated to spread its outliers.
-void rotate_head(const Pass& pass, Projected from, int row, int head, bool quantized, float* to);
+// Keys and queries have a few large features, which would set the scale for all. The Hadamard transform spreads them
+// over the whole head. It is a rotation, so applied to both it leaves every score as it is.
+// `T` is a float, or a vector with one head in each lane.
+template <class T>
+void hadamard(T* x, int size) {
+  int block = size & -size;
+  for (int gap = 1; gap < block; gap *= 2) {
+    for (int first = 0; first < size; first += 2 * gap) {
+      for (int i = first; i < first + gap; ++i) {
+        T a = x[i], b = x[i + gap];
+        x[i] = a + b, x[i + gap] = a - b;
+      }
+    }
+  }
+  float factor = 1 / std::sqrt(static_cast<float>(block));
+  for (int i = 0; i < size; ++i) x[i] *= factor;
+}
+
+// One query or key, after its norm and RoPE.
+void rotate_head(const Pass& pass, Projected from, int row, int head, float* to);
 
 // `caches` has one for each segment.
 void write_caches(const Pass& pass, std::span<const Cache> caches, Projected keys, Projected values);
