@@ -61,19 +61,6 @@ auto dpbusd(auto sums, auto a, auto b) {
   return each_lane<int32_t, sizeof a>(
       [&](int i) { return as<int32_t>(sums)[i] + products<4>(as<uint8_t>(a), as<int8_t>(b), i); });
 }
-auto permutex2var(auto a, auto indices, auto b) {
-  return each_lane<float, 64>(
-      [&](int i) { return (as<int32_t>(indices)[i] & 16 ? b : a)[as<int32_t>(indices)[i] & 15]; });
-}
-auto unpack(auto a, auto b, int first) {
-  return each_lane<float, 32>([&](int i) { return (i % 2 ? b : a)[i / 4 * 4 + first + i % 4 / 2]; });
-}
-auto permute2f128(auto a, auto b, int choices) {
-  return each_lane<float, 32>([&](int i) {
-    int choice = choices >> (i / 4 * 4);
-    return (choice & 2 ? b : a)[(choice & 1) * 4 + i % 4];
-  });
-}
 
 }  // namespace emulated
 
@@ -81,9 +68,6 @@ auto permute2f128(auto a, auto b, int choices) {
 #define _mm256_cvtph_ps emulated::cvtph
 #define _mm256_cvtps_ph(a, to_nearest) emulated::cvtps(a)
 #define _mm256_cvtepu16_epi32 emulated::cvtepu16
-#define _mm256_unpacklo_ps(a, b) emulated::unpack(a, b, 0)
-#define _mm256_unpackhi_ps(a, b) emulated::unpack(a, b, 2)
-#define _mm256_permute2f128_ps emulated::permute2f128
 #define _mm256_maddubs_epi16 emulated::maddubs
 #define _mm256_madd_epi16 emulated::madd
 #define _mm256_set1_epi16(value) emulated::each_lane<int16_t, 32>([](int) { return value; })
@@ -93,7 +77,6 @@ auto permute2f128(auto a, auto b, int choices) {
 #define _mm512_maskz_cvtph_ps(all_lanes, a) emulated::cvtph(a)
 #define _mm512_maskz_cvtps_ph(all_lanes, a, to_nearest) emulated::cvtps(a)
 #define _mm512_maskz_cvtepu16_epi32(all_lanes, a) emulated::cvtepu16(a)
-#define _mm512_permutex2var_ps emulated::permutex2var
 #define _mm512_maddubs_epi16 emulated::maddubs
 #define _mm512_madd_epi16 emulated::madd
 #define _mm512_set1_epi16(value) emulated::each_lane<int16_t, 64>([](int) { return value; })

@@ -44,7 +44,6 @@ using Shorts = Vector<int16_t, 2 * kLanes>;
 //   fma(a, b, c)           a * b + c
 //   from_half, to_half     float16's bits
 //   widen_halves(h)        16 bits to 32
-//   zip_low, zip_high      the lanes of two vectors' lower or upper halves, in turns
 //   pair_products(w, x)    unsigned bytes times signed bytes, with neighbours summed in 16 bits
 //   widen_pairs(s)         neighbours summed in 32 bits
 // One with EDGE_DOT also gives dot(sums, w, x), which is the last two and an addition in one step.
@@ -61,9 +60,6 @@ inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c
 inline Floats from_half(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(h)); }
 inline Halves to_half(Floats f) { return Halves(_mm512_maskz_cvtps_ph(0xffff, f, _MM_FROUND_TO_NEAREST_INT)); }
 inline Words widen_halves(Halves h) { return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(h))); }
-constexpr Ints kZip = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
-inline Floats zip_low(Floats a, Floats b) { return _mm512_permutex2var_ps(a, __m512i(kZip), b); }
-inline Floats zip_high(Floats a, Floats b) { return _mm512_permutex2var_ps(a, __m512i(kZip + 8), b); }
 inline Shorts pair_products(Words w, Words x) { return Shorts(_mm512_maddubs_epi16(__m512i(w), __m512i(x))); }
 inline Ints widen_pairs(Shorts s) { return Ints(_mm512_madd_epi16(__m512i(s), _mm512_set1_epi16(1))); }
 #if defined(__AVX512VNNI__)
@@ -82,12 +78,6 @@ inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 inline Floats from_half(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
 inline Halves to_half(Floats f) { return Halves(_mm256_cvtps_ph(f, _MM_FROUND_TO_NEAREST_INT)); }
 inline Words widen_halves(Halves h) { return Words(_mm256_cvtepu16_epi32(__m128i(h))); }
-inline Floats zip_low(Floats a, Floats b) {
-  return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x20);
-}
-inline Floats zip_high(Floats a, Floats b) {
-  return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x31);
-}
 inline Shorts pair_products(Words w, Words x) { return Shorts(_mm256_maddubs_epi16(__m256i(w), __m256i(x))); }
 inline Ints widen_pairs(Shorts s) { return Ints(_mm256_madd_epi16(__m256i(s), _mm256_set1_epi16(1))); }
 #if defined(__AVXVNNI__)
@@ -103,8 +93,6 @@ constexpr const char* kInstructions = "AVX2";
 #else
 
 inline Words widen_halves(Halves h) { return __builtin_convertvector(h, Words); }
-inline Floats zip_low(Floats a, Floats b) { return Floats{a[0], b[0], a[1], b[1]}; }
-inline Floats zip_high(Floats a, Floats b) { return Floats{a[2], b[2], a[3], b[3]}; }
 inline Shorts pair_products(Words w, Words x) {
   return Shorts(w & 0x00ff00ff) * (Shorts(x << 8) >> 8) + Shorts(w >> 8 & 0x00ff00ff) * (Shorts(x) >> 8);
 }

@@ -55,7 +55,6 @@ inline Floats load(const float* from) { return read<Floats>(from); }
 inline Floats load(const Half* from) { return from_half(read<Halves>(from)); }
 inline Floats load(const Bfloat* from) { return Floats(widen_halves(read<Halves>(from)) << 16); }
 inline void store(float* to, Floats values) { write(to, values); }
-inline void store(Half* to, Floats values) { write(to, to_half(values)); }
 
 // These two touch only the first `count` values, where that is less than a vector.
 template <class T>
@@ -96,18 +95,6 @@ inline auto sum_of(auto values) {
   return reduce(values, [](auto a, auto b) { return a + b; });
 }
 inline auto max_of(auto values) { return reduce(values, larger); }
-
-inline void transpose(Floats (&square)[kLanes]) {
-#pragma GCC unroll 4
-  for (int stage = 1; stage < kLanes; stage *= 2) {
-    Floats zipped[kLanes];
-    for (int i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = zip_low(square[i], square[i + kLanes / 2]);
-      zipped[2 * i + 1] = zip_high(square[i], square[i + kLanes / 2]);
-    }
-    for (int i = 0; i < kLanes; ++i) square[i] = zipped[i];
-  }
-}
 
 // Adding this leaves the nearest whole number in the low bits of a float.
 constexpr float kRounder = 0x1.8p23f;

@@ -1,4 +1,4 @@
-// The float32 product that dense weights and attention are made of.
+// The float32 product that dense weights are multiplied with.
 #pragma once
 
 #include "matrix.h"
